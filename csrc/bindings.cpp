@@ -1,0 +1,44 @@
+// Python passes integers. This file gives them their types and nothing more.
+#include <pybind11/pybind11.h>
+
+#include "api.h"
+
+namespace {
+
+using namespace fastformer;
+using Address = uintptr_t;
+using DeviceAndStream = std::pair<int, Address>;
+
+template <typename T = void>
+T* at(Address address) {
+  return reinterpret_cast<T*>(address);
+}
+
+Queue queue_of(DeviceAndStream pair) { return {pair.first, at(pair.second)}; }
+
+// Forward and backward begin with the same arguments, and backward adds `Grads`.
+template <typename... Grads>
+void bias_activation(DeviceAndStream queue, int dtype, int activation, int64_t rows, int width,
+                     Address x, int64_t x_stride, Address bias, int bias_dtype, Address seed,
+                     uint32_t threshold, float rescale, Address y, Grads... grads) {
+  const BiasActivation problem{DType(dtype), Activation(activation), rows, width, at(x), x_stride,
+                               at(bias), DType(bias_dtype),
+                               Dropout{at<uint64_t>(seed), threshold, rescale}, at(y)};
+  if constexpr (sizeof...(grads) == 0) {
+    bias_activation_forward(queue_of(queue), problem);
+  } else {
+    const auto [dy, dy_stride, dx, partials, d_bias] = std::tuple(grads...);
+    bias_activation_backward(queue_of(queue), problem,
+                             {at(dy), dy_stride, at(dx), at<float>(partials), at(d_bias)});
+  }
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_C, module) {
+  module.def("probe", probe);
+  module.def("bias_activation_chunks", bias_activation_chunks);
+  module.def("bias_activation_forward", bias_activation<>);
+  module.def("bias_activation_backward",
+             bias_activation<Address, int64_t, Address, Address, Address>);
+}

@@ -1,0 +1,1 @@
+"""Triton kernels with their launchers, and the loader of the CUDA extension."""

@@ -1,0 +1,76 @@
+"""Dropout masks that are a pure function of (seed, row, column), so none is ever stored.
+
+One draw of Philox 2x32 with 7 rounds gives four 16-bit numbers, and an element is kept when its
+number is at least `threshold = round(p * 2**16)`. The masks differ only in which four elements
+share a draw: each picks four that one thread already holds, so no data moves between threads.
+"""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def open_stream(Seed, index):
+    """A key and two counter offsets, independent for each seed and each int64 `index`."""
+    if Seed is not None:
+        low = tl.cast(index, tl.uint32)
+        high = tl.cast(index >> 32, tl.uint32)
+        zero = low * 0
+        key, row_offset, column_offset, _ = tl.philox(tl.load(Seed), low, high, zero, zero)
+        stream = (key, row_offset, column_offset)
+    else:
+        stream = None
+    return stream
+
+
+@triton.jit
+def _draw(stream, rows, columns, threshold):
+    """Four keep flags for each (row, column) counter, on two new trailing axes of size 2."""
+    key, row_offset, column_offset = stream
+    # Broadcasting late leaves the first round's product one-dimensional.
+    a = rows.to(tl.uint32) + row_offset
+    b = columns.to(tl.uint32) + column_offset
+    for _ in tl.static_range(7):
+        product = a.to(tl.uint64) * 0xD256D193
+        a = (product >> 32).to(tl.uint32) ^ key ^ b
+        b = product.to(tl.uint32)
+        key += 0x9E3779B9
+    # Comparing whole words tests their upper halves without extracting them.
+    words = tl.join(tl.join(a, b), tl.join(a << 16, b << 16))
+    return words >= (tl.cast(threshold, tl.uint32) << 16)
+
+
+@triton.jit
+def keep_rows(stream, rows, threshold, WIDTH: tl.constexpr):
+    """The mask of whole rows. Four neighbouring columns share a draw."""
+    keep = _draw(stream, rows[:, None], tl.arange(0, WIDTH // 4)[None, :], threshold)
+    return tl.reshape(keep, (rows.shape[0], WIDTH))
+
+
+@triton.jit
+def keep_scores(
+    stream,
+    query_start,
+    key_start,
+    threshold,
+    QUERIES: tl.constexpr,
+    KEYS: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
+):
+    """The mask of a tile of attention scores whose corner lies on multiples of 16.
+
+    The patch {i, i+8} x {j, j+8} shares a draw. A thread holds that patch of a tensor-core
+    accumulator in both orientations, so the mask is the same for every tile shape and for the
+    transposed scores of the dK and dV kernel.
+    """
+    queries = query_start // 2 + tl.arange(0, QUERIES // 2)
+    keys = key_start // 2 + tl.arange(0, KEYS // 2)
+    if TRANSPOSED:
+        keep = _draw(stream, queries[None, :], keys[:, None], threshold)
+        keep = tl.reshape(keep, (KEYS // 16, 8, QUERIES // 16, 8, 2, 2))
+        keep = tl.reshape(tl.permute(keep, (0, 5, 1, 2, 4, 3)), (KEYS, QUERIES))
+    else:
+        keep = _draw(stream, queries[:, None], keys[None, :], threshold)
+        keep = tl.reshape(keep, (QUERIES // 16, 8, KEYS // 16, 8, 2, 2))
+        keep = tl.reshape(tl.permute(keep, (0, 4, 1, 2, 5, 3)), (QUERIES, KEYS))
+    return keep

@@ -1,0 +1,98 @@
+"""The CUDA extension: loading it, and turning tensors into the addresses and sizes it takes."""
+
+import importlib
+from functools import cache
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from .rates import dropout_constants
+
+ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu")  # in the order of csrc/api.h
+_DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
+
+# The same sources built for the CPU. Only the tests set it.
+host_build: ModuleType | None = None
+
+
+@cache
+def _cuda_build() -> ModuleType:
+    return importlib.import_module("fastformer._C")
+
+
+@cache
+def load_error() -> str | None:
+    """Why the extension cannot be imported, if it cannot. Starts no CUDA context."""
+    try:
+        _cuda_build()
+    except ModuleNotFoundError:
+        return "the CUDA extension was not built"
+    except ImportError as error:
+        return f"the CUDA extension does not load: {error}"
+    return None
+
+
+@cache
+def device_error(index: int) -> str | None:
+    """Why the extension cannot run on a GPU, such as a driver too old for its CUDA runtime."""
+    if error := load_error():
+        return error
+    with torch.cuda.device(index):
+        error = _cuda_build().probe(index)
+    return f"the CUDA extension cannot run here: {error}" if error else None
+
+
+def _build(tensor: Tensor) -> tuple[ModuleType, tuple[int, int]]:
+    """The module for a tensor's device, and the (device, stream) to launch on."""
+    if tensor.is_cuda:
+        index = tensor.device.index
+        return _cuda_build(), (index, torch._C._cuda_getCurrentRawStream(index))
+    if host_build is None:
+        raise RuntimeError(f"the CUDA extension needs CUDA tensors, got one on {tensor.device}")
+    return host_build, (0, 0)
+
+
+def _address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+def _matrix(tensor: Tensor) -> tuple[Tensor, int]:
+    """A tensor as rows of adjacent elements, and their stride."""
+    width = tensor.shape[-1]
+    if tensor.is_contiguous():
+        return tensor, width
+    tensor = tensor.reshape(-1, width)
+    return (tensor, tensor.stride(0)) if tensor.stride(1) == 1 else (tensor.contiguous(), width)
+
+
+def bias_activation(
+    y: Tensor | None,
+    x: Tensor,
+    bias: Tensor | None,
+    seed: Tensor | None,
+    activation: str,
+    dropout_p: float,
+    grads: tuple[Tensor, Tensor, Tensor | None] | None = None,
+) -> None:
+    """Fill `y`. Given `grads` = (dy, dx, d_bias), fill the last two, and `y` only if it is there."""
+    module, queue = _build(x)
+    width = x.shape[-1]
+    rows = x.numel() // width
+    x, x_stride = _matrix(x)
+    problem = (
+        queue, _DTYPES[x.dtype], ACTIVATIONS.index(activation), rows, width, x.data_ptr(), x_stride,
+        _address(bias), _DTYPES[x.dtype if bias is None else bias.dtype],
+        _address(seed), *dropout_constants(dropout_p), _address(y),
+    )  # fmt: skip
+    if grads is None:
+        module.bias_activation_forward(*problem)
+        return
+    dy, dx, d_bias = grads
+    dy, dy_stride = _matrix(dy)
+    partials = None
+    if d_bias is not None:
+        partials = x.new_empty((module.bias_activation_chunks(rows), width), dtype=torch.float32)
+    module.bias_activation_backward(
+        *problem, dy.data_ptr(), dy_stride, dx.data_ptr(), _address(partials), _address(d_bias)
+    )

@@ -1,0 +1,80 @@
+"""When a child module may be computed from its attributes instead of being called.
+
+Fusing means not calling children. That is invisible only while nothing has been attached to them,
+so every sublayer asks here first, on every call.
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.modules import module as hooks
+
+from ..ops.layer_norm import Norm
+from ..ops.routing import is_ordinary
+
+
+def undecorated(module: nn.Module) -> bool:
+    """No hook would fire if it were called, and its class's `forward` would run."""
+    return not (
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or hooks._global_forward_hooks
+        or hooks._global_forward_pre_hooks
+        or hooks._global_backward_hooks
+        or hooks._global_backward_pre_hooks
+        or "forward" in module.__dict__
+    )
+
+
+def plain(module: object, *classes: type[nn.Module]) -> bool:
+    """Whether calling `module` would run the `forward` of one of `classes` and nothing else."""
+    if not isinstance(module, nn.Module) or type(module).__call__ is not nn.Module.__call__:
+        return False
+    forward = type(module).forward
+    for cls in classes:
+        if forward is cls.forward:
+            return undecorated(module)
+    return False
+
+
+def linear_parameters(module: nn.Module) -> tuple[Tensor, Tensor | None] | None:
+    if not plain(module, nn.Linear):
+        return None
+    weight = module.weight
+    return (weight, module.bias) if is_ordinary(weight) else None
+
+
+def norm_parameters(module: nn.Module) -> Norm | None:
+    from .normalization import LayerNorm
+
+    if not plain(module, LayerNorm, nn.LayerNorm) or len(module.normalized_shape) != 1:
+        return None
+    return Norm(module.weight, module.bias, module.eps)
+
+
+def dropout_rate(module: nn.Module | None) -> float | None:
+    if module is None:
+        return 0.0
+    if plain(module, nn.Dropout):
+        return module.p if module.training else 0.0
+    return 0.0 if plain(module, nn.Identity) else None
+
+
+def activation_name(activation: Callable[[Tensor], Tensor]) -> str | None:
+    """The fused op's name for a function or module, if it has one."""
+    if activation is F.relu or activation is torch.relu or plain(activation, nn.ReLU):
+        return "relu"
+    if activation is F.gelu:
+        return "gelu"
+    if activation is F.silu or plain(activation, nn.SiLU):
+        return "silu"
+    if plain(activation, nn.GELU):
+        return "gelu_tanh" if activation.approximate == "tanh" else "gelu"
+    if isinstance(activation, partial) and activation.func is F.gelu:
+        return "gelu_tanh" if activation.keywords.get("approximate") == "tanh" else "gelu"
+    return None

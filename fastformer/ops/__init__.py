@@ -1,0 +1,1 @@
+"""Per op: argument checks, choice of back end, registration, autograd and autocast."""

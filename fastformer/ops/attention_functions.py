@@ -1,0 +1,196 @@
+"""The two public attention functions: their checks, and their shapes brought to the op's."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from .arguments import check_device, check_floating
+from .attention import Sentences, Visibility, attend
+
+
+def check_mask_dtype(name: str, mask: Tensor) -> None:
+    if mask.dtype != torch.bool and not mask.is_floating_point():
+        raise TypeError(f"{name} must be boolean or floating-point, got {mask.dtype}")
+
+
+def visibility(mask: Tensor | None, padding: Tensor | None, causal: bool) -> Visibility:
+    """Give each mask the cheapest form that means the same.
+
+    `mask` has four axes, where True keeps. `padding` is (batch, keys), where True hides. Either
+    may be a float, which is added to the scores.
+    """
+    if padding is not None and padding.is_floating_point():
+        bias, padding = padding[:, None, None, :], None
+        if mask is None:
+            mask = bias
+        else:
+            mask = torch.where(mask, bias, -torch.inf) if mask.dtype == torch.bool else mask + bias
+    return Visibility(mask, padding, causal)
+
+
+def _check_operands(names: tuple[str, ...], q: Tensor, k: Tensor, v: Tensor, min_dim: int) -> None:
+    for name, tensor in zip(names, (q, k, v)):
+        check_floating(name, tensor, min_dim)
+        check_device(name, tensor, q.device)
+    if q.shape[-1] != k.shape[-1]:
+        raise ValueError(
+            f"{names[0]} and {names[1]} must have one head dimension, "
+            f"got {q.shape[-1]} and {k.shape[-1]}"
+        )
+
+
+def _broadcasts(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:
+    pairs = zip(reversed(shape), reversed(target))
+    return len(shape) <= len(target) and all(size == 1 or size == full for size, full in pairs)
+
+
+def _four_axes(x: Tensor, batch: tuple[int, ...]) -> Tensor:
+    """Merge the axes before the heads into one, which stays 1 for a tensor that has none."""
+    if x.dim() <= 3:
+        return x[(None,) * (4 - x.dim())]
+    if len(batch) == 1:
+        return x
+    return x.expand(*batch, *x.shape[-3:]).reshape(math.prod(batch), *x.shape[-3:])
+
+
+def _head_counts(q: Tensor, k: Tensor, v: Tensor, grouped: bool) -> tuple[int, int]:
+    """The numbers of query heads and of key heads to which the three broadcast."""
+    counts = [x.shape[-3] if x.dim() > 2 else 1 for x in (q, k, v)]
+    heads = counts[0] if counts[0] != 1 else counts[1] if counts[1] != 1 else counts[2]
+    if any(n != heads and n != 1 and not (grouped and n and heads % n == 0) for n in counts):
+        rule = "divide the query's" if grouped else "equal the query's, or pass enable_gqa=True"
+        raise ValueError(f"query, key and value have {counts} heads: the last two must {rule}")
+    return heads, counts[1] if counts[1] == counts[2] else heads
+
+
+def _with_heads(x: Tensor, batch: int, heads: int) -> Tensor:
+    if x.shape[1] != 1 and x.shape[1] != heads:
+        x = x.repeat_interleave(heads // x.shape[1], 1)
+    return x if x.shape[:2] == (batch, heads) else x.expand(batch, heads, -1, -1)
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    *,
+    key_padding_mask: Tensor | None = None,
+) -> Tensor:
+    """Torch's function of this name, on (..., heads, length, dim) tensors, plus key padding.
+
+    In a boolean `attn_mask` True keeps a key. In `key_padding_mask`, of shape (batch, keys), True
+    hides it, as in `nn.MultiheadAttention`. A float mask is added to the scores. The two masks and
+    `is_causal`, which is aligned top-left, may be combined. A query that sees no key gives zeros.
+    """
+    _check_operands(("query", "key", "value"), query, key, value, min_dim=2)
+    n_queries, n_keys = query.shape[-2], key.shape[-2]
+    if value.shape[-2] != n_keys:
+        raise ValueError(f"key has {n_keys} rows, and value has {value.shape[-2]}")
+    heads, key_heads = _head_counts(query, key, value, enable_gqa)
+    batch = tuple(query.shape[:-3])
+    if key.shape[:-3] != batch or value.shape[:-3] != batch:
+        batch = tuple(torch.broadcast_shapes(batch, key.shape[:-3], value.shape[:-3]))
+    rank = max(query.dim(), key.dim(), value.dim())
+    rows = (*batch, heads, n_queries)[-(rank - 1) :]
+
+    mask, padding = attn_mask, key_padding_mask
+    if mask is not None:
+        check_mask_dtype("attn_mask", mask)
+        check_device("attn_mask", mask, query.device)
+        if not _broadcasts(mask.shape, (*rows, n_keys)):
+            raise ValueError(
+                f"attn_mask has shape {tuple(mask.shape)}, "
+                f"which does not broadcast to the scores' {(*rows, n_keys)}"
+            )
+        mask = _four_axes(mask, batch)
+    if padding is not None:
+        check_mask_dtype("key_padding_mask", padding)
+        check_device("key_padding_mask", padding, query.device)
+        expected = (*(rows[:1] if rank == 3 else batch), n_keys)
+        if padding.shape != expected:
+            raise ValueError(
+                f"key_padding_mask has shape {tuple(padding.shape)}, expected {expected}"
+            )
+
+    q, k, v = (_four_axes(x, batch) for x in (query, key, value))
+    size = math.prod(batch)
+    q, k, v = (
+        _with_heads(q, size, heads),
+        _with_heads(k, size, key_heads),
+        _with_heads(v, size, key_heads),
+    )
+    if rank == 3 and padding is not None:  # the one leading axis is then the batch
+        q, k, v = (_with_heads(x, 1, heads).transpose(0, 1) for x in (q, k, v))
+        mask, size = None if mask is None else mask.transpose(0, 1), heads
+    if padding is not None:
+        padding = padding.reshape(size, n_keys)
+    elif mask is not None and mask.dtype == torch.bool and mask.shape[1:3] == (1, 1):
+        mask, padding = None, ~mask[:, 0, 0].expand(size, n_keys)
+    out = attend(q, k, v, visibility(mask, padding, is_causal), dropout_p=dropout_p, scale=scale)
+    return out if rank == 4 else out.reshape(*rows, value.shape[-1])
+
+
+def _checked_starts(name: str, starts: Tensor, longest: int, tokens: Tensor) -> Tensor:
+    if starts.dtype not in (torch.int32, torch.int64):
+        raise TypeError(f"cu_seqlens_{name} must be int32 or int64, got {starts.dtype}")
+    if starts.dim() != 1 or len(starts) == 0:
+        raise ValueError(
+            f"cu_seqlens_{name} must have shape (batch + 1,), got {tuple(starts.shape)}"
+        )
+    if starts.device.type != "cpu":
+        check_device(f"cu_seqlens_{name}", starts, tokens.device)
+    elif not torch.compiler.is_compiling():
+        lengths = starts.diff(prepend=starts[:1])
+        if starts[0] != 0 or lengths.min() < 0 or starts[-1] > len(tokens):
+            raise ValueError(
+                f"cu_seqlens_{name} must rise from 0 to at most {len(tokens)} tokens, got {starts}"
+            )
+        if lengths.max() > longest:
+            raise ValueError(f"max_seqlen_{name} is {longest}, but one length is {lengths.max()}")
+    return starts.to(tokens.device, torch.int32).contiguous()
+
+
+def varlen_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    *,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+) -> Tensor:
+    """Attention within each of many sentences that are packed into (tokens, heads, dim) tensors.
+
+    Sentence i has rows `cu_seqlens[i]` up to `cu_seqlens[i + 1]`, and rows after the last give
+    zeros. `k` and `v` may have fewer heads than `q`. `is_causal` is aligned top-left. Offsets on
+    the CPU are checked; those on a GPU are not, since that would make the host wait.
+    """
+    _check_operands(("q", "k", "v"), q, k, v, min_dim=3)
+    if not q.dim() == k.dim() == v.dim() == 3 or k.shape[:2] != v.shape[:2]:
+        shapes = ", ".join(str(tuple(x.shape)) for x in (q, k, v))
+        raise ValueError(f"q, k and v must be (tokens, heads, dim), with k like v, got {shapes}")
+    if k.shape[1] == 0 or q.shape[1] % k.shape[1]:
+        raise ValueError(f"the {k.shape[1]} heads of k must divide the {q.shape[1]} heads of q")
+    sentences = Sentences(
+        _checked_starts("q", cu_seqlens_q, max_seqlen_q, q),
+        _checked_starts("k", cu_seqlens_k, max_seqlen_k, k),
+        max_seqlen_q,
+        max_seqlen_k,
+    )
+    if len(cu_seqlens_q) != len(cu_seqlens_k):
+        raise ValueError(
+            f"cu_seqlens_q has {len(cu_seqlens_q)} entries, and cu_seqlens_k {len(cu_seqlens_k)}"
+        )
+    q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
+    seen = Visibility(causal=is_causal, sentences=sentences)
+    return attend(q, k, v, seen, dropout_p=dropout_p, scale=scale)[0].transpose(0, 1)

@@ -1,0 +1,134 @@
+"""Whether an op runs its kernel or its reference, and why."""
+
+import importlib.util
+import os
+import shutil
+import sysconfig
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+from typing import Literal, TypeVar
+
+import torch
+from torch import Tensor
+
+from ..kernels import extension
+
+KERNEL_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+_Function = TypeVar("_Function", bound=Callable[..., object])
+
+
+def _checked(name: str, source: str) -> str:
+    if name not in ("auto", "fused", "reference"):
+        raise ValueError(f"{source} must be 'auto', 'fused' or 'reference', got {name!r}")
+    return name
+
+
+# A plain global, because a ContextVar breaks fullgraph compilation on torch 2.11.
+_backend = _checked(os.environ.get("FASTFORMER_BACKEND") or "auto", "FASTFORMER_BACKEND")
+
+# Set by `explain`: receives (op, path, reason).
+observer: Callable[[str, str, str], None] | None = None
+
+
+@contextmanager
+def backend(name: Literal["auto", "fused", "reference"]) -> Iterator[None]:
+    """Choose the back end for the whole process while the block runs.
+
+    `auto` uses the kernels where they apply, `fused` raises where they do not, and `reference`
+    uses torch's own ops. A backward pass follows its forward pass. Activation checkpointing runs
+    the forward again, so a checkpointed backward belongs inside the same block.
+    """
+    global _backend
+    previous, _backend = _backend, _checked(name, "backend")
+    try:
+        yield
+    finally:
+        _backend = previous
+
+
+def note(op: str, path: str, reason: str = "") -> None:
+    if observer is not None:
+        observer(op, path, reason)
+
+
+def _constant(function: _Function) -> _Function:
+    """`torch.compiler.assume_constant_result`, without the seconds that importing Dynamo takes."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+@cache
+def _gpu_error(index: int) -> str | None:
+    if torch.version.hip:
+        return "the kernels are for NVIDIA GPUs"
+    major, minor = torch.cuda.get_device_capability(index)
+    return f"the GPU is sm_{major}{minor}, and the kernels need sm_80" if major < 8 else None
+
+
+@cache
+def _triton_error() -> str | None:
+    if importlib.util.find_spec("triton") is None:
+        return "Triton is not installed"
+    headers = Path(sysconfig.get_path("include"), "Python.h")
+    if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
+        missing = "a C compiler"
+    elif not headers.exists():
+        missing = "the Python headers"
+    else:
+        return None
+    reason = f"Triton cannot build its launcher without {missing}"
+    warnings.warn(f"fastformer falls back to torch's own ops: {reason}", stacklevel=1)
+    return reason
+
+
+@_constant
+def _platform_obstacle(kind: str, index: int, cuda_cpp: bool, forced: bool) -> str | None:
+    if kind == "cuda":
+        return _gpu_error(index) or (extension.device_error(index) if cuda_cpp else _triton_error())
+    if not forced or (cuda_cpp and (kind != "cpu" or extension.host_build is None)):
+        return f"the tensors are on {kind}, and the kernels need an NVIDIA GPU"
+    return None if cuda_cpp else _triton_error()
+
+
+def is_ordinary(tensor: Tensor) -> bool:
+    """False for a subclass such as DTensor, whose memory a kernel cannot simply read."""
+    return (
+        torch.compiler.is_compiling()
+        or type(tensor).__module__.startswith(("torch._subclasses", "torch.nn.parameter"))
+        or type(tensor) is Tensor
+    )
+
+
+def obstacle(x: Tensor, cuda_cpp: bool = False) -> str | None:
+    """Why no Triton kernel, or with `cuda_cpp` no extension kernel, can take `x`."""
+    if _backend == "reference":
+        return "the back end is 'reference'"
+    device = x.device
+    if reason := _platform_obstacle(device.type, device.index, cuda_cpp, _backend == "fused"):
+        return reason
+    if x.dtype not in KERNEL_DTYPES:
+        return f"the kernels do not take {x.dtype}"
+    if x.is_nested or not is_ordinary(x):
+        return "the kernels take plain dense tensors"
+    if torch.compiler.is_dynamo_compiling():
+        return None
+    if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
+        return "the kernels do not support torch.func or forward-mode differentiation"
+    if torch.jit.is_tracing() or (torch.compiler.is_exporting() and torch.onnx.is_in_onnx_export()):
+        return "a TorchScript trace or an ONNX export is under way"
+    return None
+
+
+def use_kernel(op: str, x: Tensor, limit: str | None = None, cuda_cpp: bool = False) -> bool:
+    """Decide for one call. `limit` is what in this case lies beyond the op's kernel, if anything."""
+    reason = obstacle(x, cuda_cpp) or limit
+    if reason is None:
+        note(op, "cuda" if cuda_cpp else "triton")
+        return True
+    if _backend == "fused" and (x.is_cuda or not cuda_cpp or extension.host_build is not None):
+        raise RuntimeError(f"the back end is 'fused', but no {op} kernel covers this: {reason}")
+    note(op, "reference", reason)
+    return False

@@ -1,0 +1,1 @@
+"""Each op twice in plain PyTorch: as explicit maths (the oracle), and as the fallback."""

@@ -1,0 +1,92 @@
+"""Attention on (batch, heads, rows, dim) tensors.
+
+`mask` broadcasts to the scores: True keeps, and a float is added. `padding` is (batch, keys), and
+True hides. Causality is aligned top-left. A query that sees no key attends to nothing.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def merge_masks(
+    q: Tensor, k: Tensor, mask: Tensor | None, padding: Tensor | None, causal: bool
+) -> Tensor | None:
+    """One dense mask that says it all, or None if nothing is hidden."""
+    keep = None if padding is None else ~padding[:, None, None, :]
+    if causal:
+        lower = torch.ones(q.shape[-2], k.shape[-2], dtype=torch.bool, device=q.device).tril()
+        keep = lower if keep is None else keep & lower
+    if mask is None or keep is None:
+        return keep if mask is None else mask
+    return mask & keep if mask.dtype == torch.bool else torch.where(keep, mask, -torch.inf)
+
+
+def _ungroup(x: Tensor, heads: int) -> Tensor:
+    return x if x.shape[1] == heads else x.repeat_interleave(heads // x.shape[1], 1)
+
+
+def weights(
+    q: Tensor, k: Tensor, mask: Tensor | None, padding: Tensor | None, causal: bool, scale: float
+) -> Tensor:
+    """The softmax of the scores, before dropout."""
+    scores = (q * scale) @ _ungroup(k, q.shape[1]).mT
+    mask = merge_masks(q, k, mask, padding, causal)
+    if mask is None:
+        return scores.softmax(-1)
+    mask, blind = _open_blind_rows(mask, scores.dtype)
+    scores = torch.where(mask, scores, -torch.inf) if mask.dtype == torch.bool else scores + mask
+    return scores.softmax(-1).masked_fill(blind, 0)
+
+
+def _open_blind_rows(mask: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Unmask the rows that hide every key, whose softmax would be NaN, and say which they are."""
+    if mask.dtype == torch.bool:
+        blind = ~mask.any(-1, keepdim=True)
+        return mask | blind, blind
+    mask = mask.to(dtype)
+    blind = mask.isneginf().all(-1, keepdim=True)
+    return mask.masked_fill(blind, 0), blind
+
+
+def explicit(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None = None,
+    padding: Tensor | None = None,
+    causal: bool = False,
+    scale: float | None = None,
+    dropout: Tensor | None = None,
+) -> Tensor:
+    """Matmul, softmax, matmul. `dropout` multiplies the weights: 0 or 1 / (1 - p)."""
+    attended = weights(q, k, mask, padding, causal, q.shape[-1] ** -0.5 if scale is None else scale)
+    if dropout is not None:
+        attended = (attended * dropout).to(attended.dtype)
+    return attended @ _ungroup(v, q.shape[1])
+
+
+def fallback(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    padding: Tensor | None,
+    causal: bool,
+    scale: float,
+    dropout_p: float,
+) -> Tensor:
+    blind = None
+    if mask is not None or padding is not None:
+        mask, causal = merge_masks(q, k, mask, padding, causal), False
+        assert mask is not None
+        # Torch's CPU kernels already give zeros for such rows. Its other back ends differ.
+        if q.device.type != "cpu" or torch.compiler.is_exporting():
+            mask, blind = _open_blind_rows(mask, q.dtype)
+        elif mask.is_floating_point():
+            mask = mask.to(q.dtype)
+    grouped = q.shape[1] != k.shape[1]
+    out = F.scaled_dot_product_attention(
+        q, k, v, mask, dropout_p, causal, scale=scale, enable_gqa=bool(grouped)
+    )
+    return out if blind is None else out.masked_fill(blind, 0)

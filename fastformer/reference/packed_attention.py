@@ -1,0 +1,87 @@
+"""Attention over packed sentences, by padding them again for the attention alone.
+
+On the CPU, where reading the lengths is free, sentences of like length are padded together, so
+that one long sentence does not make the whole batch quadratic in its length.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from . import attention
+
+_LENGTH_STEP = 32
+
+
+class Sentences(NamedTuple):
+    """How packed rows are cut into sentences. Rows after the last one give zeros."""
+
+    query_starts: Tensor  # int32, from 0, one more than there are sentences
+    key_starts: Tensor
+    longest_query: int
+    longest_key: int
+
+
+class _Grid(NamedTuple):
+    rows: Tensor  # (sentences, length): the packed row of each slot
+    real: Tensor
+
+
+def _grid(starts: Tensor, lengths: Tensor, longest: int, n_rows: int) -> _Grid:
+    offsets = torch.arange(max(longest, 1), device=starts.device)
+    real = offsets < lengths[:, None]
+    # A spare slot repeats its own sentence's first row, so no NaN can cross between sentences.
+    return _Grid((starts[:, None] + offsets * real).clamp(max=n_rows - 1), real)
+
+
+def _groups(sentences: Sentences, n_queries: int, n_keys: int, regroup: bool) -> list[list[_Grid]]:
+    starts = torch.stack([sentences.query_starts, sentences.key_starts]).long()
+    starts, lengths = starts[:, :-1], starts.diff()
+    parts = [(starts, lengths, [sentences.longest_query, sentences.longest_key])]
+    if regroup:
+        classes = (lengths.amax(0) - 1).clamp(min=0) // _LENGTH_STEP
+        members = [classes == value for value in classes.unique()]
+        parts = [(starts[:, m], lengths[:, m], lengths[:, m].amax(1).tolist()) for m in members]
+    return [
+        [_grid(first[i], length[i], longest[i], n) for i, n in enumerate((n_queries, n_keys))]
+        for first, length, longest in parts
+    ]
+
+
+def _gather(x: Tensor, grids: list[_Grid]) -> list[Tensor]:
+    # One gather for all groups, so that backward fills one buffer.
+    rows = x[0].transpose(0, 1).index_select(0, torch.cat([g.rows.flatten() for g in grids]))
+    pieces = rows.split([g.rows.numel() for g in grids]) if len(grids) > 1 else [rows]
+    return [p.unflatten(0, g.rows.shape).transpose(1, 2) for p, g in zip(pieces, grids)]
+
+
+def fallback(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    sentences: Sentences,
+    padding: Tensor | None,
+    causal: bool,
+    scale: float,
+    dropout_p: float,
+    regroup: bool,
+) -> Tensor:
+    """On (1, heads, tokens, dim) tensors. `regroup` allows reading the lengths on the host."""
+    n_queries, n_keys = q.shape[2], k.shape[2]
+    if n_queries == 0 or n_keys == 0 or len(sentences.query_starts) == 1:
+        return attention.explicit(q, k[:, :, :0], v[:, :, :0])
+    groups = _groups(sentences, n_queries, n_keys, regroup)
+    queries, keys = [group[0] for group in groups], [group[1] for group in groups]
+    outs = []
+    for grid, *inputs in zip(keys, _gather(q, queries), _gather(k, keys), _gather(v, keys)):
+        hidden = ~grid.real if padding is None else ~grid.real | padding[0][grid.rows]
+        out = attention.fallback(
+            inputs[0], inputs[1], inputs[2], None, hidden, causal, scale, dropout_p
+        )
+        outs.append(out.transpose(1, 2).flatten(0, 1))
+    # Spare slots land in an extra row, which is cut off.
+    targets = torch.cat([torch.where(g.real, g.rows, n_queries).flatten() for g in queries])
+    packed = outs[0].new_zeros(n_queries + 1, *outs[0].shape[1:])
+    packed = packed.index_copy_(0, targets, torch.cat(outs) if len(outs) > 1 else outs[0])
+    return packed[:n_queries].transpose(0, 1)[None]

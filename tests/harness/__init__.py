@@ -1,0 +1,1 @@
+"""Stand-ins for a GPU, and the helpers that tests and benchmarks share."""

@@ -1,0 +1,183 @@
+"""Compile every shipped configuration for every GPU, and hold the machine code to its targets.
+
+    python -m tests.harness.machine_code [--sample] [--arch 90 ...] [--only TEXT]
+
+It needs no GPU, and a process without TRITON_INTERPRET. The launches are those of the real ops.
+"""
+
+import argparse
+import multiprocessing
+import os
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from typing import NamedTuple
+
+import torch
+import triton
+
+import fastformer as ff
+from fastformer.kernels.attention import tiles
+
+from .offline_compile import SHARED_MEMORY_LIMIT, compile_only, report
+
+TUNED = (80, 90)  # where spills and instruction counts are held to targets
+
+
+class Case(NamedTuple):
+    name: str
+    arch: int
+    run: partial
+    no_spills: bool = False
+    needs: str | None = None  # an opcode
+    without_dropout: partial | None = None
+
+
+def _leaf(*shape, dtype):
+    return torch.empty(shape, dtype=dtype, requires_grad=True)
+
+
+def _backward(*outputs):
+    torch.autograd.backward(outputs, [torch.empty_like(out) for out in outputs])
+
+
+def attention(dtype, dim, length, features):
+    group = 2 if "grouped" in features else 1
+    q, k, v = (_leaf(2, length, heads, dim, dtype=dtype) for heads in (4, 4 // group, 4 // group))
+    options = {"dropout_p": 0.1 * ("dropout" in features), "is_causal": "causal" in features}
+    if "packed" in features:
+        starts = torch.tensor([0, length // 2, length, length * 3 // 2])
+        inputs = [x.flatten(0, 1) for x in (q, k, v)]
+        _backward(
+            ff.functional.varlen_attention(*inputs, starts, starts, length, length, **options)
+        )
+        return
+    if "padded" in features:
+        options["key_padding_mask"] = torch.zeros(2, length, dtype=torch.bool)
+    if "bias" in features:
+        options["attn_mask"] = _leaf(length, length, dtype=dtype)
+    if "mask" in features:
+        options["attn_mask"] = torch.ones(length, length, dtype=torch.bool)
+    inputs = [x.transpose(1, 2) for x in (q, k, v)]
+    _backward(ff.functional.scaled_dot_product_attention(*inputs, enable_gqa=True, **options))
+
+
+def layer_norm(dtype, width):
+    x, residual = _leaf(64, width, dtype=dtype), _leaf(64, width, dtype=torch.float32)
+    weight, bias, x_bias = (_leaf(width, dtype=torch.float32) for _ in range(3))
+    options = {"dropout_p": 0.1, "x_bias": x_bias, "return_sum": True}
+    _backward(*ff.functional.dropout_add_layer_norm(x, residual, weight, bias, **options))
+    _backward(ff.functional.dropout_add_layer_norm(x, None, weight, None))
+
+
+def _attention_cases(arch):
+    for dtype, dense in ((torch.bfloat16, False), (torch.bfloat16, True), (torch.float32, False)):
+        table = tiles.table_name(arch, dtype, dense)
+        for dim, longest in tiles.TABLES[table]:
+            if dense and dim == 256 and arch not in TUNED:
+                continue  # these tiles are compiled with a mask for the tuned GPUs
+            length = int(min(longest, 1024))
+            strict = arch in TUNED and dtype != torch.float32 and dim <= 128
+            variants = ["causal padded dropout"]
+            if dense:
+                variants = ["bias causal padded dropout"] + ["mask"] * strict
+            elif strict:
+                variants += [
+                    "padded dropout",
+                    "packed dropout",
+                    "packed causal dropout",
+                    "plain fp16",
+                ]
+            elif dtype == torch.float32:
+                variants += ["bias grouped dropout"] * (dim == 64)
+            elif (dim, longest) == (64, tiles.ANY):
+                variants += ["packed grouped dropout fp16"]
+            for features in variants:
+                run = partial(attention, torch.half if "fp16" in features else dtype, dim, length)
+                hopper = table == "hopper" and arch == 90 and length >= 512 and dim <= 128
+                yield Case(
+                    f"attention [{table}] dim {dim}, length {length}: {features}",
+                    arch,
+                    partial(run, features),
+                    strict,
+                    "HGMMA" if hopper else None,
+                    partial(run, "padded") if features == "padded dropout" else None,
+                )
+
+
+def cases(arch):
+    yield from _attention_cases(arch)
+    for dtype, width in ((torch.half, 17), (torch.bfloat16, 768), (torch.float32, 2048)):
+        run = partial(layer_norm, dtype, width)
+        yield Case(f"layer norm {dtype}, width {width}", arch, run, arch in TUNED)
+    yield Case("layer norm, width 16384", arch, partial(layer_norm, torch.bfloat16, 16384))
+
+
+SAMPLE = {
+    80: "[ampere] dim 64, length 1024: padded dropout",
+    86: "[ampere] dim 128, length 1024",
+    89: "layer norm torch.float32",
+    90: "[hopper] dim 64, length 512: padded dropout",
+    100: "layer norm torch.bfloat16",
+    120: "[dense mask] dim 64, length 1024",
+}
+
+
+def _compile(arch, run):
+    with compile_only(arch) as kernels, ff.backend("fused"):
+        run()
+    return [report(kernel) for kernel in kernels]
+
+
+def _main_loop(kernel):
+    """The instructions of the shortest loop that holds a matrix product."""
+    return min(loop.total() for loop in kernel.loops if loop["HMMA"] + loop["HGMMA"])
+
+
+def inspect(case):
+    """Returns a line of findings and the targets missed."""
+    try:
+        kernels = _compile(case.arch, case.run)
+    except Exception as error:
+        return "", [f"{type(error).__name__}: {str(error)[-600:]}"]
+    missed = [] if kernels else ["nothing was launched"]
+    for kernel in kernels:
+        if case.no_spills and kernel.spilled_bytes:
+            missed.append(f"{kernel.name} spills {kernel.spilled_bytes} bytes")
+        if case.needs and not any(opcode.startswith(case.needs) for opcode in kernel.opcodes):
+            missed.append(f"{kernel.name} has no {case.needs}")
+    findings = "registers " + " ".join(str(kernel.registers) for kernel in kernels)
+    findings += f", at most {max(kernel.shared_bytes for kernel in kernels) / 1024:.0f} KiB shared"
+    if case.without_dropout:
+        plain = _compile(case.arch, case.without_dropout)
+        ratios = [_main_loop(a) / _main_loop(b) for a, b in zip(kernels, plain)]
+        findings += ", dropout's instruction ratios " + " ".join(f"{ratio:.2f}" for ratio in ratios)
+        missed += [f"dropout costs {ratio:.2f} times" for ratio in ratios if ratio > 2]
+    return findings, missed
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--arch", type=int, nargs="+", default=[*SHARED_MEMORY_LIMIT])
+    parser.add_argument("--only", default="", help="only cases whose name holds this text")
+    parser.add_argument("--sample", action="store_true", help="one case per GPU")
+    parser.add_argument("--jobs", type=int, default=os.cpu_count())
+    args = parser.parse_args()
+    chosen = [
+        case
+        for arch in args.arch
+        for case in cases(arch)
+        if (SAMPLE[arch] if args.sample else args.only) in case.name
+    ]
+    failures = 0
+    with ProcessPoolExecutor(args.jobs, multiprocessing.get_context("spawn")) as pool:
+        for case, (findings, missed) in zip(chosen, pool.map(inspect, chosen)):
+            verdict = "".join(f"\n    MISSED: {target}" for target in missed)
+            print(f"sm_{case.arch} {case.name}: {findings}{verdict}", flush=True)
+            failures += bool(missed)
+    print(f"Triton {triton.__version__}: {len(chosen) - failures} of {len(chosen)} cases pass")
+    return 1 if failures or not chosen else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
