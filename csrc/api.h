@@ -30,7 +30,7 @@ struct BiasActivation {
   const void* x;
   int64_t x_stride;
   const void* bias;  // may be null
-  DType bias_dtype;
+  DType bias_dtype;  // `dtype` or float32
   Dropout dropout;
   void* y;  // contiguous; backward recomputes it unless it is null
 };
@@ -47,6 +47,35 @@ int64_t bias_activation_chunks(int64_t rows);
 void bias_activation_forward(Queue queue, const BiasActivation& problem);
 void bias_activation_backward(Queue queue, const BiasActivation& problem,
                               const BiasActivationGrads& grads);
+
+// One new token per row. Everything is contiguous.
+struct CachedAttention {
+  DType dtype;
+  int64_t rows;
+  int positions, heads, dim;
+  const void* qkv;         // (rows, 3, heads, dim)
+  void* cache;             // (rows, positions, 2, heads, dim)
+  const int32_t* origins;  // (rows, positions): the cache row that holds each earlier position
+  const int64_t* step;     // on the device, so that one CUDA graph serves every step
+  void* out;               // (rows, heads, dim)
+};
+
+void cached_attention(Queue queue, const CachedAttention& problem);
+
+// The k best of scores + log_softmax(logits) over each sentence's beams. Everything is contiguous.
+struct BeamTopK {
+  DType dtype;
+  int64_t sentences;
+  int beams, words, k;
+  int banned[2];                   // words that score -inf, or -1
+  const void* logits;              // (sentences, beams, words)
+  const float* scores;             // (sentences, beams)
+  unsigned long long* candidates;  // scratch of (sentences, beams, k)
+  float* values;                   // (sentences, k), best first
+  int64_t* indices;                // beam * words + word
+};
+
+void beam_topk(Queue queue, const BeamTopK& problem);
 
 // Why this build cannot run on a device, or nothing if it can.
 std::string probe(int device);

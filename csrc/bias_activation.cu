@@ -16,18 +16,8 @@ constexpr int kWarps = 8;
 constexpr int kThreads = kWarps * kWarp;
 constexpr int kColumns = kWarp * kPack;
 
-constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
-
 // Tall chunks keep the partial sums small, and short ones fill the GPU when there are few rows.
 constexpr int chunk_rows(int64_t rows) { return rows >= 8192 ? 128 : 32; }
-
-template <typename T, bool kAligned>
-__device__ __forceinline__ void load_bias(float (&bias)[kPack], const void* source, int column,
-                                          int count) {
-  const Pack<T> pack = load_pack<kAligned>(static_cast<const T*>(source) + column, count);
-#pragma unroll
-  for (int i = 0; i < kPack; ++i) bias[i] = float(pack.at[i]);
-}
 
 template <typename T, Activation kKind, bool kAligned, bool kBackward>
 __global__ void __launch_bounds__(kThreads)
@@ -44,8 +34,10 @@ __global__ void __launch_bounds__(kThreads)
 
   if (count > 0) {
     float bias[kPack] = {};
-    if (p.bias && p.bias_dtype == p.dtype) load_bias<T, kAligned>(bias, p.bias, column, count);
-    if (p.bias && p.bias_dtype != p.dtype) load_bias<float, kAligned>(bias, p.bias, column, count);
+    if (p.bias && p.bias_dtype == p.dtype)
+      load_floats<kAligned>(bias, static_cast<const T*>(p.bias) + column, count);
+    else if (p.bias)
+      load_floats<kAligned>(bias, static_cast<const float*>(p.bias) + column, count);
     const uint64_t seed = p.dropout.seed ? *p.dropout.seed : 0;
     const int64_t end = (chunk + 1) * height < p.rows ? (chunk + 1) * height : p.rows;
 

@@ -41,4 +41,17 @@ PYBIND11_MODULE(_C, module) {
   module.def("bias_activation_forward", bias_activation<>);
   module.def("bias_activation_backward",
              bias_activation<Address, int64_t, Address, Address, Address>);
+  module.def("cached_attention", [](DeviceAndStream queue, int dtype, int64_t rows, int positions,
+                                    int heads, int dim, Address qkv, Address cache, Address origins,
+                                    Address step, Address out) {
+    cached_attention(queue_of(queue), {DType(dtype), rows, positions, heads, dim, at(qkv), at(cache),
+                                       at<int32_t>(origins), at<int64_t>(step), at(out)});
+  });
+  module.def("beam_topk", [](DeviceAndStream queue, int dtype, int64_t sentences, int beams,
+                             int words, int k, int banned0, int banned1, Address logits,
+                             Address scores, Address candidates, Address values, Address indices) {
+    beam_topk(queue_of(queue), {DType(dtype), sentences, beams, words, k, {banned0, banned1},
+                                at(logits), at<float>(scores), at<unsigned long long>(candidates),
+                                at<float>(values), at<int64_t>(indices)});
+  });
 }

@@ -4,6 +4,7 @@
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
+#include <cmath>
 #include <cstring>
 #include <launch.cuh>
 #include <type_traits>
@@ -17,6 +18,8 @@ template <typename T>
 struct alignas(16) Pack {
   T at[kPack];
 };
+
+constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 template <typename Body>
 void with_type(DType dtype, Body body) {
@@ -47,6 +50,13 @@ __device__ __forceinline__ Pack<T> load_pack(const T* source, int count) {
     for (int i = 0; i < kPack; ++i) pack.at[i] = i < count ? source[i] : T(0.0f);
   }
   return pack;
+}
+
+template <bool kAligned, typename T>
+__device__ __forceinline__ void load_floats(float (&values)[kPack], const T* source, int count) {
+  const Pack<T> pack = load_pack<kAligned>(source, count);
+#pragma unroll
+  for (int i = 0; i < kPack; ++i) values[i] = float(pack.at[i]);
 }
 
 template <bool kAligned, typename T>

@@ -35,6 +35,12 @@ void require_loadable(int device, Kernel kernel) {
   check(cudaFuncGetAttributes(&attributes, kernel));
 }
 
+// The value of the lane whose number differs by the bits of `distance`. All 32 lanes must call it.
+template <typename T>
+__device__ __forceinline__ T exchange(T value, int distance) {
+  return __shfl_xor_sync(0xFFFFFFFF, value, distance);
+}
+
 // One hardware instruction each, where the maths library would add a range check.
 __device__ __forceinline__ float fast_exp2(float x) {
   float y;

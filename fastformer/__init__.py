@@ -1,9 +1,10 @@
 """Faster, leaner PyTorch Transformers with one changed line: `fastformer.accelerate(model)`."""
 
-from . import functional, nn
+from . import functional, models, nn
 from .explanation import explain
+from .graphs import graphed
 from .integrations import accelerate
 from .ops.routing import backend
 
 __version__ = "0.1.0"
-__all__ = ["accelerate", "backend", "explain", "functional", "nn"]
+__all__ = ["accelerate", "backend", "explain", "functional", "graphed", "models", "nn"]

@@ -38,7 +38,7 @@ def _caller(frame: FrameType | None, names: dict[int, str]) -> str:
 
 
 def explain(model: nn.Module, /, *args: Any, **kwargs: Any) -> Explanation:
-    """Call `model(*args, **kwargs)` once, and return a printable list of (module, op, path, reason).
+    """Call `model(*args, **kwargs)` once, and list each step's (module, op, path, reason).
 
     The path is "triton" or "cuda" for a kernel, "reference" for its plain-PyTorch twin, "module"
     for a child that was called instead of fused, and "torch" for torch's own `forward`.

@@ -3,23 +3,26 @@
 Unlike a `forward` set on the instance, this survives DataParallel's shallow copies.
 """
 
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
 from torch import nn
 
 
-def _blank(original: type[nn.Module], fast: type) -> nn.Module:
-    return object.__new__(subclass(original, fast))
+def _blank(*recipe: Any) -> nn.Module:
+    """Pickles name this function, so it has to keep its name and its module."""
+    return object.__new__(subclass(*recipe))
 
 
 @cache
-def subclass(original: type[nn.Module], fast: type) -> type[nn.Module]:
-    """`original` with the methods of `fast`, under its own name, which checkpoints record."""
+def subclass(original: type[nn.Module], make: Callable[[Any], type], of: type) -> type[nn.Module]:
+    """`original` with the methods of `make(of)`, under its own name, which checkpoints record."""
+    fast = make(of)
 
     def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
         # Pickle finds classes by name, and this one's name leads to the original.
-        return _blank, (original, fast), self.__getstate__()
+        return _blank, (original, make, of), self.__getstate__()
 
     members = {name: getattr(original, name) for name in ("__module__", "__qualname__", "__doc__")}
     # A drop-in goes behind the user's class, whose other overrides must keep their precedence.

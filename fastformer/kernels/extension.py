@@ -75,7 +75,7 @@ def bias_activation(
     dropout_p: float,
     grads: tuple[Tensor, Tensor, Tensor | None] | None = None,
 ) -> None:
-    """Fill `y`. Given `grads` = (dy, dx, d_bias), fill the last two, and `y` only if it is there."""
+    """Fill `y` if it is there. Given `grads` = (dy, dx, d_bias), fill the last two as well."""
     module, queue = _build(x)
     width = x.shape[-1]
     rows = x.numel() // width
@@ -96,3 +96,22 @@ def bias_activation(
     module.bias_activation_backward(
         *problem, dy.data_ptr(), dy_stride, dx.data_ptr(), _address(partials), _address(d_bias)
     )
+
+
+def cached_attention(
+    out: Tensor, qkv: Tensor, cache: Tensor, origins: Tensor, step: Tensor
+) -> None:
+    module, queue = _build(qkv)
+    rows, positions, _, heads, dim = cache.shape
+    addresses = (tensor.data_ptr() for tensor in (qkv, cache, origins, step, out))
+    module.cached_attention(queue, _DTYPES[qkv.dtype], rows, positions, heads, dim, *addresses)
+
+
+def beam_topk(
+    outputs: tuple[Tensor, Tensor], logits: Tensor, scores: Tensor, k: int, banned: list[int]
+) -> None:
+    module, queue = _build(logits)
+    candidates = scores.new_empty((*scores.shape, k), dtype=torch.int64)
+    addresses = (tensor.data_ptr() for tensor in (logits, scores, candidates, *outputs))
+    sizes = (*scores.shape, logits.shape[1], k, *[*banned, -1, -1][:2])
+    module.beam_topk(queue, _DTYPES[logits.dtype], *sizes, *addresses)

@@ -1,5 +1,7 @@
 """The attention sublayer, and the MultiheadAttention drop-in."""
 
+from collections.abc import Sequence
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -7,22 +9,58 @@ from torch import Tensor, nn
 from ..ops import routing
 from ..ops.attention import Visibility, attend, merge_heads, split_inputs
 from ..reference import attention as reference
-from .children import plain
+from .children import linear_parameters, plain
 from .masks import Masks, read_masks
 from .sublayers import Branch, project_out
 
 Projections = tuple[Tensor, Tensor | None, Tensor | None]
 
 
-def attend_with_weights(
-    projections: Projections, seen: Visibility, heads: int, batch_axis: int, dropout_p: float
-) -> tuple[Tensor, Tensor]:
-    """Like `attend`, and also returns the (batch, heads, queries, keys) weights after dropout."""
+def attend_heads(
+    projections: Projections,
+    masks: Masks,
+    heads: int,
+    batch_axis: int,
+    dropout_p: float,
+    seed: Tensor | None,
+) -> Tensor:
+    """Attention between the input and output projections. Recorded maps include the dropout."""
+    seen = masks.visibility
+    if masks.maps is None:
+        return attend(
+            *projections, seen, heads=heads, batch_axis=batch_axis, dropout_p=dropout_p, seed=seed
+        )
     routing.note("attention", "reference", "the weights were asked for, and no kernel stores them")
     q, k, v = split_inputs(*projections, heads, batch_axis)
     weights = reference.weights(q, k, seen.mask, seen.padding, seen.causal, q.shape[-1] ** -0.5)
-    weights = F.dropout(weights, dropout_p) if dropout_p else weights
-    return merge_heads(weights @ v, projections[0].dim() == 3, batch_axis), weights
+    masks.maps.append(F.dropout(weights, dropout_p) if dropout_p else weights)
+    return merge_heads(masks.maps[-1] @ v, projections[0].dim() == 3, batch_axis)
+
+
+def _one_product(linears: Sequence[nn.Module], x: Tensor) -> Tensor | None:
+    """Several Linears of one input as one product, where joining their weights pays.
+
+    On a GPU it does in training, whose backward saves four products and two adds, and whenever the
+    input is larger than the weights. On the CPU it never does.
+    """
+    if routing.obstacle(x) or not (torch.is_grad_enabled() or x.numel() >= x.shape[-1] ** 2):
+        return None
+    parameters = [pair for linear in linears if (pair := linear_parameters(linear))]
+    if len(parameters) < len(linears) or len({bias is None for _, bias in parameters}) > 1:
+        return None
+    weights, biases = zip(*parameters)
+    return F.linear(x, torch.cat(weights), None if biases[0] is None else torch.cat(biases))
+
+
+def project_separately(
+    linears: Sequence[nn.Module], query: Tensor, key: Tensor, value: Tensor
+) -> Projections:
+    """The projections of a module that has a Linear each for Q, K and V."""
+    if query is key and key is value and (qkv := _one_product(linears, query)) is not None:
+        return qkv, None, None
+    if query is not key and key is value and (kv := _one_product(linears[1:], key)) is not None:
+        return linears[0](query), kv, None
+    return linears[0](query), linears[1](key), linears[2](value)
 
 
 def _project(
@@ -86,22 +124,19 @@ def _add_extra_keys(
 def _attend(
     module: nn.MultiheadAttention,
     inputs: tuple[Tensor, Tensor, Tensor],
-    seen: Visibility,
+    masks: Masks,
     seed: Tensor | None = None,
-    need_weights: bool = False,
-) -> tuple[Tensor, Tensor | None]:
+) -> Tensor:
     """Everything before the output projection."""
-    heads = module.num_heads
+    heads, seen = module.num_heads, masks.visibility
     if seen.mask is not None and seen.mask.shape[1] not in (1, heads):
         raise ValueError(f"a 3-D attention mask has {seen.mask.shape[1]} heads, expected {heads}")
     projections = _project(module, *inputs)
     if has_extra_keys(module):
-        projections, seen = _add_extra_keys(module, projections, seen, need_weights)
-    batch_axis, p = int(not module.batch_first), module.dropout if module.training else 0.0
-    if need_weights:
-        return attend_with_weights(projections, seen, heads, batch_axis, p)
-    out = attend(*projections, seen, heads=heads, batch_axis=batch_axis, dropout_p=p, seed=seed)
-    return out, None
+        projections, seen = _add_extra_keys(module, projections, seen, masks.maps is not None)
+        masks = masks._replace(visibility=seen)
+    p = module.dropout if module.training else 0.0
+    return attend_heads(projections, masks, heads, int(not module.batch_first), p, seed)
 
 
 class MultiheadAttention(nn.MultiheadAttention):
@@ -130,11 +165,12 @@ class MultiheadAttention(nn.MultiheadAttention):
                 f"key {tuple(key.shape)} and value {tuple(value.shape)} may differ in width only"
             )
         masks = read_masks(attn_mask, key_padding_mask, is_causal, query, key, self.batch_first)
-        out, weights = _attend(self, (query, key, value), masks.visibility, None, need_weights)
-        if weights is not None:
-            weights = weights.mean(1) if average_attn_weights else weights
-            weights = weights if query.dim() == 3 else weights[0]
-        return self.out_proj(out), weights
+        if not need_weights:
+            return self.out_proj(_attend(self, (query, key, value), masks)), None
+        maps: list[Tensor] = []
+        out = self.out_proj(_attend(self, (query, key, value), masks._replace(maps=maps)))
+        weights = maps[0].mean(1) if average_attn_weights else maps[0]
+        return out, weights if query.dim() == 3 else weights[0]
 
 
 def plain_attention(module: nn.Module) -> bool:
@@ -151,11 +187,8 @@ def attention_branch(
     """Self-attention, or cross-attention to `memory`."""
     source = x if memory is None else memory
     if plain_attention(module):
-        out, _ = _attend(module, (x, source, source), masks.visibility, seed)
-        return project_out(module.out_proj, out)
+        return project_out(module.out_proj, _attend(module, (x, source, source), masks, seed))
     routing.note("attention", "module", "it is custom or has hooks")
-    attn_mask = masks.attn_mask if masks.attn_mask is None else masks.attn_mask.to(x.device)
-    options = {"attn_mask": attn_mask, "key_padding_mask": masks.key_padding_mask}
-    return Branch(
-        module(x, source, source, need_weights=False, is_causal=masks.is_causal, **options)[0]
-    )
+    mask, padding, causal = masks.originals(x.device)
+    options = {"attn_mask": mask, "key_padding_mask": padding, "is_causal": causal}
+    return Branch(module(x, source, source, need_weights=False, **options)[0])

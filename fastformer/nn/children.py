@@ -16,10 +16,10 @@ from ..ops.layer_norm import Norm
 from ..ops.routing import is_ordinary
 
 
-def undecorated(module: nn.Module) -> bool:
-    """No hook would fire if it were called, and its class's `forward` would run."""
+def undecorated(module: nn.Module, ignore: int = 0) -> bool:
+    """Whether it has no `forward` of its own and no hooks, beyond `ignore` forward hooks."""
     return not (
-        module._forward_hooks
+        len(module._forward_hooks) > ignore
         or module._forward_pre_hooks
         or module._backward_hooks
         or module._backward_pre_hooks
@@ -78,3 +78,20 @@ def activation_name(activation: Callable[[Tensor], Tensor]) -> str | None:
     if isinstance(activation, partial) and activation.func is F.gelu:
         return "gelu_tanh" if activation.keywords.get("approximate") == "tanh" else "gelu"
     return None
+
+
+def unobserved(module: nn.Module) -> bool:
+    """`undecorated`, but for the hooks that transformers leaves behind, which are idle here."""
+    hooks = module._forward_hooks
+    idle = hooks and sum(
+        getattr(h, "__name__", "") == "output_capturing_hook" for h in hooks.values()
+    )
+    return undecorated(module, idle or 0)
+
+
+def replayable(*modules: object) -> bool:
+    """Whether a CUDA graph may stand in for calling them. A hook would fire only at its capture."""
+    return all(
+        isinstance(module, nn.Module) and all(map(undecorated, module.modules()))
+        for module in modules
+    )

@@ -7,15 +7,20 @@ from torch import Tensor
 
 from ..ops.attention import Visibility
 from ..ops.attention_functions import check_mask_dtype, visibility
+from ..ops.host import read_obstacle, upload
 
 
 class Masks(NamedTuple):
-    """The caller's masks, for a child that has to be called, and what they mean to the kernels."""
+    """What the masks mean to the kernels, and the caller's own for a child that must be called."""
 
-    attn_mask: Tensor | None
-    key_padding_mask: Tensor | None
-    is_causal: bool
     visibility: Visibility
+    attn_mask: Tensor | None = None
+    key_padding_mask: Tensor | None = None
+    maps: list[Tensor] | None = None  # if given, each attention appends its weights
+
+    def originals(self, device: torch.device) -> tuple[Tensor | None, Tensor | None, bool]:
+        mask = None if self.attn_mask is None else upload(self.attn_mask, device)
+        return mask, self.key_padding_mask, self.visibility.causal
 
 
 def batch_and_length(name: str, x: Tensor, batch_first: bool) -> tuple[int, int]:
@@ -27,22 +32,13 @@ def batch_and_length(name: str, x: Tensor, batch_first: bool) -> tuple[int, int]
 
 
 def says_causal(mask: Tensor) -> bool:
-    """Whether a mask hides exactly the future. This reads it, so on a GPU it makes the host wait."""
+    """Whether a mask hides exactly the future. On a GPU, reading it makes the host wait."""
     if mask.dim() != 2 or mask.shape[0] != mask.shape[1] or mask.requires_grad:
         return False
     future = torch.ones_like(mask, dtype=torch.bool).triu(1)
     if mask.is_floating_point():
         future = torch.zeros_like(mask).masked_fill(future, -torch.inf)
     return torch.equal(mask, future)
-
-
-def free_to_read(mask: Tensor) -> bool:
-    return (
-        mask.device.type == "cpu"
-        and type(mask) is Tensor
-        and not (torch.compiler.is_compiling() or torch.jit.is_tracing())
-        and not torch._C._are_functorch_transforms_active()
-    )
 
 
 def read_masks(
@@ -59,8 +55,8 @@ def read_masks(
     key_batch, n_keys = batch_and_length("the key", key, batch_first)
     if key.dim() != query.dim() or key_batch != batch:
         raise ValueError(
-            f"the queries {tuple(query.shape)} and the keys {tuple(key.shape)} differ in batch size "
-            f"(batch_first={batch_first})"
+            f"the queries {tuple(query.shape)} and the keys {tuple(key.shape)} differ in "
+            f"batch size (batch_first={batch_first})"
         )
     mask = padding = None
     if attn_mask is not None:
@@ -71,10 +67,10 @@ def read_masks(
                 f"{names[0]} has shape {shape}, expected {scores} or "
                 f"({batch} * heads, {n_queries}, {n_keys})"
             )
-        if is_causal is None and free_to_read(attn_mask):
+        if is_causal is None and attn_mask.device.type == "cpu" and not read_obstacle(attn_mask):
             is_causal = says_causal(attn_mask)
         if not is_causal or attn_mask.requires_grad:
-            mask = attn_mask = attn_mask.to(query.device)
+            mask = attn_mask = upload(attn_mask, query.device)
             mask = ~mask if mask.dtype == torch.bool else mask
             leading = (1, 1) if len(shape) == 2 else (batch, shape[0] // max(batch, 1))
             mask = mask.reshape(*leading, *scores)
@@ -86,7 +82,6 @@ def read_masks(
                 f"{names[1]} has shape {tuple(key_padding_mask.shape)}, expected {expected} "
                 f"(batch_first={batch_first})"
             )
-        padding = key_padding_mask = key_padding_mask.to(query.device)
+        padding = key_padding_mask = upload(key_padding_mask, query.device)
         padding = padding if query.dim() == 3 else padding[None]
-    causal = bool(is_causal)
-    return Masks(attn_mask, key_padding_mask, causal, visibility(mask, padding, causal))
+    return Masks(visibility(mask, padding, bool(is_causal)), attn_mask, key_padding_mask)

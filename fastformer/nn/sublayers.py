@@ -15,6 +15,7 @@ from ..ops import routing
 from ..ops.activation import activate
 from ..ops.arguments import draw_seeds
 from ..ops.layer_norm import add_norm
+from ..reference.dropout import dropout as drop
 from .children import activation_name, dropout_rate, linear_parameters, norm_parameters
 
 
@@ -63,7 +64,9 @@ def feed_forward(
     if reason is not None or name is None or p is None:
         routing.note("bias_activation", "reference", reason or "")
         hidden = activation(linear1(x))
-        return project_out(linear2, hidden if dropout is None else dropout(hidden))
+        if dropout is not None:
+            hidden = dropout(hidden) if p is None else drop(hidden, p)
+        return project_out(linear2, hidden)
     first, second = linear_parameters(linear1), linear_parameters(linear2)
     hidden, bias = (linear1(x), None) if first is None else (F.linear(x, first[0]), first[1])
     if second is None:

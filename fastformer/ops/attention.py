@@ -172,9 +172,8 @@ def attend(
         if sentences is None:
             out = reference.fallback(q4, k4, v4, mask, padding, causal, scale, dropout_p)
         else:
-            regroup = q.device.type == "cpu" and not torch.compiler.is_compiling()
             out = packed_attention.fallback(
-                q4, k4, v4, sentences, padding, causal, scale, dropout_p, regroup
+                q4, k4, v4, sentences, padding, causal, scale, dropout_p
             )
         return merge_heads(out, q.dim() == 3, batch_axis) if heads else out
 

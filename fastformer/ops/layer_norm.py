@@ -196,8 +196,8 @@ def dropout_add_layer_norm(
 ) -> Tensor | tuple[Tensor, Tensor]:
     """`layer_norm(residual + dropout(x + x_bias))` over the last axis.
 
-    With `return_sum`, returns (normalised, sum), as a pre-norm stack needs. Dropout applies whenever
-    `dropout_p` is positive. `x_bias` is a Linear's bias, so it does not widen the dtype of `x`.
+    With `return_sum`, returns (normalised, sum), as a pre-norm stack needs. Dropout applies
+    whenever `dropout_p` is positive. `x_bias` is a Linear's bias, so it does not widen `x`.
     """
     norm = Norm(weight, bias, eps)
     pair = add_norm(x, residual, norm, x_bias=x_bias, dropout_p=dropout_p, pre_norm=return_sum)

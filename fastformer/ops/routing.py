@@ -49,6 +49,10 @@ def backend(name: Literal["auto", "fused", "reference"]) -> Iterator[None]:
         _backend = previous
 
 
+def current_backend() -> str:
+    return _backend
+
+
 def note(op: str, path: str, reason: str = "") -> None:
     if observer is not None:
         observer(op, path, reason)
@@ -113,6 +117,11 @@ def obstacle(x: Tensor, cuda_cpp: bool = False) -> str | None:
         return f"the kernels do not take {x.dtype}"
     if x.is_nested or not is_ordinary(x):
         return "the kernels take plain dense tensors"
+    return transform_obstacle()
+
+
+def transform_obstacle() -> str | None:
+    """What is active that understands torch's own ops only."""
     if torch.compiler.is_dynamo_compiling():
         return None
     if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
@@ -123,7 +132,7 @@ def obstacle(x: Tensor, cuda_cpp: bool = False) -> str | None:
 
 
 def use_kernel(op: str, x: Tensor, limit: str | None = None, cuda_cpp: bool = False) -> bool:
-    """Decide for one call. `limit` is what in this case lies beyond the op's kernel, if anything."""
+    """Decide for one call. `limit` is whatever in this case lies beyond the op's kernel."""
     reason = obstacle(x, cuda_cpp) or limit
     if reason is None:
         note(op, "cuda" if cuda_cpp else "triton")

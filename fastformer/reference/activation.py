@@ -6,6 +6,8 @@ from functools import partial
 import torch.nn.functional as F
 from torch import Tensor
 
+from .dropout import dropout as drop
+
 FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": F.relu,
     "gelu": F.gelu,
@@ -23,5 +25,4 @@ def explicit(
 
 
 def fallback(x: Tensor, bias: Tensor | None, activation: str, dropout_p: float) -> Tensor:
-    y = explicit(x, bias, activation)
-    return F.dropout(y, dropout_p) if dropout_p else y
+    return drop(explicit(x, bias, activation), dropout_p)

@@ -8,6 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .dropout import draws_cheaply
+from .dropout import dropout as drop
+
 
 def merge_masks(
     q: Tensor, k: Tensor, mask: Tensor | None, padding: Tensor | None, causal: bool
@@ -35,8 +38,9 @@ def weights(
     if mask is None:
         return scores.softmax(-1)
     mask, blind = _open_blind_rows(mask, scores.dtype)
-    scores = torch.where(mask, scores, -torch.inf) if mask.dtype == torch.bool else scores + mask
-    return scores.softmax(-1).masked_fill(blind, 0)
+    if mask.dtype == torch.bool:  # an add has a free backward, which a select has not
+        mask = torch.zeros_like(mask, dtype=scores.dtype).masked_fill(~mask, -torch.inf)
+    return (scores + mask).softmax(-1) * ~blind
 
 
 def _open_blind_rows(mask: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -76,6 +80,12 @@ def fallback(
     scale: float,
     dropout_p: float,
 ) -> Tensor:
+    if dropout_p and draws_cheaply(q):
+        # With dropout, torch's CPU path is the explicit maths too, in float32.
+        wide = [x.to(torch.promote_types(x.dtype, torch.float32)) for x in (q, k, v)]
+        with torch.autocast("cpu", enabled=False):
+            attended = drop(weights(wide[0], wide[1], mask, padding, causal, scale), dropout_p)
+            return (attended @ _ungroup(wide[2], q.shape[1])).to(q.dtype)
     blind = None
     if mask is not None or padding is not None:
         mask, causal = merge_masks(q, k, mask, padding, causal), False

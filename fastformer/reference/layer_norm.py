@@ -4,6 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .dropout import dropout as drop
+
 
 def explicit(
     x: Tensor,
@@ -34,8 +36,7 @@ def explicit(
 def dropout_add(x: Tensor, residual: Tensor | None, x_bias: Tensor | None, p: float) -> Tensor:
     if x_bias is not None:
         x = x + x_bias.to(x.dtype)
-    if p:
-        x = F.dropout(x, p)
+    x = drop(x, p)
     return x if residual is None else residual + x
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from . import attention
 
-_LENGTH_STEP = 32
+_LENGTH_STEP = 16
 
 
 class Sentences(NamedTuple):
@@ -21,6 +21,7 @@ class Sentences(NamedTuple):
     key_starts: Tensor
     longest_query: int
     longest_key: int
+    static: bool = False  # whether reading the starts on the host is ruled out
 
 
 class _Grid(NamedTuple):
@@ -40,7 +41,9 @@ def _groups(sentences: Sentences, n_queries: int, n_keys: int, regroup: bool) ->
     starts, lengths = starts[:, :-1], starts.diff()
     parts = [(starts, lengths, [sentences.longest_query, sentences.longest_key])]
     if regroup:
-        classes = (lengths.amax(0) - 1).clamp(min=0) // _LENGTH_STEP
+        # Steps of 16 up to 64 tokens, and of about a fifth beyond.
+        steps = (lengths.amax(0).clamp(min=1) / _LENGTH_STEP).ceil()
+        classes = torch.where(steps <= 4, steps, (4 * steps.log2()).ceil())
         members = [classes == value for value in classes.unique()]
         parts = [(starts[:, m], lengths[:, m], lengths[:, m].amax(1).tolist()) for m in members]
     return [
@@ -65,9 +68,9 @@ def fallback(
     causal: bool,
     scale: float,
     dropout_p: float,
-    regroup: bool,
 ) -> Tensor:
-    """On (1, heads, tokens, dim) tensors. `regroup` allows reading the lengths on the host."""
+    """On (1, heads, tokens, dim) tensors."""
+    regroup = q.device.type == "cpu" and not sentences.static and not torch.compiler.is_compiling()
     n_queries, n_keys = q.shape[2], k.shape[2]
     if n_queries == 0 or n_keys == 0 or len(sentences.query_starts) == 1:
         return attention.explicit(q, k[:, :, :0], v[:, :, :0])

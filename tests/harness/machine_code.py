@@ -67,50 +67,52 @@ def layer_norm(dtype, width):
     weight, bias, x_bias = (_leaf(width, dtype=torch.float32) for _ in range(3))
     options = {"dropout_p": 0.1, "x_bias": x_bias, "return_sum": True}
     _backward(*ff.functional.dropout_add_layer_norm(x, residual, weight, bias, **options))
-    _backward(ff.functional.dropout_add_layer_norm(x, None, weight, None))
+
+
+def cross_entropy(dtype, words):
+    hidden, weight = _leaf(2, 8, dtype=dtype), _leaf(words, 8, dtype=dtype)
+    target = torch.zeros(2, dtype=torch.int64)
+    _backward(ff.functional.linear_cross_entropy(hidden, weight, target, label_smoothing=0.1))
+
+
+def _variants(table, dim, strict):
+    """The features that cost the most registers and shared memory, and the commonest ones."""
+    if table == "dense mask":
+        return ["bias causal padded dropout"] + ["mask fp16"] * strict
+    if table == "float32":
+        return ["bias causal grouped dropout" if dim == 64 else "causal padded dropout"]
+    return ["causal padded dropout"] + ["padded dropout", "packed causal dropout fp16"] * strict
 
 
 def _attention_cases(arch):
+    seen = set()
     for dtype, dense in ((torch.bfloat16, False), (torch.bfloat16, True), (torch.float32, False)):
         table = tiles.table_name(arch, dtype, dense)
-        for dim, longest in tiles.TABLES[table]:
-            if dense and dim == 256 and arch not in TUNED:
-                continue  # these tiles are compiled with a mask for the tuned GPUs
+        for (dim, longest), plan in tiles.TABLES[table].items():
             length = int(min(longest, 1024))
             strict = arch in TUNED and dtype != torch.float32 and dim <= 128
-            variants = ["causal padded dropout"]
-            if dense:
-                variants = ["bias causal padded dropout"] + ["mask"] * strict
-            elif strict:
-                variants += [
-                    "padded dropout",
-                    "packed dropout",
-                    "packed causal dropout",
-                    "plain fp16",
-                ]
-            elif dtype == torch.float32:
-                variants += ["bias grouped dropout"] * (dim == 64)
-            elif (dim, longest) == (64, tiles.ANY):
-                variants += ["packed grouped dropout fp16"]
-            for features in variants:
+            if (dtype, dim, plan) in seen and not strict:
+                continue  # two tables share this row
+            seen.add((dtype, dim, plan))
+            for features in _variants(table, dim, strict):
                 run = partial(attention, torch.half if "fp16" in features else dtype, dim, length)
-                hopper = table == "hopper" and arch == 90 and length >= 512 and dim <= 128
+                headline = features == "padded dropout" and length >= 512
                 yield Case(
                     f"attention [{table}] dim {dim}, length {length}: {features}",
                     arch,
                     partial(run, features),
                     strict,
-                    "HGMMA" if hopper else None,
-                    partial(run, "padded") if features == "padded dropout" else None,
+                    "HGMMA" if headline and arch == 90 else None,
+                    partial(run, "padded") if headline else None,
                 )
 
 
 def cases(arch):
     yield from _attention_cases(arch)
-    for dtype, width in ((torch.half, 17), (torch.bfloat16, 768), (torch.float32, 2048)):
+    for dtype, width in ((torch.bfloat16, 768), (torch.float32, 2048), (torch.half, 16384)):
         run = partial(layer_norm, dtype, width)
-        yield Case(f"layer norm {dtype}, width {width}", arch, run, arch in TUNED)
-    yield Case("layer norm, width 16384", arch, partial(layer_norm, torch.bfloat16, 16384))
+        yield Case(f"layer norm {dtype}, width {width}", arch, run, arch in TUNED and width < 4096)
+    yield Case("cross entropy", arch, partial(cross_entropy, torch.half, 30522), True, "LDG.E.128")
 
 
 SAMPLE = {
@@ -123,10 +125,10 @@ SAMPLE = {
 }
 
 
-def _compile(arch, run):
+def _compile(arch, run, disassemble=True):
     with compile_only(arch) as kernels, ff.backend("fused"):
         run()
-    return [report(kernel) for kernel in kernels]
+    return [report(kernel, disassemble) for kernel in kernels]
 
 
 def _main_loop(kernel):
@@ -137,7 +139,7 @@ def _main_loop(kernel):
 def inspect(case):
     """Returns a line of findings and the targets missed."""
     try:
-        kernels = _compile(case.arch, case.run)
+        kernels = _compile(case.arch, case.run, bool(case.needs or case.without_dropout))
     except Exception as error:
         return "", [f"{type(error).__name__}: {str(error)[-600:]}"]
     missed = [] if kernels else ["nothing was launched"]

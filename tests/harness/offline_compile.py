@@ -87,12 +87,12 @@ def compile_only(arch: int) -> Iterator[list[Binary]]:
         _launched.pop()
 
 
-def report(kernel: Binary) -> Report:
-    """Disassemble one compiled kernel."""
+def report(kernel: Binary, disassemble: bool = True) -> Report:
+    """Read one compiled kernel. Without `disassemble`, which is slow, it has no opcodes."""
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         cubin.write(kernel.cubin)
         cubin.flush()
-        command = [_CUOBJDUMP, "-res-usage", "-sass", cubin.name]
+        command = [_CUOBJDUMP, "-res-usage", *["-sass"] * disassemble, cubin.name]
         text = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     registers, stack = map(int, re.findall(r"REG:(\d+) STACK:(\d+)", text)[0])
     lines = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(?:@!?U?P\w+\s+)?(\w+)(.*?);", text)

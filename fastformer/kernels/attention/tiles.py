@@ -33,7 +33,10 @@ Table = dict[tuple[int, float], Plan]
 ANY = math.inf
 
 # A sentence fits a tile or two, which leaves nothing to pipeline, and one warp needs no barriers.
-_SENTENCES: Table = {(64, 32): _same(Tile(16, 16, 1, 1)), (128, 32): _same(Tile(16, 16, 2, 1))}
+_SENTENCES: Table = {
+    (64, 32): _same(Tile(16, 16, 1, 1)),
+    (128, 32): Plan(Tile(16, 16, 2, 1), Tile(16, 16, 4, 1), Tile(16, 16, 2, 1)),
+}
 _WIDE: Table = {(256, ANY): Plan(Tile(32, 32, 4, 1), Tile(32, 16, 4, 1), Tile(16, 32, 4, 1))}
 
 TABLES: dict[str, Table] = {
@@ -41,16 +44,16 @@ TABLES: dict[str, Table] = {
     "hopper": {
         **_SENTENCES,
         (64, 512): Plan(Tile(64, 64, 4, 3), Tile(64, 64, 4, 3), Tile(32, 64, 4, 3)),
-        (64, ANY): Plan(Tile(128, 64, 8, 3), Tile(128, 64, 8, 3), Tile(64, 128, 8, 3)),
+        (64, ANY): Plan(Tile(128, 64, 8, 3), Tile(128, 64, 8, 3), Tile(32, 128, 8, 3)),
         (128, ANY): Plan(Tile(128, 64, 8, 3), Tile(128, 32, 8, 3), Tile(16, 128, 8, 3)),
         **_WIDE,
     },
     # Sized for the 99 KiB of shared memory of consumer cards.
     "ampere": {
         **_SENTENCES,
-        (64, 256): Plan(Tile(64, 32, 4, 2), Tile(64, 32, 4, 2), Tile(16, 64, 4, 2)),
-        (64, ANY): Plan(Tile(128, 32, 8, 3), Tile(128, 32, 8, 3), Tile(32, 128, 8, 3)),
-        (128, ANY): Plan(Tile(128, 32, 8, 3), Tile(128, 16, 8, 3), Tile(32, 64, 8, 2)),
+        (64, 256): Plan(Tile(64, 32, 4, 2), Tile(64, 32, 4, 3), Tile(16, 64, 4, 2)),
+        (64, ANY): Plan(Tile(128, 32, 8, 3), Tile(128, 32, 8, 3), Tile(16, 128, 8, 3)),
+        (128, ANY): Plan(Tile(128, 32, 8, 3), Tile(128, 16, 8, 3), Tile(16, 64, 8, 2)),
         **_WIDE,
     },
     # A tile of the mask takes as many registers as the scores.

@@ -41,7 +41,7 @@ inline thread_local Block* this_block;
 inline void __syncthreads() { this_block->all.arrive_and_wait(); }
 
 template <typename T>
-T __shfl_xor_sync(unsigned, T value, int distance) {
+T exchange(T value, int distance) {
   auto& warp = this_block->warps[threadIdx.x / 32];
   std::memcpy(&this_block->lanes[threadIdx.x], &value, sizeof(T));
   warp.arrive_and_wait();

@@ -1,0 +1,51 @@
+"""Everything about some modules that a captured graph would bake in."""
+
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from ..nn.children import unobserved
+
+_KNOWN = ("torch.nn.", "fastformer.", "transformers.")
+_BOOKKEEPING = vars(nn.Module()).keys()
+
+
+class Fingerprint(NamedTuple):
+    addresses: tuple[int, ...]  # a graph whose tensors have moved is dead
+    settings: Hashable  # a graph with other settings may be wanted again, as after `train()`
+    parameters: list[Tensor]
+
+
+def _foreign_state(module: nn.Module) -> str:
+    """An adapter, say, is switched on and off through plain attributes."""
+    own = vars(module)
+    return repr(
+        [
+            own[name]
+            for name in sorted(own.keys() - _BOOKKEEPING)
+            if not isinstance(own[name], Tensor)
+        ]
+    )
+
+
+def fingerprint(roots: Sequence[nn.Module]) -> Fingerprint | None:
+    """None if there are hooks, which a replay would skip. This runs on every call, so it is flat."""
+    modules, parameters, buffers = [*roots], {}, []
+    settings: list[object] = []
+    for module in modules:
+        if not unobserved(module) and (module not in roots or not module._modules):
+            return None
+        own = vars(module)
+        modules += [child for child in own["_modules"].values() if child is not None]
+        for parameter in own["_parameters"].values():
+            if parameter is not None:
+                parameters[id(parameter)] = parameter
+        if own["_buffers"]:
+            buffers += [buffer for buffer in own["_buffers"].values() if buffer is not None]
+        settings += type(module), own["training"], own.get("p"), own.get("dropout"), own.get("eps")
+        if not type(module).__module__.startswith(_KNOWN):
+            settings.append(_foreign_state(module))
+    tensors = [*parameters.values()]
+    settings += [tensor.requires_grad for tensor in tensors]
+    return Fingerprint(tuple(t.data_ptr() for t in tensors + buffers), tuple(settings), tensors)

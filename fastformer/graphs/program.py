@@ -1,0 +1,150 @@
+"""A packed stack at fixed sizes: its static buffers, and its forward and backward graphs."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._utils import _unflatten_dense_tensors
+
+from ..nn.packing import Packing
+from ..ops.host import capture
+
+
+class Arena:
+    """What the graphs of one stack share. Only one of them holds live activations at a time."""
+
+    def __init__(self) -> None:
+        self.pool: Any = None
+        self.gradients: dict[tuple[int, torch.dtype], Tensor] = {}
+        self.replays = 0
+        self.awaiting_backward: Callable[[], object] = lambda: None
+
+    def gradient_buffer(self, tensors: list[Tensor]) -> Tensor:
+        key = (sum(tensor.numel() for tensor in tensors), tensors[0].dtype)
+        if key not in self.gradients:
+            self.gradients[key] = tensors[0].new_empty(key[0])
+        return self.gradients[key]
+
+
+class _Region(nn.ModuleList):
+    def forward(self, function: Callable[..., Tensor], *args: Any) -> Tensor:
+        return function(*args)
+
+
+def _fill(buffer: Tensor, rows: Tensor) -> None:
+    """Filler rows are zeros. Stale ones could be NaN, which a zero gradient would not cancel."""
+    buffer[: len(rows)].copy_(rows)
+    if len(rows) < len(buffer):
+        buffer[len(rows) :].zero_()
+
+
+class Program:
+    """Rows past the last sentence belong to none, so they change no real row and no gradient."""
+
+    def __init__(
+        self,
+        arena: Arena,
+        inputs: Sequence[Tensor],
+        plans: Sequence[Packing],
+        buckets: Sequence[int],
+        capacity: tuple[int, int],
+    ) -> None:
+        self.arena, self.capacity = arena, capacity
+        self.inputs = [x.new_zeros(size, *x.shape[1:]) for x, size in zip(inputs, buckets)]
+        self.plans = [
+            plan._replace(
+                starts=plan.starts.new_zeros(capacity[0] + 1),
+                longest=min(capacity[1], size),
+                hidden=None if plan.hidden is None else plan.hidden.new_zeros(1, size),
+                static=True,
+            )
+            for plan, size in zip(plans, buckets)
+        ]
+        self.used: list[int] = []  # the parameters that get a gradient
+
+    def load(self, inputs: Sequence[Tensor], plans: Sequence[Packing]) -> None:
+        for buffer, static, x, plan in zip(self.inputs, self.plans, inputs, plans):
+            _fill(buffer, x.detach())
+            static.starts.fill_(len(x))[: len(plan.starts)].copy_(plan.starts)
+            if static.hidden is not None and plan.hidden is not None:
+                _fill(static.hidden[0], plan.hidden[0])
+
+    def build(
+        self,
+        roots: Sequence[nn.Module],
+        function: Callable[..., Tensor],
+        parameters: list[Tensor],
+        input_grads: Sequence[bool] | None,
+    ) -> None:
+        """Run once on the loaded batch, and on a GPU capture. `input_grads=None` is inference."""
+        region, device = _Region(roots), self.inputs[0].device
+        names = {id(parameter): name for name, parameter in region.named_parameters()}
+        kind, training = device.type, input_grads is not None
+        autocast = (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind), False)
+
+        def forward() -> None:
+            # Fresh leaves. The real parameters' accumulators are tied to the caller's stream, which
+            # would break the capture, and their hooks belong to the real backward pass.
+            weights = [p.detach().requires_grad_(training and p.requires_grad) for p in parameters]
+            wanted = input_grads or [False] * len(self.inputs)
+            leaves = [x.detach().requires_grad_(needed) for x, needed in zip(self.inputs, wanted)]
+            self.leaves = leaves + weights
+            swapped = {names[id(real)]: leaf for real, leaf in zip(parameters, weights)}
+            with torch.set_grad_enabled(training), torch.autocast(*autocast):
+                self.out = torch.func.functional_call(
+                    region, swapped, (function, *leaves, *self.plans)
+                )
+
+        def backward() -> None:
+            wanted = [leaf for leaf in self.leaves if leaf.requires_grad]
+            with torch.autocast(kind, enabled=False):
+                found = iter(
+                    torch.autograd.grad(
+                        self.out, wanted, self.d_out, retain_graph=True, allow_unused=True
+                    )
+                )
+            grads = [next(found) if leaf.requires_grad else None for leaf in self.leaves]
+            self.d_inputs, d_weights = grads[: len(self.inputs)], grads[len(self.inputs) :]
+            groups: dict[torch.dtype, list[int]] = {}
+            for index, grad in enumerate(d_weights):
+                if grad is not None:
+                    groups.setdefault(grad.dtype, []).append(index)
+            # One buffer serves every graph of the stack, and is handed out with one copy.
+            self.used, self.d_weights = [], []
+            for indices in groups.values():
+                like = [parameters[index] for index in indices]
+                flat = self.arena.gradient_buffer(like)
+                torch.cat([d_weights[index].flatten() for index in indices], out=flat)
+                self.used += indices
+                self.d_weights.append((flat, like))
+
+        self.forward: Callable[[], None] = forward
+        self.backward: Callable[[], None] = backward
+        forward()
+        if training:
+            self.d_out = torch.zeros_like(self.out)
+            backward()
+        self.out = self.out.detach()
+        if kind == "cuda":
+            self.arena.pool = self.arena.pool or torch.cuda.graph_pool_handle()
+            self.forward = capture(forward, device, self.arena.pool).replay
+            if training:
+                self.backward = capture(backward, device, self.arena.pool).replay
+            # Dropping the autograd graph returns its activations to the pool, for the next capture.
+            self.out = self.out.detach()
+
+    def run(self, inputs: Sequence[Tensor], plans: Sequence[Packing]) -> Tensor:
+        self.arena.replays += 1
+        self.load(inputs, plans)
+        self.forward()
+        return self.out.detach()[: len(inputs[0])].clone()
+
+    def gradients(self, d_out: Tensor, rows: Sequence[int]) -> list[Tensor | None]:
+        """Of the inputs, and then of the parameters in the order of `used`."""
+        _fill(self.d_out, d_out)
+        self.backward()
+        grads = [d if d is None else d[:count].clone() for d, count in zip(self.d_inputs, rows)]
+        for flat, like in self.d_weights:
+            grads += _unflatten_dense_tensors(flat.clone(), like)
+        return grads

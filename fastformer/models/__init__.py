@@ -1,0 +1,31 @@
+"""Whole models: the encoder-decoder Transformer with its blocks, and BERT."""
+
+from .bert import BertForPreTraining, BertModel
+from .bert_config import BertConfig
+from .blocks import Decoder, DecoderLayer, Encoder, EncoderLayer, SublayerConnection
+from .encoder_decoder import EncoderDecoder, make_model
+from .parts import (
+    Embeddings,
+    Generator,
+    MultiHeadedAttention,
+    PositionalEncoding,
+    PositionwiseFeedForward,
+)
+
+__all__ = [
+    "BertConfig",
+    "BertForPreTraining",
+    "BertModel",
+    "Decoder",
+    "DecoderLayer",
+    "Embeddings",
+    "Encoder",
+    "EncoderDecoder",
+    "EncoderLayer",
+    "Generator",
+    "MultiHeadedAttention",
+    "PositionalEncoding",
+    "PositionwiseFeedForward",
+    "SublayerConnection",
+    "make_model",
+]

@@ -1,0 +1,277 @@
+"""BERT on packed tokens. Its modules have the names of transformers', and so have its checkpoints."""
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..nn.bert_encoder import Encoded, Tokens, bert_layer, encode
+from ..nn.children import linear_parameters
+from ..nn.normalization import LayerNorm
+from ..ops.cross_entropy import projected_loss
+from ..ops.host import check_ids, download, read_obstacle, upload
+from .bert_checkpoint import Pretrained
+from .bert_config import ACTIVATIONS, BertConfig, as_config
+
+IGNORE = -100
+
+
+class BertOutput(NamedTuple):
+    last_hidden_state: Tensor
+    pooler_output: Tensor | None
+    hidden_states: tuple[Tensor, ...] | None = None
+    attentions: tuple[Tensor, ...] | None = None
+
+
+class PreTrainingOutput(NamedTuple):
+    """With `labels`, the head runs on the masked positions alone and `prediction_logits` is None."""
+
+    loss: Tensor | None
+    prediction_logits: Tensor | None
+    seq_relationship_logits: Tensor
+    hidden_states: tuple[Tensor, ...] | None = None
+    attentions: tuple[Tensor, ...] | None = None
+    mlm_loss: Tensor | None = None
+    nsp_loss: Tensor | None = None
+
+
+class _Group(nn.Module):
+    """A level of names in the state dict. It is never called."""
+
+    def __init__(self, /, **children: Any) -> None:
+        super().__init__()
+        for name, child in children.items():
+            setattr(self, name, child)
+
+
+def _norm(config: BertConfig) -> LayerNorm:
+    return LayerNorm(config.hidden_size, config.layer_norm_eps)
+
+
+def _layer(config: BertConfig) -> nn.Module:
+    width, inner = config.hidden_size, config.intermediate_size
+
+    def output(inputs: int) -> nn.Module:
+        dropout = nn.Dropout(config.hidden_dropout_prob)
+        return _Group(dense=nn.Linear(inputs, width), LayerNorm=_norm(config), dropout=dropout)
+
+    own = _Group(
+        **{name: nn.Linear(width, width) for name in ("query", "key", "value")},
+        dropout=nn.Dropout(config.attention_probs_dropout_prob),
+        num_attention_heads=config.num_attention_heads,
+    )
+    return _Layer(
+        attention=_Group(self=own, output=output(width)),
+        intermediate=_Group(dense=nn.Linear(width, inner)),
+        output=output(inner),
+    )
+
+
+class _Layer(_Group):
+    """Its own type, so that wrappers such as FSDP can be pointed at layers."""
+
+
+def _initialise(model: nn.Module, config: BertConfig) -> None:
+    for module in model.modules():
+        if isinstance(module, nn.Linear | nn.Embedding):
+            nn.init.normal_(module.weight, std=config.initializer_range)
+        if isinstance(module, nn.Linear):
+            nn.init.zeros_(module.bias)
+        elif isinstance(module, nn.Embedding) and module.padding_idx is not None:
+            nn.init.zeros_(module.weight[module.padding_idx])
+
+
+def _read(config: BertConfig, given: dict[str, Any]) -> tuple[dict[str, Tensor], str | None]:
+    """Check the inputs, and bring them to the CPU in one go unless something is in the way."""
+    ids, inputs = given["input_ids"], {name: x for name, x in given.items() if x is not None}
+    if not isinstance(ids, Tensor) or ids.dim() != 2 or not ids.shape[1]:
+        got = tuple(ids.shape) if isinstance(ids, Tensor) else type(ids).__name__
+        raise ValueError(f"input_ids must be a (batch, length) tensor, got {got}")
+    if "position_ids" not in inputs and ids.shape[1] > config.max_position_embeddings:
+        raise ValueError(
+            f"input_ids has length {ids.shape[1]}, but the model has "
+            f"{config.max_position_embeddings} positions: truncate the text"
+        )
+    ranges = {
+        "input_ids": (config.vocab_size, "words in the vocabulary"),
+        "token_type_ids": (config.type_vocab_size, "token types"),
+        "position_ids": (config.max_position_embeddings, "positions"),
+        "labels": (config.vocab_size, "words in the vocabulary", IGNORE),
+        "next_sentence_label": (2, "classes", IGNORE),
+    }
+    for name, x in inputs.items():
+        shape = ids.shape[:1] if name == "next_sentence_label" else ids.shape
+        if x.shape != shape and not (name == "position_ids" and x.shape == (1, shape[1])):
+            raise ValueError(f"{name} has shape {tuple(x.shape)}, expected {tuple(shape)}")
+        if name in ranges and x.dtype not in (torch.int64, torch.int32):
+            raise TypeError(f"{name} must hold integers, got {x.dtype}")
+    if reason := read_obstacle(ids):
+        return inputs, reason
+    inputs = dict(zip(inputs, download(*inputs.values())))
+    for name in inputs.keys() & ranges.keys():
+        check_ids(name, inputs[name], *ranges[name])
+    return inputs, None
+
+
+class BertModel(Pretrained):
+    """Embeddings, encoder and pooler. Hidden states are zero where `attention_mask` is 0.
+
+    The pooler reads position 0, so that one is computed even where it is padding.
+    """
+
+    def __init__(self, config: Any, add_pooling_layer: bool = True) -> None:
+        super().__init__()
+        self.config = config = as_config(config)
+        width = config.hidden_size
+        self.embeddings = _Group(
+            word_embeddings=nn.Embedding(config.vocab_size, width, config.pad_token_id),
+            position_embeddings=nn.Embedding(config.max_position_embeddings, width),
+            token_type_embeddings=nn.Embedding(config.type_vocab_size, width),
+            LayerNorm=_norm(config),
+            dropout=nn.Dropout(config.hidden_dropout_prob),
+        )
+        self.encoder = _Group(
+            layer=nn.ModuleList(_layer(config) for _ in range(config.num_hidden_layers))
+        )
+        self.pooler = _Group(dense=nn.Linear(width, width)) if add_pooling_layer else None
+        _initialise(self, config)
+
+    def _encode(
+        self, given: dict[str, Any], want_states: bool, want_maps: bool
+    ) -> tuple[Encoded, dict[str, Tensor]]:
+        """Also returns the inputs as they were read."""
+        read, reason = _read(self.config, given)
+        tables, device = self.embeddings, next(self.parameters()).device
+        ids = upload(given["input_ids"], device)
+        types, positions = given["token_type_ids"], given["position_ids"]
+        x = tables.word_embeddings(ids) + tables.token_type_embeddings(
+            ids.new_zeros(1, 1) if types is None else upload(types, device)
+        )
+        x = x + tables.position_embeddings(
+            torch.arange(ids.shape[1], device=device)
+            if positions is None
+            else upload(positions, device)
+        )
+        real = needed = None
+        if "attention_mask" in read:
+            real = read["attention_mask"] != 0
+            needed = (torch.arange(real.shape[1], device=real.device) == 0) & (
+                self.pooler is not None
+            )
+            if "labels" in read:
+                needed = needed | (read["labels"].to(real.device) != IGNORE)
+        activation = ACTIVATIONS[self.config.hidden_act]
+        encoded = encode(
+            self.encoder,
+            [bert_layer(layer, activation) for layer in self.encoder.layer],
+            x,
+            Tokens(real, needed, True, reason),
+            want_states,
+            want_maps,
+            (tables.LayerNorm, tables.dropout),
+        )
+        return encoded, read
+
+    def _pool(self, encoded: Encoded) -> Tensor | None:
+        if self.pooler is None:
+            return None
+        last, plan = encoded[:2]
+        first = last[:, 0] if plan is None else last.index_select(0, plan.starts[:-1])
+        return self.pooler.dense(first).tanh()
+
+    def forward(
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor | None = None,
+        token_type_ids: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        *,
+        output_hidden_states: bool = False,
+        output_attentions: bool = False,
+    ) -> BertOutput:
+        given = {
+            "input_ids": input_ids,
+            "attention_mask": attention_mask,
+            "token_type_ids": token_type_ids,
+            "position_ids": position_ids,
+        }
+        encoded, _ = self._encode(given, output_hidden_states, output_attentions)
+        return BertOutput(encoded.padded(), self._pool(encoded), encoded.states, encoded.maps)
+
+
+class BertForPreTraining(Pretrained):
+    """BERT with its masked-language-model head and its next-sentence head."""
+
+    def __init__(self, config: Any) -> None:
+        super().__init__()
+        self.config = config = as_config(config)
+        width = config.hidden_size
+        self.bert = BertModel(config)
+        transform = _Group(dense=nn.Linear(width, width), LayerNorm=_norm(config))
+        decoder = nn.Linear(width, config.vocab_size)
+        predictions = _Group(bias=decoder.bias, transform=transform, decoder=decoder)
+        self.cls = _Group(predictions=predictions, seq_relationship=nn.Linear(width, 2))
+        _initialise(self.cls, config)
+        if config.tie_word_embeddings:
+            decoder.weight = self.bert.embeddings.word_embeddings.weight
+
+    def _transform(self, hidden: Tensor) -> Tensor:
+        transform = self.cls.predictions.transform
+        return transform.LayerNorm(ACTIVATIONS[self.config.hidden_act](transform.dense(hidden)))
+
+    def mlm_logits(self, hidden: Tensor) -> Tensor:
+        """The vocabulary logits of any selection of `last_hidden_state`'s rows."""
+        return self.cls.predictions.decoder(self._transform(hidden))
+
+    def _mlm_loss(self, encoded: Encoded, labels: Tensor) -> Tensor:
+        hidden, plan = encoded[:2]
+        readable = read_obstacle(hidden) is None
+        if readable:  # the labels are on the CPU, so choosing the rows costs no wait
+            scored = labels != IGNORE
+            rows = (scored.flatten() if plan is None else scored[plan.kept]).nonzero()[:, 0]
+            hidden = hidden.flatten(0, -2).index_select(0, upload(rows, hidden.device))
+            labels = labels[scored]
+        labels = upload(labels.long(), hidden.device)
+        head = linear_parameters(self.cls.predictions.decoder)
+        if head is None:
+            return F.cross_entropy(self.mlm_logits(hidden).flatten(0, -2), labels.flatten())
+        hidden = self._transform(hidden)
+        return projected_loss(hidden, head[0], labels, head[1], IGNORE, 0.0, "mean", not readable)
+
+    def forward(
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor | None = None,
+        token_type_ids: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        *,
+        labels: Tensor | None = None,
+        next_sentence_label: Tensor | None = None,
+        output_hidden_states: bool = False,
+        output_attentions: bool = False,
+    ) -> PreTrainingOutput:
+        """`loss` is the sum of the losses whose labels are given. A label of -100 is not scored."""
+        given = {
+            "input_ids": input_ids,
+            "attention_mask": attention_mask,
+            "token_type_ids": token_type_ids,
+            "position_ids": position_ids,
+            "labels": labels,
+            "next_sentence_label": next_sentence_label,
+        }
+        encoded, read = self.bert._encode(given, output_hidden_states, output_attentions)
+        relationship = self.cls.seq_relationship(self.bert._pool(encoded))
+        logits = mlm = nsp = None
+        if labels is not None:
+            mlm = self._mlm_loss(encoded, read["labels"])
+        elif encoded.plan is not None:
+            logits = encoded.plan.unpack(self.mlm_logits(encoded.last))
+        else:  # padding is zero here too
+            logits = self.mlm_logits(encoded.last) * encoded.last.any(-1, keepdim=True)
+        if next_sentence_label is not None:
+            nsp = F.cross_entropy(
+                relationship, upload(next_sentence_label.long(), relationship.device)
+            )
+        loss = nsp if mlm is None else mlm if nsp is None else mlm + nsp
+        return PreTrainingOutput(loss, logits, relationship, encoded.states, encoded.maps, mlm, nsp)

@@ -1,0 +1,73 @@
+"""BERT's configuration, with the names and defaults of transformers."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any
+
+from ..reference.activation import FUNCTIONS
+
+ACTIVATIONS = {
+    "gelu": FUNCTIONS["gelu"],
+    "gelu_new": FUNCTIONS["gelu_tanh"],
+    "gelu_pytorch_tanh": FUNCTIONS["gelu_tanh"],
+    "relu": FUNCTIONS["relu"],
+    "silu": FUNCTIONS["silu"],
+    "swish": FUNCTIONS["silu"],
+}
+_REQUIRED = {
+    "model_type": "bert",
+    "position_embedding_type": "absolute",
+    "is_decoder": False,
+    "add_cross_attention": False,
+    "is_causal": False,
+}
+
+
+@dataclass
+class BertConfig:
+    """The defaults are BERT-base. `extra` carries a config.json's other keys back into a new one."""
+
+    vocab_size: int = 30522
+    hidden_size: int = 768
+    num_hidden_layers: int = 12
+    num_attention_heads: int = 12
+    intermediate_size: int = 3072
+    hidden_act: str = "gelu"
+    hidden_dropout_prob: float = 0.1
+    attention_probs_dropout_prob: float = 0.1
+    max_position_embeddings: int = 512
+    type_vocab_size: int = 2
+    initializer_range: float = 0.02
+    layer_norm_eps: float = 1e-12
+    pad_token_id: int | None = 0
+    tie_word_embeddings: bool = True
+    extra: dict[str, Any] = field(default_factory=dict, repr=False)
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            counts = name.endswith(("_size", "_layers", "_heads", "position_embeddings"))
+            if counts and (type(value) is not int or value < 1):
+                raise ValueError(f"{name} must be a positive integer, got {value!r}")
+        if self.hidden_act not in ACTIVATIONS:
+            raise ValueError(f"hidden_act must be one of {[*ACTIVATIONS]}, got {self.hidden_act!r}")
+        if self.hidden_size % self.num_attention_heads:
+            raise ValueError(
+                f"hidden_size={self.hidden_size} must be a multiple of "
+                f"num_attention_heads={self.num_attention_heads}"
+            )
+        for name, covered in _REQUIRED.items():
+            if self.extra.get(name) not in (None, covered):
+                raise ValueError(f"{name}={self.extra[name]!r} is not supported, only {covered!r}")
+
+    def to_dict(self) -> dict[str, Any]:
+        own = asdict(self)
+        return own.pop("extra") | own | {"model_type": "bert"}
+
+
+def as_config(config: Any) -> BertConfig:
+    """From ours, from a config of transformers, or from the contents of a config.json."""
+    if isinstance(config, BertConfig):
+        return config
+    values = dict(config if isinstance(config, Mapping) else config.to_dict())
+    names = [f.name for f in fields(BertConfig) if f.name in values and f.name != "extra"]
+    return BertConfig(**{name: values.pop(name) for name in names}, extra=values)

@@ -1,0 +1,129 @@
+"""Greedy and beam search, as one step of fixed shapes that never makes the host wait.
+
+Each step takes a sentence's 2 x beams best continuations. Those that end in EOS among the first
+`beams` join the finished list, and the best `beams` of the others go on. The step updates its state
+in place, so on a GPU it is captured once and replayed.
+"""
+
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from ..ops import routing
+from ..ops.decoding import beam_topk
+from ..ops.host import capture
+
+_STEPS_PER_CHECK = 4  # on a GPU, how often the host asks whether every sentence is done
+
+
+class Options(NamedTuple):
+    bos_id: int
+    eos_id: int
+    pad_id: int
+    max_new_tokens: int
+    beams: int
+    length_penalty: float
+    n_best: int
+
+    def check(self, n_best: int | None) -> None:
+        for name in ("max_new_tokens", "beams"):
+            if getattr(self, name) < 1:
+                raise ValueError(f"{name} must be at least 1, got {getattr(self, name)}")
+        if n_best is not None and not 1 <= n_best <= self.beams:
+            raise ValueError(f"n_best must be between 1 and beams={self.beams}, got {n_best}")
+
+    def check_vocabulary(self, words: int) -> None:
+        for name in ("bos_id", "eos_id"):
+            if not 0 <= getattr(self, name) < words:
+                raise ValueError(f"{name} is {getattr(self, name)}, but there are {words} words")
+
+
+class StepDecoder(Protocol):
+    capturable: bool
+
+    def logits(self, tokens: Tensor, step: Tensor) -> Tensor:
+        """(rows, words) for what follows position `step` of `tokens`, which start with BOS."""
+
+    def reorder(self, parents: Tensor, step: Tensor) -> None:
+        """Row r now continues what row `parents[r]` held through position `step`."""
+
+
+class _Search:
+    def __init__(self, decoder: StepDecoder, memory: Tensor, options: Options) -> None:
+        self.decoder, self.options = decoder, options
+        batch, beams, n_best = len(memory), options.beams, options.n_best
+        ids = memory.new_zeros((), dtype=torch.int64)
+        floats = memory.new_zeros((), dtype=torch.promote_types(memory.dtype, torch.float32))
+        self.step = ids.new_zeros(1)
+        self.tokens = ids.new_full((batch, beams, options.max_new_tokens + 1), options.pad_id)
+        self.tokens[:, :, 0] = options.bos_id
+        self.scores = floats.new_full((batch, beams), -torch.inf)
+        self.scores[:, 0] = 0  # the beams start alike, so only one may branch
+        self.finished = torch.full_like(self.tokens[:, :n_best], options.pad_id).contiguous()
+        self.finished_scores = floats.new_full((batch, n_best), -torch.inf)
+        self.finished_lengths = ids.new_zeros(batch, n_best)
+        self.done = ids.new_zeros((), dtype=torch.bool)
+        self.first_rows = torch.arange(batch, device=ids.device)[:, None] * beams
+        lengths = torch.arange(1, options.max_new_tokens + 1, device=ids.device)
+        self.penalties = lengths.to(floats.dtype) ** options.length_penalty
+
+    def advance(self) -> None:
+        bos, eos, pad, limit, beams, length_penalty, n_best = self.options
+        batch, step = len(self.scores), self.step
+        logits = self.decoder.logits(self.tokens.flatten(0, 1), step)
+        words = logits.shape[1]
+        self.options.check_vocabulary(words)
+        banned = sorted(word for word in {bos, pad} - {eos} if 0 <= word < words)
+        # Greedy search takes the best word and nothing else, also when that word is EOS.
+        k = min(2 * beams, beams * words) if beams > 1 else 1
+        scores, indices = beam_topk(logits, self.scores, k, banned)
+        parents, word = indices // words + self.first_rows, indices % words
+        tokens = self.tokens.flatten(0, 1)[parents].index_copy_(2, step + 1, word[..., None])
+        ended = (word == eos) | (step == limit - 1)
+
+        penalty = self.penalties.index_select(0, step)
+        ending = torch.where(ended[:, :beams], scores[:, :beams] / penalty, -torch.inf)
+        best, order = _best(torch.cat([self.finished_scores, ending], 1), n_best)
+        self.finished_scores.copy_(best)
+        self.finished.copy_(_take(torch.cat([self.finished, tokens[:, :beams]], 1), order))
+        lengths = torch.cat([self.finished_lengths, (step + 1).expand(batch, beams)], 1)
+        self.finished_lengths.copy_(lengths.gather(1, order))
+
+        best, order = _best(scores.masked_fill(ended, -torch.inf), beams)
+        self.scores.copy_(best)
+        self.tokens.copy_(_take(tokens, order))
+        self.decoder.reorder(parents.gather(1, order).flatten(), step)
+        # A log-probability only falls, so the kindest penalty bounds what a beam can still score.
+        bound = best[:, 0] / (self.penalties[-1] if length_penalty > 0 else penalty)
+        self.done.copy_(~(bound > self.finished_scores[:, -1]).any())
+        step += 1
+
+
+def _best(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Stable, so that a tie falls the same way in any batch."""
+    values, order = scores.sort(dim=1, descending=True, stable=True)
+    return values[:, :count], order[:, :count]
+
+
+def _take(tokens: Tensor, order: Tensor) -> Tensor:
+    return tokens.gather(1, order[..., None].expand(-1, -1, tokens.shape[2]))
+
+
+def search(decoder: StepDecoder, memory: Tensor, options: Options) -> tuple[Tensor, Tensor]:
+    """Returns (batch, n_best, length) tokens and (batch, n_best) scores."""
+    state = _Search(decoder, memory, options)
+    if not len(memory):
+        return state.finished[..., :0], state.finished_scores
+    state.advance()  # also compiles the kernels and fills autocast's cache, before any capture
+    advance, interval = state.advance, _STEPS_PER_CHECK if memory.is_cuda else 1
+    if memory.is_cuda and decoder.capturable and options.max_new_tokens > _STEPS_PER_CHECK:
+        routing.note("search", "graph")
+        advance = capture(state.advance, memory.device).replay
+    for step in range(1, options.max_new_tokens):
+        if step % interval == 0 and state.done:
+            break
+        advance()
+    if state.finished_scores.isnan().any() or state.scores.isnan().any():
+        raise FloatingPointError("the model's output holds NaN, so no search is possible")
+    return state.finished[..., 1 : int(state.finished_lengths.max()) + 1], state.finished_scores

@@ -1,0 +1,219 @@
+"""Projection and cross entropy, a chunk of rows at a time.
+
+For a summed loss the gradients are known up to one factor, so forward computes them while a chunk's
+logits are at hand, and nothing is projected twice. That fails for per-row losses, and in float16,
+where a GradScaler's factor must come first. There backward projects again.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..reference import cross_entropy as reference
+from . import routing
+from .arguments import autocast_dtype, check_device, check_floating, check_like, check_rate
+from .host import check_ids, download, read_obstacle, upload
+from .library import define
+
+# Logits per chunk. A GPU needs tall chunks to keep its matrix products efficient.
+CHUNK_LOGITS = {"cuda": 2**26, "other": 2**23}
+
+
+def _allocate(
+    hidden: Tensor, weight: Tensor, bias: Any, target: Tensor, scales: Any, *options: Any
+) -> tuple[Tensor | None, ...]:
+    per_row, *wanted = options[-4:]
+    wide = torch.promote_types(hidden.dtype, torch.float32)
+    loss = hidden.new_empty(hidden.shape[:1] if per_row else (), dtype=wide)
+    return loss, *(
+        x.new_empty(x.shape) if w else None for x, w in zip((hidden, weight, bias), wanted)
+    )
+
+
+def _scored_rows(
+    target: Tensor, words: int, ignore_index: int, device: torch.device
+) -> Tensor | None:
+    """The rows that count, or None for all of them."""
+    (labels,) = download(target)
+    check_ids("target", labels, words, "classes", ignore_index)
+    scored = labels != ignore_index
+    return None if scored.all() else upload(scored.nonzero()[:, 0], device)
+
+
+def _launch(
+    outputs: tuple[Any, ...], hidden: Tensor, weight: Tensor, bias: Any, target: Tensor, *rest: Any
+) -> None:
+    scales, ignore_index, smoothing, fused, select, per_row, *wanted = rest
+    loss, d_hidden, d_weight, d_bias = outputs
+    words, device = len(weight), hidden.device
+    kept = None
+    if select and read_obstacle(hidden) is None:
+        kept = _scored_rows(target, words, ignore_index, device)
+    target = upload(target, device).contiguous()
+    if any(wanted):
+        scales = loss.new_ones(len(target)) if scales is None else scales.contiguous()
+    if kept is not None:
+        hidden, target, scales = (x if x is None else x[kept] for x in (hidden, target, scales))
+
+    chunk_rows, spare = reference.rows, 0
+    if fused:
+        from ..kernels import cross_entropy
+
+        # cuBLAS leaves its fastest kernels when rows are not aligned, as 30,522 words are not.
+        chunk_rows, spare = cross_entropy.rows, -words % 16
+    weight, bias = (x if x is None else x.to(hidden.dtype) for x in (weight, bias))
+    if spare:
+        weight, bias = (
+            F.pad(weight, (0, 0, 0, spare)),
+            bias if bias is None else F.pad(bias, (0, spare)),
+        )
+
+    n_rows = len(hidden)
+    height = max(CHUNK_LOGITS["cuda" if hidden.is_cuda else "other"] // len(weight), 1)
+    height = height if height < 128 else height // 128 * 128
+    buffer, losses = hidden.new_empty(min(height, n_rows), len(weight)), loss.new_empty(n_rows)
+    d_rows = d_hidden if kept is None or d_hidden is None else torch.empty_like(hidden)
+    # Half types would lose the later chunks' share of a long sum.
+    sums = [
+        x if x is None else (x if n_rows <= height else x.to(loss.dtype)).zero_()
+        for x in (d_weight, d_bias)
+    ]
+    with torch.autocast(device.type, enabled=False):
+        for first in range(0, n_rows, height):
+            part = slice(first, first + height)
+            rows = hidden[part]
+            logits = buffer[: len(rows)]
+            if bias is None:
+                torch.mm(rows, weight.T, out=logits)
+            else:
+                torch.addmm(bias, rows, weight.T, out=logits)
+            part_scales = None if scales is None else scales[part]
+            chunk_rows(
+                logits, words, target[part], part_scales, ignore_index, smoothing, losses[part]
+            )
+            if d_rows is not None:
+                torch.mm(logits, weight, out=d_rows[part])
+            if sums[0] is not None and sums[0].dtype == rows.dtype and not spare:
+                sums[0].addmm_(logits.T, rows)
+            elif sums[0] is not None:
+                sums[0] += logits.T.mm(rows)[:words]
+            if sums[1] is not None:
+                sums[1] += logits.sum(0, dtype=loss.dtype)[:words]
+
+    for output, total in zip((d_weight, d_bias), sums):
+        if output is not total:
+            output.copy_(total)
+    if d_rows is not d_hidden:
+        d_hidden.zero_().index_copy_(0, kept, d_rows)
+    if not per_row:
+        torch.sum(losses, 0, out=loss)
+    elif kept is None:
+        loss.copy_(losses)
+    else:
+        loss.zero_().index_copy_(0, kept, losses)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
+    per_row, *wanted = inputs[-4:]
+    needed = [x is not None and x.requires_grad for x in inputs[:3]]
+    ctx.ready = not per_row and inputs[4] is None and wanted == needed
+    ctx.save_for_backward(*(output[1:] if ctx.ready else inputs[:4]))
+    ctx.options = inputs[5:9]
+    ctx.mark_non_differentiable(*(grad for grad in output[1:] if grad is not None))
+    ctx.set_materialize_grads(False)
+
+
+def _backward(ctx: Any, d_loss: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
+    saved = ctx.saved_tensors
+    if d_loss is None:
+        return (None,) * 13
+    if ctx.ready:
+        grads = [None if grad is None else grad * d_loss for grad in saved]
+    else:
+        scales = d_loss.expand(saved[0].shape[0])
+        grads = _cross_entropy(*saved, scales, *ctx.options, False, *ctx.needs_input_grad[:3])[1:]
+    return *grads, *(None,) * 10
+
+
+_cross_entropy = define(
+    "linear_cross_entropy(Tensor hidden, Tensor weight, Tensor? bias, Tensor target, "
+    "Tensor? scales, int ignore_index, float smoothing, bool fused, bool select, bool per_row, "
+    "bool d_hidden, bool d_weight, bool d_bias) -> (Tensor, Tensor?, Tensor?, Tensor?)",
+    _allocate,
+    _launch,
+    _save,
+    _backward,
+)
+
+
+def projected_loss(
+    hidden: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    bias: Tensor | None,
+    ignore_index: int,
+    label_smoothing: float,
+    reduction: str,
+    select: bool,
+) -> Tensor:
+    """`select=False` is for a caller that has read and checked the labels already."""
+    check_floating("hidden", hidden)
+    check_floating("weight", weight)
+    check_device("weight", weight, hidden.device)
+    if weight.dim() != 2 or weight.shape[1] != hidden.shape[-1] or not weight.shape[0]:
+        raise ValueError(
+            f"weight has shape {tuple(weight.shape)}, expected (classes, {hidden.shape[-1]})"
+        )
+    check_like("bias", bias, weight.shape[:1], hidden.device)
+    if target.dtype not in (torch.int64, torch.int32):
+        raise TypeError(f"target must hold integer class indices, got {target.dtype}")
+    if target.shape != hidden.shape[:-1]:
+        raise ValueError(
+            f"target has shape {tuple(target.shape)}, expected {(*hidden.shape[:-1],)}"
+        )
+    check_rate(label_smoothing, "label_smoothing")
+    if reduction not in ("mean", "sum", "none"):
+        raise ValueError(f"reduction must be 'mean', 'sum' or 'none', got {reduction!r}")
+    low = autocast_dtype(hidden)
+    if low is None and weight.dtype != hidden.dtype:
+        raise TypeError(f"hidden is {hidden.dtype} and weight is {weight.dtype}, outside autocast")
+
+    fused = routing.use_kernel("linear_cross_entropy", hidden)
+    if routing.transform_obstacle() or not routing.is_ordinary(weight):
+        options = (ignore_index, label_smoothing, reduction)
+        return reference.explicit(hidden, weight, target.to(hidden.device).long(), bias, *options)
+    rows = hidden.reshape(target.numel(), hidden.shape[-1]).to(low or hidden.dtype)
+    per_row = reduction == "none"
+    early = torch.is_grad_enabled() and not per_row and rows.dtype != torch.float16
+    wanted = [early and x is not None and x.requires_grad for x in (rows, weight, bias)]
+    loss = _cross_entropy(
+        rows, weight, bias, target.flatten().long(), None,
+        ignore_index, float(label_smoothing), fused, select, per_row, *wanted,
+    )[0]  # fmt: skip
+    if reduction == "mean":
+        # With every label ignored, torch gives a NaN loss and zero gradients.
+        count = upload((target != ignore_index).sum(), loss.device)
+        loss = (loss / count.clamp(min=1)).masked_fill(count == 0, torch.nan)
+    loss = loss if low else loss.to(hidden.dtype)
+    return loss.view(target.shape) if per_row else loss
+
+
+def linear_cross_entropy(
+    hidden: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    bias: Tensor | None = None,
+    *,
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
+    reduction: str = "mean",
+) -> Tensor:
+    """`F.cross_entropy(F.linear(hidden, weight, bias), target)`, without holding all the logits.
+
+    `hidden` is (..., width), `weight` (classes, width) and `target` (...). Ignored rows are not
+    projected. Finding them reads `target`, which costs no wait if it is still on the CPU.
+    """
+    options = (ignore_index, label_smoothing, reduction)
+    return projected_loss(hidden, weight, target, bias, *options, select=True)

@@ -1,0 +1,70 @@
+"""The two CUDA ops of a decoding step. `reference.decoding` says what they compute."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..kernels import extension
+from ..reference import decoding as reference
+from . import routing
+from .attention import MAX_HEAD_DIM
+from .library import define
+
+MAX_CANDIDATES = 256  # selection takes one round per candidate, so a sort wins well before this
+
+
+def _allocate_attention(qkv: Tensor, *rest: Tensor) -> Tensor:
+    return qkv.new_empty(qkv.shape[0], qkv.shape[1] // 3)
+
+
+def _allocate_topk(logits: Tensor, scores: Tensor, k: int, *rest: Any) -> tuple[Tensor, Tensor]:
+    shape = (scores.shape[0], k)
+    return scores.new_empty(shape), scores.new_empty(shape, dtype=torch.int64)
+
+
+_cached_attention = define(
+    "cached_attention(Tensor qkv, Tensor(a!) cache, Tensor origins, Tensor step) -> Tensor",
+    _allocate_attention,
+    extension.cached_attention,
+)
+_beam_topk = define(
+    "beam_topk(Tensor logits, Tensor scores, int k, int[] banned) -> (Tensor, Tensor)",
+    _allocate_topk,
+    extension.beam_topk,
+)
+
+
+def _expect(
+    name: str, tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype, like: Tensor
+) -> None:
+    if (tensor.shape, tensor.dtype, tensor.device) != (shape, dtype, like.device):
+        raise ValueError(
+            f"{name} is {tensor.dtype} {tuple(tensor.shape)} on {tensor.device}, "
+            f"expected {dtype} {shape} on {like.device}"
+        )
+
+
+def cached_attention(qkv: Tensor, cache: Tensor, origins: Tensor, step: Tensor) -> Tensor:
+    rows, positions, _, heads, dim = cache.shape
+    _expect("qkv", qkv, (rows, 3 * heads * dim), cache.dtype, cache)
+    _expect("origins", origins, (rows, positions), torch.int32, cache)
+    _expect("step", step, (1,), torch.int64, cache)
+    if not cache.is_contiguous():
+        raise ValueError(f"cache must be contiguous, got strides {cache.stride()}")
+    limit = f"head dimension {dim} is over {MAX_HEAD_DIM}" if dim > MAX_HEAD_DIM else None
+    if routing.use_kernel("cached_attention", qkv, limit, cuda_cpp=True):
+        return _cached_attention(qkv.contiguous(), cache, origins.contiguous(), step)
+    return reference.cached_attention(qkv, cache, origins, step)
+
+
+def beam_topk(logits: Tensor, scores: Tensor, k: int, banned: list[int]) -> tuple[Tensor, Tensor]:
+    rows, words = logits.shape
+    wide = torch.promote_types(logits.dtype, torch.float32)
+    _expect("scores", scores, (len(scores), rows // max(len(scores), 1)), wide, logits)
+    if not 1 <= k <= scores.shape[1] * words or len(banned) > 2:
+        raise ValueError(f"cannot take {k} of {words} words with {len(banned)} of them banned")
+    limit = f"{k} candidates are over {MAX_CANDIDATES}" if k > MAX_CANDIDATES else None
+    if routing.use_kernel("beam_topk", logits, limit, cuda_cpp=True):
+        return _beam_topk(logits.contiguous(), scores.contiguous(), k, banned)
+    return reference.beam_topk(logits, scores, k, banned)

@@ -1,0 +1,79 @@
+"""Reading values on the host, which belongs at a model's edge and is sometimes impossible."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def read_obstacle(x: Tensor) -> str | None:
+    """Why work on `x` cannot depend on any tensor's values now."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():
+        return "the model is being compiled or traced, where shapes cannot depend on values"
+    if x.is_meta or type(x).__name__ == "FakeTensor":
+        return "the tensors have no values"
+    if torch._C._are_functorch_transforms_active():
+        return "a torch.func transform is active"
+    if x.is_cuda and torch.cuda.is_current_stream_capturing():
+        return "a CUDA graph is being captured"
+    return None
+
+
+def download(*tensors: Tensor) -> list[Tensor]:
+    """Bring tensors to the CPU with one wait for the device, or none if they are there already."""
+    copies = [x.to("cpu", non_blocking=x.is_cuda) for x in tensors]
+    for device in {x.device for x in tensors if x.is_cuda}:
+        torch.cuda.current_stream(device).synchronize()
+    return copies
+
+
+def upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """Copy a small tensor to the device without waiting for it."""
+    if device.type == "cuda" and tensor.device.type == "cpu" and not torch.compiler.is_compiling():
+        # A fresh pinned copy, so that the caller may change its own at once.
+        pinned = torch.empty_like(tensor, pin_memory=True).copy_(tensor)
+        return pinned.to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+def check_ids(name: str, ids: Tensor, count: int, what: str, ignore: int | None = None) -> None:
+    """Name the first id that is not in `range(count)`. `ids` is on the CPU."""
+    bad = (ids < 0) | (ids >= count)
+    if ignore is not None:
+        bad &= ids != ignore
+    if bad.any():
+        where = tuple(bad.nonzero()[0].tolist())
+        raise ValueError(f"{name}{[*where]} is {int(ids[where])}, but there are {count} {what}")
+
+
+@cache
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    """The one stream that CUDA graphs are captured on, since cuBLAS keeps a workspace for each."""
+    stream = torch.cuda.Stream(device)
+    with torch.cuda.stream(stream):  # made now, the workspaces stay out of any graph's memory
+        square = torch.zeros(16, 16, device=device)
+        torch.addmm(square[0], square @ square, square)
+    return stream
+
+
+def capture(
+    work: Callable[[], None], device: torch.device, pool: Any = None
+) -> torch.cuda.CUDAGraph:
+    """Record `work`, which must have run once already, without running it.
+
+    `torch.cuda.graph` would also wait for the device and empty the allocator's cache each time.
+    """
+    graph, current = torch.cuda.CUDAGraph(), torch.cuda.current_stream(device)
+    stream = _capture_stream(device)
+    stream.wait_stream(current)
+    with torch.cuda.device(device), torch.cuda.stream(stream):
+        # Other threads, such as a data loader's, may go on using CUDA meanwhile.
+        graph.capture_begin(pool=pool, capture_error_mode="thread_local")
+        try:
+            work()
+        finally:
+            graph.capture_end()
+    current.wait_stream(stream)
+    return graph

@@ -1,0 +1,121 @@
+"""Each op beside its explicit maths on one device, under the package's tolerance rule."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from . import functional
+from .explanation import explain
+from .reference import activation, attention, cross_entropy, decoding, layer_norm, tolerance
+
+
+class Case(NamedTuple):
+    name: str
+    ours: Callable[..., Tensor]
+    explicit: Callable[..., Tensor]
+    shapes: list[tuple[int, ...]]
+    differentiable: bool = True
+
+
+class Outcome(NamedTuple):
+    name: str
+    dtype: torch.dtype
+    path: str
+    worst: tolerance.Verdict
+
+
+class _Call(torch.nn.Module):
+    def forward(self, function: Callable[[], Any]) -> Any:
+        return function()
+
+
+def _cases(device: torch.device) -> list[Case]:
+    from .ops import decoding as decoding_ops
+
+    padding = torch.arange(150, device=device) >= torch.tensor([[150], [70]], device=device)
+    target = torch.arange(40, device=device) * 7
+    origins = torch.arange(4 * 9, device=device, dtype=torch.int32).view(4, 9) % 4
+    step = torch.tensor([6], device=device)
+
+    def cached(op: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        return lambda qkv, cache: op(qkv, cache.clone(), origins, step)
+
+    def best(op: Callable[..., tuple[Tensor, Tensor]]) -> Callable[..., Tensor]:
+        def values(logits: Tensor, scores: Tensor) -> Tensor:
+            wide = torch.promote_types(scores.dtype, torch.float32)
+            return op(logits, scores.to(wide), 4, [0])[0]
+
+        return values
+
+    return [
+        Case(
+            "attention",
+            partial(
+                functional.scaled_dot_product_attention, is_causal=True, key_padding_mask=padding
+            ),
+            partial(attention.explicit, causal=True, padding=padding),
+            [(2, 2, 150, 64)] * 3,
+        ),
+        Case(
+            "add + LayerNorm",
+            functional.dropout_add_layer_norm,
+            lambda *inputs: layer_norm.explicit(*inputs)[0],
+            [(70, 768), (70, 768), (768,), (768,)],
+        ),
+        Case(
+            "bias + GELU",
+            partial(functional.bias_activation_dropout, activation="gelu"),
+            partial(activation.explicit, activation="gelu"),
+            [(70, 520), (520,)],
+        ),
+        Case(
+            "linear + cross entropy",
+            partial(functional.linear_cross_entropy, target=target, label_smoothing=0.1),
+            partial(cross_entropy.explicit, target=target, label_smoothing=0.1),
+            [(40, 8), (301, 8)],
+        ),
+        Case(
+            "cached attention",
+            cached(decoding_ops.cached_attention),
+            cached(partial(decoding.cached_attention, explicit=True)),
+            [(4, 3 * 2 * 64), (4, 9, 2, 2, 64)],
+            differentiable=False,
+        ),
+        Case(
+            "beam top-k",
+            best(decoding_ops.beam_topk),
+            best(decoding.beam_topk),
+            [(2, 1000), (1, 2)],
+            False,
+        ),
+    ]
+
+
+def _results(
+    function: Callable[..., Tensor], inputs: list[Tensor], grads: bool
+) -> dict[str, Tensor]:
+    leaves = [x.detach().requires_grad_(grads) for x in inputs]
+    out = function(*leaves)
+    results = {"output": out.detach()}
+    if grads:
+        incoming = (torch.arange(out.numel(), device=out.device) % 7 - 2).view(out.shape)
+        gradients = torch.autograd.grad(out, leaves, incoming.to(out.dtype))
+        results |= {f"gradient {i}": gradient for i, gradient in enumerate(gradients)}
+    return results
+
+
+def check_ops(device: torch.device, dtypes: list[torch.dtype]) -> Iterator[Outcome]:
+    """For each op and dtype, the result that comes nearest to its limit."""
+    for name, ours, explicit, shapes, grads in _cases(device):
+        for dtype in dtypes:
+            inputs = [torch.randn(shape).to(device, dtype) for shape in shapes]
+            verdicts = tolerance.judge(
+                _results(ours, inputs, grads),
+                _results(explicit, inputs, grads),
+                _results(explicit, [x.double() for x in inputs], grads),
+            )
+            path = explain(_Call(), partial(ours, *inputs))[0].path
+            yield Outcome(name, dtype, path, max(verdicts, key=lambda v: v.error / v.allowed))

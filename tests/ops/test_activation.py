@@ -1,0 +1,104 @@
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+
+import fastformer as ff
+from fastformer.functional import bias_activation_dropout
+from fastformer.kernels import extension
+from fastformer.ops.activation import activate
+from fastformer.reference import activation as reference
+from tests.harness.compare import ACTIVATION, DTYPES, check_op, fused, randn
+from tests.harness.device import DEVICE, ON_GPU
+
+
+def check(inputs, activation, kernels=ACTIVATION):
+    ours = partial(bias_activation_dropout, activation=activation)
+    return check_op(ours, partial(reference.explicit, activation=activation), inputs, kernels)
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("activation", reference.FUNCTIONS)
+def test_several_blocks_with_ragged_edges(activation, dtype):
+    inputs = {"x": randn(3, 23, 264, dtype=dtype) * 2, "bias": randn(264, dtype=dtype)}
+    check(inputs, activation)
+    check(inputs, activation, kernels=None)
+
+
+def test_tall_chunks():
+    check({"x": randn(8200, 8), "bias": randn(8)}, "silu")
+
+
+@given(
+    rows=st.integers(1, 40),
+    width=st.sampled_from([1, 7, 8, 24, 257]),
+    offset=st.sampled_from([0, 1, 8]),
+    transposed=st.booleans(),
+    dtypes=st.tuples(st.sampled_from(DTYPES), st.sampled_from([None, *DTYPES])),
+)
+def test_shapes_strides_and_bias_types(rows, width, offset, transposed, dtypes):
+    torch.manual_seed(rows)
+
+    def relaid(x):
+        if transposed:
+            return x.T.contiguous().T
+        return F.pad(x, (offset, offset), value=torch.nan)[:, offset : offset + width]
+
+    def ours(x, bias):
+        y = bias_activation_dropout(x, bias, "gelu")
+        y.register_hook(relaid)
+        return y
+
+    inputs = {
+        "x": relaid(randn(rows, width, dtype=dtypes[0])),
+        "bias": dtypes[1] and randn(width + offset, dtype=dtypes[1])[offset:],
+    }
+    check_op(ours, partial(reference.explicit, activation="gelu"), inputs, ACTIVATION)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("activation", reference.FUNCTIONS)
+def test_extreme_values(activation, dtype):
+    x = torch.tensor([[-6e4, -100, -10, 0, 10, 100, 6e4, torch.nan]], dtype=dtype, device=DEVICE)
+    for column in x.T:  # one at a time, so that the largest does not set the others' tolerance
+        check({"x": column, "bias": None}, activation)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_the_product_after_it_recomputes_its_input(dtype):
+    inputs = {"x": randn(2, 9, 40, dtype=dtype), "bias": randn(40, dtype=dtype)}
+    check_op(
+        partial(activate, activation="gelu"),
+        lambda x, bias, weight: F.linear(reference.explicit(x, bias, "gelu"), weight),
+        inputs | {"weight": randn(5, 40, dtype=dtype)},
+        ACTIVATION,
+    )
+
+
+def test_no_rows():
+    check({"x": randn(0, 8), "bias": randn(8)}, "relu", kernels=())
+
+
+def test_autocast_keeps_the_products_dtype():
+    with torch.autocast(DEVICE.type, torch.bfloat16), fused(ACTIVATION[0]):
+        y = bias_activation_dropout(F.linear(randn(2, 8), randn(8, 8)), randn(8), "relu")
+    assert y.dtype == torch.bfloat16
+
+
+@pytest.mark.skipif(ON_GPU, reason="about CPU tensors")
+def test_fused_uses_the_reference_on_the_cpu_without_a_host_build(monkeypatch):
+    monkeypatch.setattr(extension, "host_build", None)
+    x = randn(2, 8)
+    with ff.backend("fused"):
+        assert torch.equal(bias_activation_dropout(x, None, "relu"), x.relu())
+
+
+def test_bad_input_is_named():
+    with pytest.raises(ValueError, match=r"activation must be one of .* got 'tanh'"):
+        bias_activation_dropout(randn(2, 8), None, "tanh")
+    with pytest.raises(ValueError, match=r"bias has shape \(7,\), expected \(8,\)"):
+        bias_activation_dropout(randn(2, 8), randn(7), "relu")
