@@ -18,10 +18,13 @@ constexpr float kLog2E = 1.4426950408889634f;
 constexpr float kRsqrt2 = 0.7071067811865476f;
 constexpr float kRsqrt2Pi = 0.3989422804014327f;
 
+// From the small side, because the slope as s * (1 - s) would cancel for a large x.
 template <bool kPrecise>
-__device__ __forceinline__ float sigmoid(float x) {
-  if constexpr (kPrecise) return 1.0f / (1.0f + expf(-x));
-  return fast_reciprocal(1.0f + fast_exp2(-kLog2E * x));
+__device__ __forceinline__ Activated sigmoid(float x) {
+  const float ratio = kPrecise ? expf(-fabsf(x)) : fast_exp2(-kLog2E * fabsf(x));
+  const float large = kPrecise ? 1.0f / (1.0f + ratio) : fast_reciprocal(1.0f + ratio);
+  const float small = ratio * large;
+  return {x < 0.0f ? small : large, small * large};
 }
 
 template <Activation kKind, bool kPrecise>
@@ -30,13 +33,13 @@ __device__ __forceinline__ Activated activate(float x) {
     // Written so that NaN passes through, which fmaxf would not allow.
     return {x <= 0.0f ? 0.0f : x, x <= 0.0f ? 0.0f : 1.0f};
   } else if constexpr (kKind == Activation::kSilu) {
-    const float gate = sigmoid<kPrecise>(x);
-    return {x * gate, gate * (1.0f + x * (1.0f - gate))};
+    const auto [gate, slope] = sigmoid<kPrecise>(x);
+    return {x * gate, gate + x * slope};
   } else if constexpr (kKind == Activation::kGeluTanh) {
     // (1 + tanh(u)) / 2 is sigmoid(2u).
     constexpr float kLinear = 4.0f * kRsqrt2Pi, kCubic = 0.044715f * kLinear;
-    const float gate = sigmoid<kPrecise>(x * (kLinear + kCubic * (x * x)));
-    return {x * gate, gate + x * gate * (1.0f - gate) * (kLinear + 3.0f * kCubic * (x * x))};
+    const auto [gate, slope] = sigmoid<kPrecise>(x * (kLinear + kCubic * (x * x)));
+    return {x * gate, gate + x * slope * (kLinear + 3.0f * kCubic * (x * x))};
   } else if constexpr (kPrecise) {
     const float cdf = 0.5f + 0.5f * erff(x * kRsqrt2);
     return {x * cdf, cdf + x * kRsqrt2Pi * expf(-0.5f * x * x)};

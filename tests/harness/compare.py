@@ -16,6 +16,8 @@ from .device import DEVICE, ON_GPU
 ATTENTION = ("attention_forward", "attention_backward_query", "attention_backward_key_value")
 NORM = ("add_norm_forward", "add_norm_backward")
 ACTIVATION = ("bias_activation_forward", "bias_activation_backward")
+LOSS = ("cross_entropy_rows",)
+EVERYTHING = (*ATTENTION, *NORM, *ACTIVATION)
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 
 

@@ -10,7 +10,7 @@ program, TF32 rounding, or anything that the compiler does.
 """
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 os.environ["TRITON_INTERPRET"] = "1"
@@ -53,6 +53,7 @@ def install(arch: int = 90) -> None:
     _repair_bfloat16()
     _repair_loop_bounds()
     _watch_memory()
+    _skip_needless_work()
 
 
 def _widen(value: Any) -> Any:
@@ -111,6 +112,22 @@ def _repair_loop_bounds() -> None:
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
     interpreter._patch_lang_tensor = patch_tensor
+
+
+def _skip_needless_work() -> None:
+    """Two thirds of the stock interpreter's time on small tiles goes to these."""
+    # Its overflow checks are computed for every integer op, and asserted only in debug mode.
+    builder = interpreter.interpreter_builder
+    builder.options = replace(builder.options, sanitize_overflow=False)
+    patch, patched = interpreter._patch_lang, set()
+
+    def patch_once_per_launch(function: Any) -> Any:
+        key = (len(launches), "tl" in function.__globals__)
+        if key not in patched:
+            patched.add(key)
+            return patch(function)
+
+    interpreter._patch_lang = patch_once_per_launch
 
 
 def _holds(tensor: torch.Tensor, addresses: np.ndarray) -> np.ndarray:

@@ -10,9 +10,9 @@ from torch import nn
 import fastformer as ff
 from fastformer.ops import layer_norm
 from tests.harness.compare import (
-    ACTIVATION,
     ATTENTION,
     DTYPES,
+    EVERYTHING,
     NORM,
     check_module,
     fused,
@@ -25,7 +25,6 @@ from tests.harness.device import DEVICE
 pytestmark = pytest.mark.filterwarnings(
     "ignore:enable_nested_tensor", "ignore:Support for mismatched"
 )
-EVERYTHING = (*ATTENTION, *NORM, *ACTIVATION)
 
 
 def pair(cls, *args, dtype=torch.float32, **options):

@@ -64,8 +64,8 @@ def test_shapes_strides_and_bias_types(rows, width, offset, transposed, dtypes):
 @pytest.mark.parametrize("activation", reference.FUNCTIONS)
 def test_extreme_values(activation, dtype):
     x = torch.tensor([[-6e4, -100, -10, 0, 10, 100, 6e4, torch.nan]], dtype=dtype, device=DEVICE)
-    for column in x.T:  # one at a time, so that the largest does not set the others' tolerance
-        check({"x": column, "bias": None}, activation)
+    for column in x.T:  # each beside a 1, so that the largest does not set every tolerance
+        check({"x": F.pad(column, (0, 1), value=1.0), "bias": None}, activation)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

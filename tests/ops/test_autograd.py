@@ -8,9 +8,19 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import fastformer as ff
 from fastformer import functional
-from tests.harness.compare import ACTIVATION, ATTENTION, NORM, differentiate, fused, launches, randn
+from tests.harness.compare import (
+    ACTIVATION,
+    ATTENTION,
+    LOSS,
+    NORM,
+    differentiate,
+    fused,
+    launches,
+    randn,
+)
 from tests.harness.device import DEVICE
 
+TARGET = torch.tensor([0, 6, -100, 3, 3, 1, -100, 2, 5, 4], device=DEVICE)
 STARTS = torch.tensor([0, 3, 10], dtype=torch.int32, device=DEVICE)
 
 
@@ -32,10 +42,25 @@ def activation(x, w, p):
     return functional.bias_activation_dropout(x, w, "gelu", dropout_p=p)
 
 
+def loss(x, w, p, reduction="none"):
+    return functional.linear_cross_entropy(x, x[:7] * 2, TARGET, w[:7], reduction=reduction)
+
+
+def mean_loss(x, w, p):
+    return loss(x, w, p, "mean")
+
+
 every_op = pytest.mark.parametrize(
     "op, kernels",
-    [(attention, ATTENTION), (varlen, ATTENTION), (norm, NORM), (activation, ACTIVATION)],
-    ids=["attention", "varlen", "norm", "activation"],
+    [
+        (attention, ATTENTION),
+        (varlen, ATTENTION),
+        (norm, NORM),
+        (activation, ACTIVATION),
+        (loss, LOSS),
+        (mean_loss, LOSS),
+    ],
+    ids=["attention", "varlen", "norm", "activation", "loss", "mean loss"],
 )
 
 
@@ -59,7 +84,7 @@ def test_opcheck(op, kernels):
     with fused(*kernels), Recorder() as recorder:
         out = op(*leaves(), 0.2)
         out.backward(torch.randn_like(out))
-    assert len(recorder.calls) == 2
+    assert len(recorder.calls) == (1 if op is mean_loss else 2)
     for (registered, args), forward in zip(recorder.calls, (True, False)):
         args = [
             x.detach().requires_grad_(forward and x.is_floating_point())
@@ -91,7 +116,7 @@ def test_backward_repeats_follows_its_forward_and_overwrites_nothing(op, kernels
     before = incoming.clone()
     with ff.backend("reference"), launches() as counts:
         grads = [torch.autograd.grad(out, inputs, incoming, retain_graph=True) for _ in range(2)]
-    assert counts[kernels[-1]] == 2
+    assert counts[kernels[-1]] == (0 if op is mean_loss else 2)
     torch.testing.assert_close((grads[0], incoming), (grads[1], before), rtol=0, atol=0)
 
 
@@ -109,7 +134,7 @@ def test_the_reference_launches_nothing(op, kernels):
     assert not counts
 
 
-@pytest.mark.parametrize("op", [norm, activation])
+@pytest.mark.parametrize("op", [norm, activation, loss])
 def test_torch_func_falls_back(op):
     x, w = leaves()
     with ff.backend("reference"):

@@ -9,11 +9,19 @@ import fastformer as ff
 from fastformer import functional
 from fastformer.functional import scaled_dot_product_attention as sdpa
 from fastformer.reference import attention as reference
-from tests.harness.compare import ACTIVATION, ATTENTION, NORM, check_op, differentiate, fused, randn
+from tests.harness.compare import (
+    ACTIVATION,
+    ATTENTION,
+    EVERYTHING,
+    NORM,
+    check_op,
+    differentiate,
+    fused,
+    randn,
+)
 
 pytestmark = pytest.mark.gpu
 huge = pytest.mark.xdist_group("huge")  # one at a time, for the memory
-EVERYTHING = (*ATTENTION, *NORM, *ACTIVATION)
 
 
 def require_memory(gib):
@@ -56,6 +64,15 @@ def test_over_four_billion_scores_with_dropout():
     with fused(ATTENTION[0]):
         out = sdpa(q, q, torch.randn_like(q), dropout_p=0.5)
     assert len(out[0, 0].unique(dim=0)) == rows  # a wrapped counter would repeat a row's mask
+
+
+@huge
+def test_a_loss_over_two_billion_logits():
+    hidden = torch.randn(1, 16, dtype=torch.bfloat16, device="cuda").expand(2**16 + 2**13, 16)
+    weight, target = randn(2**15, 16, dtype=torch.bfloat16), torch.zeros(len(hidden)).long()
+    with fused("cross_entropy_rows"):
+        losses = functional.linear_cross_entropy(hidden, weight, target, reduction="none")
+    assert losses.min() == losses.max() > 0
 
 
 def small_layer(device="cuda", dropout=0.0):

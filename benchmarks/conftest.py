@@ -1,0 +1,117 @@
+"""Each benchmark is one implementation on one case, and `bench` measures and records it."""
+
+import contextlib
+from pathlib import Path
+
+import pytest
+import torch
+
+import fastformer as ff
+
+from . import measuring
+from .measuring import ON_GPU
+from .results import FOLDER, Results
+
+
+def pytest_addoption(parser):
+    add = parser.addoption
+    add("--rehearse", action="store_true", help="tiny sizes, to test the benchmarks themselves")
+    add("--warm", action="store_true", help="run each step once, to fill the compilers' caches")
+    add("--results", type=Path, help="the folder for the results")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "any_device: has a meaning without a GPU too")
+    config.addinivalue_line("markers", "cpu_only: measures the CPU fallback or the host alone")
+
+
+def pytest_runtest_setup(item):
+    rehearsing = item.config.getoption("--rehearse")
+    marks = {mark.name for mark in item.iter_markers()}
+    if not rehearsing and not ON_GPU and not marks & {"any_device", "cpu_only"}:
+        pytest.skip("needs a GPU")
+    if not rehearsing and ON_GPU and "cpu_only" in marks:
+        pytest.skip("is for a machine without a GPU")
+
+
+@pytest.fixture(scope="session")
+def results(pytestconfig, tmp_path_factory):
+    folder = pytestconfig.getoption("--results")
+    scratch = pytestconfig.getoption("--rehearse") or pytestconfig.getoption("--warm")
+    return Results(folder or (tmp_path_factory.mktemp("results") if scratch else FOLDER))
+
+
+class Bench:
+    def __init__(self, benchmark, results, config):
+        self.benchmark, self.results = benchmark, results
+        self.rehearsing, self.warming = config.getoption("--rehearse"), config.getoption("--warm")
+
+    def size(self, real, tiny):
+        return tiny if self.rehearsing else real
+
+    def compile(self, function, **options):
+        torch.compiler.reset()
+        return function if self.rehearsing and not ON_GPU else torch.compile(function, **options)
+
+    def record(self, group, case, implementation, **row):
+        self.results.add(group, case, implementation, row)
+
+    def __call__(
+        self,
+        group,
+        case,
+        implementation,
+        build,
+        *,
+        rounds=20,
+        warmup=3,
+        per=1,
+        flops=0,
+        moved=0,
+        memory=True,
+        found=(),
+    ):
+        """`build()` returns the step. It does `per` batches, and `flops` or `moved` bytes of work.
+
+        `found` holds further figures to record, and is read once the step has run.
+        """
+        if self.rehearsing or self.warming:
+            rounds, warmup = 1, 1
+        ours = implementation.startswith("fastformer")
+        # A peer may lack the case or the device. Any other error is a fault of the benchmark.
+        lacking = () if ours else (ImportError, NotImplementedError, RuntimeError)
+        forced = ours and ON_GPU and "reference" not in implementation
+        with ff.backend("fused") if forced else contextlib.nullcontext():
+            try:
+                step = build()
+                for _ in range(warmup):
+                    step()
+            except lacking as error:
+                reason = f"{type(error).__name__}: {error}".splitlines()[0][:120]
+                self.record(group, case, implementation, unsupported=reason)
+                pytest.skip(reason)
+            if self.warming:
+                return
+            self.benchmark.group = f"{group}: {case}"
+            self.benchmark.pedantic(lambda: (step(), measuring.wait()), rounds=rounds)
+            row = {"wall_ms": 1000 * self.benchmark.stats.stats.median / per}
+            # A step of several batches reads masks on the host, so its two times cannot be parted.
+            if ON_GPU and per == 1:
+                row["host_ms"] = measuring.host_ms(step, rounds)
+                row["gpu_ms"] = measuring.gpu_ms(step, rounds, 1.5 * row["host_ms"])
+            if memory:
+                row["peak_mib"] = measuring.peak_mib(step)
+        busy = row.get("gpu_ms", row["wall_ms"])
+        if flops:
+            row["share_of_matrix_rate"] = flops / busy / measuring.matrix_flops_per_ms()
+        if moved:
+            row["share_of_copy_rate"] = moved / busy / measuring.copy_bytes_per_ms()
+        self.record(group, case, implementation, **row, **dict(found))
+
+
+@pytest.fixture
+def bench(benchmark, results, pytestconfig):
+    torch.manual_seed(0)
+    yield Bench(benchmark, results, pytestconfig)
+    if ON_GPU:
+        torch.cuda.empty_cache()

@@ -1,0 +1,100 @@
+"""Time, memory and hardware peaks of one step."""
+
+import itertools
+import statistics
+import time
+from collections.abc import Callable
+from functools import cache
+
+import torch
+
+ON_GPU = torch.cuda.is_available()
+DEVICE = torch.device("cuda" if ON_GPU else "cpu")
+Step = Callable[[], object]
+
+
+def wait() -> None:
+    if ON_GPU:
+        torch.cuda.synchronize()
+
+
+def host_ms(step: Step, rounds: int) -> float:
+    """How long the call keeps the host busy, starting from an idle device."""
+    times = []
+    for _ in range(rounds):
+        wait()
+        start = time.perf_counter()
+        step()
+        times.append(time.perf_counter() - start)
+    wait()
+    return 1000 * statistics.median(times)
+
+
+def gpu_ms(step: Step, rounds: int, head_start_ms: float) -> float:
+    """The GPU's time with a cold L2. It spins first, so that the host is never what it waits for."""
+    flush, times = torch.empty(2**28, dtype=torch.int8, device=DEVICE), []
+    for _ in range(rounds):
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        flush.zero_()
+        torch.cuda._sleep(int(head_start_ms * 2e6))
+        start.record()
+        step()
+        end.record()
+        wait()
+        times.append(start.elapsed_time(end))
+    return statistics.median(times)
+
+
+def peak_mib(step: Step) -> float:
+    """The most that the step holds at once, beyond what was there before it."""
+    if ON_GPU:
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        step()
+        return (torch.cuda.max_memory_allocated() - before) / 2**20
+    with torch.profiler.profile(
+        activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True
+    ) as p:
+        step()
+    events = [e for e in p.profiler.kineto_results.events() if e.name() == "[memory]"]
+    sizes = (e.nbytes() for e in sorted(events, key=lambda e: e.start_ns()))
+    return max(itertools.accumulate(sizes, initial=0)) / 2**20
+
+
+def saved_bytes(module: torch.nn.Module, forward: Step) -> int:
+    """What autograd keeps for backward, other than the weights."""
+    saved = {}
+
+    def keep(tensor: torch.Tensor) -> None:
+        saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+
+    with torch.autograd.graph.saved_tensors_hooks(keep, torch.as_tensor):
+        forward()
+    weights = {p.untyped_storage().data_ptr() for p in module.parameters()}
+    return sum(storage.nbytes() for at, storage in saved.items() if at not in weights)
+
+
+def _best_ms(step: Step) -> float:
+    step()
+    return gpu_ms(step, 10, 0.2) if ON_GPU else host_ms(step, 3)
+
+
+@cache
+def copy_bytes_per_ms() -> float:
+    """Bytes read plus bytes written by a large copy."""
+    source = torch.empty(2**30 if ON_GPU else 2**20, dtype=torch.int8, device=DEVICE)
+    target = torch.empty_like(source)
+    return 2 * source.nbytes / _best_ms(lambda: target.copy_(source))
+
+
+@cache
+def matrix_flops_per_ms() -> float:
+    size = 8192 if ON_GPU else 64
+    square = torch.randn(size, size, dtype=torch.bfloat16, device=DEVICE)
+    return 2 * size**3 / _best_ms(lambda: square @ square)
+
+
+def forward_backward(forward: Callable[[], torch.Tensor], leaves: list[torch.Tensor]) -> Step:
+    """A training step without the accumulation into `.grad`."""
+    incoming = torch.randn_like(forward())
+    return lambda: torch.autograd.grad(forward(), leaves, incoming)

@@ -1,0 +1,111 @@
+"""Write docs/results.md and its plots from the files in benchmarks/results."""
+
+import argparse
+import json
+import re
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+from .results import FOLDER
+
+HEADER = """# Results
+
+`python -m benchmarks.report` writes this page from `benchmarks/results/`. The methods and the
+targets are in [benchmarks.md](benchmarks.md). "Relative" is a row's time over that of the case's
+first row, so a figure above 1 is a win for fastformer and one below 1 is a loss.
+"""
+
+
+def milliseconds(row: dict) -> float | None:
+    """The wall time of a model, and the GPU's time for a kernel."""
+    kernel = any(name.startswith("share_of_") and name.endswith("rate") for name in row)
+    return row["gpu_ms"] if kernel and "gpu_ms" in row else row.get("wall_ms", row.get("host_ms"))
+
+
+def cell(name: str, value: object) -> str:
+    if isinstance(value, float):
+        return (
+            f"{value:.1%}"
+            if name.startswith("share")
+            else f"{value:,.0f}"
+            if value >= 1000
+            else f"{value:.3g}"
+        )
+    return "" if value is None else str(value).replace("|", "/")
+
+
+def table(cases: dict) -> list[str]:
+    rows = []
+    for case, entry in cases.items():
+        first = milliseconds(next(iter(entry["rows"].values())))
+        for name, row in entry["rows"].items():
+            relative = (
+                {"relative": milliseconds(row) / first} if first and milliseconds(row) else {}
+            )
+            rows.append({"case": case, "implementation": name, **relative, **row})
+            case = ""
+    columns = [*dict.fromkeys(name for row in rows for name in row)]
+    lines = [[name.replace("_", " ") for name in columns], ["---"] * len(columns)]
+    lines += [[cell(name, row.get(name)) for name in columns] for row in rows]
+    return [f"| {' | '.join(line)} |" for line in lines]
+
+
+def plot(groups: dict, device: str, path: Path) -> bool:
+    timed = {
+        f"{group}\n{case}": {
+            name: ms for name, row in entry["rows"].items() if (ms := milliseconds(row))
+        }
+        for group, cases in groups.items()
+        for case, entry in cases.items()
+    }
+    timed = {title: times for title, times in timed.items() if len(times) > 1}
+    if not timed:
+        return False
+    height = -(-len(timed) // 2)
+    figure = Figure(
+        (10, 0.4 + height * (0.9 + 0.22 * max(map(len, timed.values())))), layout="constrained"
+    )
+    figure.suptitle(f"{device}: milliseconds, shorter is better")
+    for index, (title, times) in enumerate(timed.items(), 1):
+        axes = figure.add_subplot(height, 2, index)
+        colours = ["#0072b2" if name.startswith("fastformer") else "#999999" for name in times]
+        axes.bar_label(
+            axes.barh([*times], [*times.values()], color=colours),
+            [cell("", ms) for ms in times.values()],
+            padding=3,
+        )
+        axes.set_title(title, fontsize=9, loc="left")
+        axes.set(xlim=(0, 1.2 * max(times.values())), xticks=[])
+        axes.invert_yaxis()
+        axes.spines[["top", "right", "bottom"]].set_visible(False)
+    figure.savefig(path, dpi=80)
+    return True
+
+
+def describe(environment: dict) -> str:
+    versions = ", ".join(f"{name} {version}" for name, version in environment["versions"].items())
+    return f"{environment['threads']} CPU threads, {versions}, commit {environment['commit']}."
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--results", type=Path, default=FOLDER)
+    parser.add_argument("--docs", type=Path, default=FOLDER.parents[1] / "docs")
+    args, lines = parser.parse_args(), [HEADER]
+    for path in sorted(args.results.glob("*.json")):
+        groups = json.loads(path.read_text())
+        device = next(
+            e["environment"]["device"] for cases in groups.values() for e in cases.values()
+        )
+        lines += [f"## {re.sub(r'[(](R|TM)[)]', '', device)}", ""]
+        if plot(groups, device, args.docs / f"{path.stem}.png"):
+            lines += [f"![Times on {device}]({path.stem}.png)", ""]
+        for group, cases in groups.items():
+            settings = dict.fromkeys(describe(entry["environment"]) for entry in cases.values())
+            lines += [f"### {group}", "", *table(cases), "", *settings, ""]
+    (args.docs / "results.md").write_text("\n".join(lines))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,61 @@
+"""One JSON file per device. A case's rows always come from one run, so their ratios are fair."""
+
+import json
+import os
+import platform
+import re
+import subprocess
+from datetime import datetime, timezone
+from importlib import metadata
+from pathlib import Path
+
+import torch
+
+FOLDER = Path(__file__).parent / "results"
+
+
+def _commit() -> str:
+    if commit := os.environ.get("COMMIT"):  # for a copy of the tree that has no history
+        return commit
+    command = ["git", "describe", "--always", "--dirty"]
+    found = subprocess.run(command, cwd=FOLDER.parent, capture_output=True, text=True, check=False)
+    return found.stdout.strip() or "unknown"
+
+
+def environment() -> dict:
+    names = ("torch", "triton", "transformers", "liger-kernel", "flash-attn")
+    versions = {name: d.version for name in names for d in metadata.distributions(name=name)}
+    if torch.cuda.is_available():
+        device = torch.cuda.get_device_name()
+    else:
+        model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+        device = model[1] if model else platform.machine()
+    return {
+        "device": device,
+        "threads": torch.get_num_threads(),
+        "versions": versions | {"python": platform.python_version()},
+        "commit": _commit(),
+        "run": datetime.now(timezone.utc).isoformat(timespec="seconds"),
+    }
+
+
+class Results:
+    def __init__(self, folder: Path) -> None:
+        self.environment = environment()
+        name = self.environment["device"] if torch.cuda.is_available() else "cpu"
+        self.path = folder / f"{re.sub(r'[^a-z0-9]+', '-', name.lower())}.json"
+
+    def add(self, group: str, case: str, implementation: str, row: dict) -> None:
+        """Saved at once, so that a run which is cut short keeps what it measured."""
+        groups = json.loads(self.path.read_text()) if self.path.exists() else {}
+        cases = groups.setdefault(group, {})
+        if cases.get(case, {}).get("environment") != self.environment:
+            cases[case] = {"environment": self.environment, "rows": {}}
+        cases[case]["rows"][implementation] = {
+            name: float(f"{value:.4g}") if isinstance(value, float) else value
+            for name, value in row.items()
+        }
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        partial = self.path.with_suffix(".partial")
+        partial.write_text(json.dumps(groups, indent=1) + "\n")
+        partial.replace(self.path)

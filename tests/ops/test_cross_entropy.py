@@ -1,0 +1,154 @@
+from functools import partial
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.utils.flop_counter import FlopCounterMode
+
+import fastformer as ff
+from fastformer.functional import linear_cross_entropy
+from fastformer.ops import cross_entropy as op
+from fastformer.reference import cross_entropy as reference
+from tests.harness.compare import DTYPES, LOSS, check_op, differentiate, fused, randn
+from tests.harness.device import DEVICE
+
+
+@pytest.fixture(autouse=True)
+def _several_chunks(monkeypatch):
+    monkeypatch.setattr(op, "CHUNK_LOGITS", {"cuda": 200, "other": 200})
+
+
+def operands(shape=(2, 6), words=37, dtype=torch.float32):
+    target = torch.randint(words, shape)
+    target.view(-1)[1::3] = -100
+    return {
+        "hidden": randn(*shape, 8, dtype=dtype),
+        "weight": randn(words, 8, dtype=dtype),
+        "target": target.to(DEVICE),
+        "bias": randn(words, dtype=dtype),
+    }
+
+
+def check(inputs, kernels=LOSS, **options):
+    ours, explicit = (
+        partial(linear_cross_entropy, **options),
+        partial(reference.explicit, **options),
+    )
+    check_op(ours, explicit, inputs)
+    return check_op(ours, explicit, inputs, kernels)
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+def test_reductions_with_smoothing(dtype, reduction):
+    check(operands(dtype=dtype), reduction=reduction, label_smoothing=0.1)
+
+
+@settings(max_examples=10)
+@given(
+    rows=st.integers(1, 6),
+    words=st.sampled_from([2, 16, 33, 4097, 9000]),
+    smoothing=st.sampled_from([0.0, 0.3, 1.0]),
+    with_bias=st.booleans(),
+)
+def test_any_vocabulary_and_strides(rows, words, smoothing, with_bias):
+    torch.manual_seed(words)
+    inputs = operands((rows,), words)
+    inputs |= {name: inputs[name].T.contiguous().T for name in ("hidden", "weight")}
+    inputs["target"] = inputs["target"].repeat_interleave(2)[::2]
+    check(inputs if with_bias else inputs | {"bias": None}, label_smoothing=smoothing)
+
+
+def test_an_ignore_index_inside_the_vocabulary_and_targets_on_the_cpu():
+    inputs = operands()
+    inputs["target"] = inputs["target"].clamp(min=0)
+    expected = check(inputs, ignore_index=0)["output 0"]
+    inputs["target"] = inputs["target"].cpu()
+    with fused(*LOSS):
+        assert linear_cross_entropy(**inputs, ignore_index=0) == expected
+
+
+def test_tied_weights_add_both_gradients():
+    ids = torch.arange(7, device=DEVICE)
+
+    def tied(loss):
+        return lambda weight: loss(weight[ids], weight, ids.flip(0))
+
+    check_op(tied(linear_cross_entropy), tied(reference.explicit), {"weight": randn(9, 8)}, LOSS)
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+@pytest.mark.parametrize("rows", [0, 3])
+def test_nothing_to_score_gives_what_torch_gives(reduction, rows):
+    inputs = operands((rows,))
+    inputs["target"].fill_(-100)
+    actual = differentiate(partial(linear_cross_entropy, reduction=reduction), inputs)
+    expected = differentiate(partial(reference.explicit, reduction=reduction), inputs)
+    torch.testing.assert_close(actual, expected, equal_nan=True, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("value", [-torch.inf, torch.inf])
+@pytest.mark.parametrize("smoothing", [0.0, 0.1])
+def test_infinite_logits_give_what_torch_gives(value, smoothing):
+    inputs = operands((2,)) | {"target": torch.tensor([3, 5], device=DEVICE)}
+    inputs["bias"][3] = value
+    check(inputs, reduction="none", label_smoothing=smoothing)
+
+
+def test_rows_that_cannot_be_dropped_are_ignored_by_the_kernel():
+    ours = partial(
+        op.projected_loss, ignore_index=-100, label_smoothing=0.1, reduction="mean", select=False
+    )
+    explicit = partial(reference.explicit, label_smoothing=0.1)
+    check_op(ours, explicit, operands())
+    check_op(ours, explicit, operands(), LOSS)
+    with fused(*LOSS):
+        assert ours(**operands((1,)) | {"target": torch.tensor([2**32], device=DEVICE)}).isnan()
+
+
+def test_a_grad_scaler_comes_before_the_rounding_to_float16():
+    def scaled(loss):
+        return lambda **inputs: loss(**inputs).float() * 1024
+
+    inputs = operands((4,), 3000, torch.half)
+    check_op(scaled(linear_cross_entropy), scaled(reference.explicit), inputs, LOSS)
+    inputs = operands()
+    weight, scaler = inputs["weight"].requires_grad_(), torch.amp.GradScaler(DEVICE.type, 2.0**40)
+    optimizer, before = torch.optim.SGD([weight], 1.0), weight.clone()
+    with torch.autocast(DEVICE.type, torch.half), fused(*LOSS):
+        loss = linear_cross_entropy(**inputs)
+    scaler.scale(loss).backward()
+    scaler.step(optimizer)
+    assert torch.equal(weight, before)  # the overflow was seen, and the step skipped
+
+
+def test_autocast():
+    with torch.autocast(DEVICE.type, torch.bfloat16):
+        check(operands())
+
+
+def test_ignored_rows_and_frozen_weights_cost_no_products(monkeypatch):
+    monkeypatch.setattr(torch._C, "_len_torch_dispatch_stack", lambda: 0)  # count inside the op
+    inputs = operands((12,))
+    inputs["hidden"].requires_grad_()
+    with ff.backend("reference"), FlopCounterMode(display=False) as counter:
+        linear_cross_entropy(**inputs).backward()
+    assert counter.get_total_flops() == 2 * (2 * 8 * 37 * 8)
+
+
+@pytest.mark.parametrize(
+    "change, message",
+    [
+        ({"target": torch.tensor([1, 37])}, r"target\[1\] is 37, but there are 37 classes"),
+        ({"target": torch.tensor([1.0, 2.0])}, "integer class indices"),
+        ({"target": torch.tensor([1])}, r"target has shape \(1,\), expected \(2,\)"),
+        ({"weight": randn(8, 37)}, r"expected \(classes, 8\)"),
+        ({"reduction": "avg"}, "got 'avg'"),
+        ({"label_smoothing": 2}, "label_smoothing must be between"),
+    ],
+)
+def test_bad_input_is_named(change, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        linear_cross_entropy(**operands((2,)) | change)
