@@ -31,7 +31,7 @@ def host_ms(step: Step, rounds: int) -> float:
 
 
 def gpu_ms(step: Step, rounds: int, head_start_ms: float) -> float:
-    """The GPU's time with a cold L2. It spins first, so that the host is never what it waits for."""
+    """The GPU's time with a cold L2. It spins first, so that it never waits for the host."""
     flush, times = torch.empty(2**28, dtype=torch.int8, device=DEVICE), []
     for _ in range(rounds):
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))

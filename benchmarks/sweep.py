@@ -44,7 +44,7 @@ def candidates(kernel: str, length: int) -> list[tuple[int, ...]]:
 
 
 def measure(dim: int, length: int, tokens: int, timed: bool, job: tuple[str, tuple]) -> float:
-    """Milliseconds of one kernel under one tile, with padding and dropout. Infinite if it does not fit."""
+    """One kernel's milliseconds with padding and dropout. Infinite if the tile does not fit."""
     from triton.runtime.errors import OutOfResources
 
     from fastformer.kernels.attention import launch, tiles

@@ -121,7 +121,7 @@ IMPLEMENTATIONS = {
 
 
 def measured_rate(backend, p, like):
-    """The rate that a back end really drops at: with equal scores and values of 1, out = kept / (1 - p)."""
+    """The rate that a back end really drops at. With the identity as values, it shows its mask."""
     batch, length, heads, dim = like.shape
     q = like.new_zeros(batch, heads, length, dim)
     v = torch.eye(length, dim, dtype=like.dtype, device=DEVICE).expand_as(q).contiguous()

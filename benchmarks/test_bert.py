@@ -1,4 +1,4 @@
-"""BERT-base on real lengths. Every step starts from a batch on the CPU, as a data loader gives it."""
+"""BERT-base on real lengths. Each step starts from a batch on the CPU, as from a data loader."""
 
 import os
 import zlib

@@ -199,8 +199,9 @@ def pretrain(args: argparse.Namespace) -> None:
 
     torch.manual_seed(args.seed)
     config = BertConfig(
-        words, args.width, args.layers, args.heads, 4 * args.width, "gelu", args.dropout, args.dropout,
-        args.max_length, initializer_range=0.55 * args.width**-0.5,  # BERT's 0.02 at width 768
+        words, args.width, args.layers, args.heads, 4 * args.width, "gelu",
+        args.dropout, args.dropout, args.max_length,
+        initializer_range=0.55 * args.width**-0.5,  # BERT's 0.02 at width 768
     )  # fmt: skip
     model = BertForPreTraining(config).to(place.device)
     model.cls.predictions.bias.data.copy_(unigram)  # training starts where the baseline stands

@@ -15,5 +15,5 @@ def bucket(tokens: int) -> int:
 
 
 def capacity(sentences: int, longest: int) -> tuple[int, int]:
-    """Room for somewhat more and longer sentences, so that these sizes need no graphs of their own."""
+    """Room for somewhat more and longer sentences, so these sizes need no graphs of their own."""
     return sentences + sentences // 4, 1 << (max(longest, 1) * 3 // 2).bit_length()

@@ -30,7 +30,7 @@ def _foreign_state(module: nn.Module) -> str:
 
 
 def fingerprint(roots: Sequence[nn.Module]) -> Fingerprint | None:
-    """None if there are hooks, which a replay would skip. This runs on every call, so it is flat."""
+    """None if there are hooks, which a replay would skip. It runs on every call, so it is flat."""
     modules, parameters, buffers = [*roots], {}, []
     settings: list[object] = []
     for module in modules:

@@ -1,6 +1,6 @@
 """BERT, RoBERTa, XLM-RoBERTa and DistilBERT of transformers, on the shared sublayers.
 
-Only the base model's `forward` is replaced. The embeddings, the pooler and the task head are
+The base model's `forward` is replaced. The embeddings, the pooler and the task head are
 called as before, and whatever this `forward` does not cover goes to the original.
 """
 
@@ -16,8 +16,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..nn import packing
-from ..nn.bert_encoder import BertLayer, Tokens, bert_layer, encode
+from ..nn.bert_encoder import BertLayer, Layers, Tokens, bert_layer, encode, run_layer
 from ..nn.children import undecorated, unobserved
+from ..nn.masks import Masks
 from ..ops import routing
 from ..ops.host import download, read_obstacle
 from ..reference.activation import FUNCTIONS
@@ -38,8 +39,8 @@ _ACTIVATIONS = {
 _EMBEDDING_INPUTS = ("input_ids", "token_type_ids", "position_ids", "inputs_embeds")
 # Arguments that the fused forward handles, or that mean nothing to an encoder.
 _UNDERSTOOD = {
-    *_EMBEDDING_INPUTS, "attention_mask", "output_hidden_states", "output_attentions", "return_dict",
-    "use_cache", "num_items_in_batch", "is_causal",
+    *_EMBEDDING_INPUTS, "attention_mask", "output_hidden_states", "output_attentions",
+    "return_dict", "use_cache", "num_items_in_batch", "is_causal",
 }  # fmt: skip
 
 
@@ -66,8 +67,9 @@ def _activation(function: Any) -> Any:
 
 
 def _parts(layer: Any, home: str) -> BertLayer | None:
-    """None if a module that would not be called is custom or has hooks."""
-    if not _untouched(layer, home) or not _untouched(layer.attention, home):
+    """None if a module inside that would not be called is custom or has hooks."""
+    known = type(layer).__module__ == home or hasattr(type(layer), "_takes_masks")
+    if not known or not _untouched(layer.attention, home):
         return None
     recompute = layer.gradient_checkpointing and layer.training and torch.is_grad_enabled()
     checkpoint = layer._gradient_checkpointing_func if recompute else None
@@ -89,11 +91,36 @@ def _parts(layer: Any, home: str) -> BertLayer | None:
     return bert_layer(layer, _activation(layer.intermediate.intermediate_act_fn), checkpoint)
 
 
-def _layers(stack: Any, home: str) -> list[BertLayer] | None:
+def _stack(model: Any) -> Any:
+    return model._modules.get("transformer") or model.encoder
+
+
+def _layers(stack: Any, home: str) -> Layers | None:
     if not _untouched(stack, home):
         return None
-    layers = [parts for layer in stack.layer if (parts := _parts(layer, home)) is not None]
-    return layers if len(layers) == len(stack.layer) else None
+    layers: list[BertLayer | nn.Module] = []
+    for layer in stack.layer:
+        parts = _parts(layer, home)
+        if parts is None or "forward" in layer.__dict__:
+            return None
+        if not (unobserved(layer) or hasattr(layer, "_takes_masks")):
+            return None
+        layers.append(parts if unobserved(layer) else layer)
+    return layers
+
+
+@cache
+def _fast_layer(original: Any) -> type:
+    """A layer with hooks, such as FSDP's, has to be called. This lets that call be fused too."""
+    home, stock = original.__module__, original.forward
+
+    @wraps(stock)
+    def forward(self: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if args and isinstance(args[0], Masks) and (parts := _parts(self, home)) is not None:
+            return run_layer(parts, hidden_states, args[0])
+        return stock(self, hidden_states, *args, **kwargs)
+
+    return type("FusedLayer", (), {"forward": forward, "_takes_masks": True})
 
 
 def _uncovered(arguments: dict[str, Any]) -> str | None:
@@ -120,16 +147,15 @@ def _tokens(model: Any, mask: Tensor | None, x: Tensor, causal: bool) -> Tokens:
         if reason is None:
             real, *read = download(real, *([] if labels is None else [labels]))
             labels = read[0] if read else None
-        position = torch.arange(real.shape[1], device=real.device)
-        # Without `skip_padding`, this runs under `graphed`, where only packed rows can be replayed.
+        # Without `skip_padding`, this runs under `graphed`, which replays packed rows only.
         everything = model._padding_is_read or not model._skip_padding
-        pooled = model._first_is_read or getattr(model, "pooler", None) is not None
-        needed = position < (real.shape[1] if everything else int(pooled))
+        leading = real.shape[1] if everything else int(model._first_is_read)
+        needed = torch.arange(real.shape[1], device=real.device) < leading
         if labels is not None and labels.shape == real.shape:
             needed = needed | (labels.to(real.device) != -100)
         if model._padding_is_read:
             routing.note("packing", "padded", "the task head reads the padded positions")
-    return Tokens(real, needed, True, reason, causal)
+    return Tokens(real, needed, getattr(model, "pooler", None) is not None, True, reason, causal)
 
 
 @cache
@@ -148,7 +174,7 @@ def _fast_base(original: Any) -> type:
         def option(name: str, default: bool = False) -> Any:
             return arguments.get(name, getattr(self.config, name, default))
 
-        stack = self.transformer if distilled else self.encoder
+        stack = _stack(self)
         layers, reason = _layers(stack, home), _uncovered(arguments)
         if not isinstance(option("output_hidden_states"), bool):
             reason = "output_hidden_states selects layers"
@@ -164,16 +190,15 @@ def _fast_base(original: Any) -> type:
         encoded = encode(
             stack, layers, x, tokens, option("output_hidden_states"), option("output_attentions")
         )
-        last = encoded.padded()
         outputs = {
-            "last_hidden_state": last,
+            "last_hidden_state": encoded.shown(encoded.last),
             "hidden_states": encoded.states,
             "attentions": encoded.maps,
         }
         if distilled:
             output = modeling_outputs.BaseModelOutput(**outputs)
         else:
-            pooled = None if self.pooler is None else self.pooler(last)
+            pooled = None if self.pooler is None else self.pooler(encoded.first())
             output = modeling_outputs.BaseModelOutputWithPoolingAndCrossAttentions(
                 pooler_output=pooled, **outputs
             )
@@ -194,7 +219,7 @@ def _labelled(base: Any, labels: Tensor | None) -> Iterator[None]:
     try:
         yield
     finally:
-        del base._labels
+        base._labels = None
 
 
 @cache
@@ -235,6 +260,9 @@ def convert_base(model: Any, skip_padding: bool) -> str | None:
         return reason
     if not hasattr(model, "_skip_padding"):
         model.__class__ = subclass(type(model), _fast_base, family)
+        for layer in _stack(model).layer:
+            if type(layer).__module__ == family.__module__:
+                layer.__class__ = subclass(type(layer), _fast_layer, type(layer))
     if skip_padding:
         model._skip_padding = True
     return None

@@ -1,4 +1,4 @@
-"""BERT on packed tokens. Its modules have the names of transformers', and so have its checkpoints."""
+"""BERT on packed tokens. Arguments, outputs and checkpoints follow transformers."""
 
 from typing import Any, NamedTuple
 
@@ -6,13 +6,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..nn.bert_encoder import Encoded, Tokens, bert_layer, encode
-from ..nn.children import linear_parameters
-from ..nn.normalization import LayerNorm
+from ..nn.bert_encoder import Encoded, Tokens, encode
+from ..nn.children import linear_parameters, plain
 from ..ops.cross_entropy import projected_loss
 from ..ops.host import check_ids, download, read_obstacle, upload
 from .bert_checkpoint import Pretrained
 from .bert_config import ACTIVATIONS, BertConfig, as_config
+from .bert_modules import Group, Layer, initialise, norm
 
 IGNORE = -100
 
@@ -25,7 +25,7 @@ class BertOutput(NamedTuple):
 
 
 class PreTrainingOutput(NamedTuple):
-    """With `labels`, the head runs on the masked positions alone and `prediction_logits` is None."""
+    """With `labels`, the head sees only masked positions, and `prediction_logits` is None."""
 
     loss: Tensor | None
     prediction_logits: Tensor | None
@@ -34,52 +34,6 @@ class PreTrainingOutput(NamedTuple):
     attentions: tuple[Tensor, ...] | None = None
     mlm_loss: Tensor | None = None
     nsp_loss: Tensor | None = None
-
-
-class _Group(nn.Module):
-    """A level of names in the state dict. It is never called."""
-
-    def __init__(self, /, **children: Any) -> None:
-        super().__init__()
-        for name, child in children.items():
-            setattr(self, name, child)
-
-
-def _norm(config: BertConfig) -> LayerNorm:
-    return LayerNorm(config.hidden_size, config.layer_norm_eps)
-
-
-def _layer(config: BertConfig) -> nn.Module:
-    width, inner = config.hidden_size, config.intermediate_size
-
-    def output(inputs: int) -> nn.Module:
-        dropout = nn.Dropout(config.hidden_dropout_prob)
-        return _Group(dense=nn.Linear(inputs, width), LayerNorm=_norm(config), dropout=dropout)
-
-    own = _Group(
-        **{name: nn.Linear(width, width) for name in ("query", "key", "value")},
-        dropout=nn.Dropout(config.attention_probs_dropout_prob),
-        num_attention_heads=config.num_attention_heads,
-    )
-    return _Layer(
-        attention=_Group(self=own, output=output(width)),
-        intermediate=_Group(dense=nn.Linear(width, inner)),
-        output=output(inner),
-    )
-
-
-class _Layer(_Group):
-    """Its own type, so that wrappers such as FSDP can be pointed at layers."""
-
-
-def _initialise(model: nn.Module, config: BertConfig) -> None:
-    for module in model.modules():
-        if isinstance(module, nn.Linear | nn.Embedding):
-            nn.init.normal_(module.weight, std=config.initializer_range)
-        if isinstance(module, nn.Linear):
-            nn.init.zeros_(module.bias)
-        elif isinstance(module, nn.Embedding) and module.padding_idx is not None:
-            nn.init.zeros_(module.weight[module.padding_idx])
 
 
 def _read(config: BertConfig, given: dict[str, Any]) -> tuple[dict[str, Tensor], str | None]:
@@ -115,27 +69,24 @@ def _read(config: BertConfig, given: dict[str, Any]) -> tuple[dict[str, Tensor],
 
 
 class BertModel(Pretrained):
-    """Embeddings, encoder and pooler. Hidden states are zero where `attention_mask` is 0.
-
-    The pooler reads position 0, so that one is computed even where it is padding.
-    """
+    """Embeddings, encoder and pooler. Hidden states are zero where `attention_mask` is 0."""
 
     def __init__(self, config: Any, add_pooling_layer: bool = True) -> None:
         super().__init__()
         self.config = config = as_config(config)
         width = config.hidden_size
-        self.embeddings = _Group(
+        self.embeddings = Group(
             word_embeddings=nn.Embedding(config.vocab_size, width, config.pad_token_id),
             position_embeddings=nn.Embedding(config.max_position_embeddings, width),
             token_type_embeddings=nn.Embedding(config.type_vocab_size, width),
-            LayerNorm=_norm(config),
+            LayerNorm=norm(config),
             dropout=nn.Dropout(config.hidden_dropout_prob),
         )
-        self.encoder = _Group(
-            layer=nn.ModuleList(_layer(config) for _ in range(config.num_hidden_layers))
+        self.encoder = Group(
+            layer=nn.ModuleList(Layer(config) for _ in range(config.num_hidden_layers))
         )
-        self.pooler = _Group(dense=nn.Linear(width, width)) if add_pooling_layer else None
-        _initialise(self, config)
+        self.pooler = Group(dense=nn.Linear(width, width)) if add_pooling_layer else None
+        initialise(self, config)
 
     def _encode(
         self, given: dict[str, Any], want_states: bool, want_maps: bool
@@ -156,17 +107,12 @@ class BertModel(Pretrained):
         real = needed = None
         if "attention_mask" in read:
             real = read["attention_mask"] != 0
-            needed = (torch.arange(real.shape[1], device=real.device) == 0) & (
-                self.pooler is not None
-            )
-            if "labels" in read:
-                needed = needed | (read["labels"].to(real.device) != IGNORE)
-        activation = ACTIVATIONS[self.config.hidden_act]
+            needed = read["labels"].to(real.device) != IGNORE if "labels" in read else None
         encoded = encode(
             self.encoder,
-            [bert_layer(layer, activation) for layer in self.encoder.layer],
+            [layer.parts() if plain(layer, Layer) else layer for layer in self.encoder.layer],
             x,
-            Tokens(real, needed, True, reason),
+            Tokens(real, needed, self.pooler is not None, True, reason),
             want_states,
             want_maps,
             (tables.LayerNorm, tables.dropout),
@@ -174,11 +120,7 @@ class BertModel(Pretrained):
         return encoded, read
 
     def _pool(self, encoded: Encoded) -> Tensor | None:
-        if self.pooler is None:
-            return None
-        last, plan = encoded[:2]
-        first = last[:, 0] if plan is None else last.index_select(0, plan.starts[:-1])
-        return self.pooler.dense(first).tanh()
+        return None if self.pooler is None else self.pooler.dense(encoded.first()[:, 0]).tanh()
 
     def forward(
         self,
@@ -197,7 +139,9 @@ class BertModel(Pretrained):
             "position_ids": position_ids,
         }
         encoded, _ = self._encode(given, output_hidden_states, output_attentions)
-        return BertOutput(encoded.padded(), self._pool(encoded), encoded.states, encoded.maps)
+        return BertOutput(
+            encoded.shown(encoded.last), self._pool(encoded), encoded.states, encoded.maps
+        )
 
 
 class BertForPreTraining(Pretrained):
@@ -208,11 +152,11 @@ class BertForPreTraining(Pretrained):
         self.config = config = as_config(config)
         width = config.hidden_size
         self.bert = BertModel(config)
-        transform = _Group(dense=nn.Linear(width, width), LayerNorm=_norm(config))
+        transform = Group(dense=nn.Linear(width, width), LayerNorm=norm(config))
         decoder = nn.Linear(width, config.vocab_size)
-        predictions = _Group(bias=decoder.bias, transform=transform, decoder=decoder)
-        self.cls = _Group(predictions=predictions, seq_relationship=nn.Linear(width, 2))
-        _initialise(self.cls, config)
+        predictions = Group(bias=decoder.bias, transform=transform, decoder=decoder)
+        self.cls = Group(predictions=predictions, seq_relationship=nn.Linear(width, 2))
+        initialise(self.cls, config)
         if config.tie_word_embeddings:
             decoder.weight = self.bert.embeddings.word_embeddings.weight
 
@@ -265,10 +209,8 @@ class BertForPreTraining(Pretrained):
         logits = mlm = nsp = None
         if labels is not None:
             mlm = self._mlm_loss(encoded, read["labels"])
-        elif encoded.plan is not None:
-            logits = encoded.plan.unpack(self.mlm_logits(encoded.last))
-        else:  # padding is zero here too
-            logits = self.mlm_logits(encoded.last) * encoded.last.any(-1, keepdim=True)
+        else:
+            logits = encoded.shown(self.mlm_logits(encoded.last))
         if next_sentence_label is not None:
             nsp = F.cross_entropy(
                 relationship, upload(next_sentence_label.long(), relationship.device)

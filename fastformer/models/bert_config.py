@@ -25,7 +25,7 @@ _REQUIRED = {
 
 @dataclass
 class BertConfig:
-    """The defaults are BERT-base. `extra` carries a config.json's other keys back into a new one."""
+    """The defaults are BERT-base. `extra` keeps a config.json's other keys for saving."""
 
     vocab_size: int = 30522
     hidden_size: int = 768

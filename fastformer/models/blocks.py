@@ -71,7 +71,7 @@ def _apply(layer: Any, x: Tensor, branches: list[BranchFunction]) -> Tensor:
 
 
 class EncoderLayer(nn.Module):
-    """Self-attention and feed-forward, called as `self_attn(x, x, x, mask)` and `feed_forward(x)`."""
+    """Two sublayers, called as `self_attn(x, x, x, mask)` and `feed_forward(x)`."""
 
     def __init__(
         self, size: int, self_attn: Attention, feed_forward: Function, dropout: float

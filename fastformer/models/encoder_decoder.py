@@ -338,6 +338,8 @@ def make_model(
             nn.init.xavier_uniform_(parameter)
     for table in (source.lut, target.lut):  # unit variance once scaled, like the positions
         nn.init.normal_(table.weight, std=d_model**-0.5)
+    for embed in (model.src_embed, model.tgt_embed):  # constants, and larger than a small model
+        embed[1].register_buffer("pe", embed[1].pe, persistent=False)
     if share_embeddings:
         source.lut.weight = target.lut.weight
     if tie_weights:

@@ -14,7 +14,7 @@ from ..ops.host import upload
 
 
 def classic_masks(mask: Tensor | Masks | None, query: Tensor, key: Tensor) -> Masks:
-    """From the tutorial's form: nonzero keeps, and the shape broadcasts to (batch, queries, keys)."""
+    """From the tutorial's form, where nonzero keeps. It broadcasts to (batch, queries, keys)."""
     if isinstance(mask, Masks):
         return mask
     if mask is None:
@@ -36,7 +36,7 @@ def classic_masks(mask: Tensor | Masks | None, query: Tensor, key: Tensor) -> Ma
 
 
 class MultiHeadedAttention(nn.Module):
-    """`attn(query, key, value, mask)` on (batch, length, d_model) tensors. In `mask`, True keeps."""
+    """`attn(query, key, value, mask)` on (batch, length, d_model). In `mask`, True keeps."""
 
     def __init__(self, h: int, d_model: int, dropout: float = 0.1) -> None:
         super().__init__()

@@ -45,7 +45,7 @@ def _one_product(linears: Sequence[nn.Module], x: Tensor) -> Tensor | None:
     """
     if routing.obstacle(x) or not (torch.is_grad_enabled() or x.numel() >= x.shape[-1] ** 2):
         return None
-    parameters = [pair for linear in linears if (pair := linear_parameters(linear))]
+    parameters = [pair for pair in map(linear_parameters, linears) if pair is not None]
     if len(parameters) < len(linears) or len({bias is None for _, bias in parameters}) > 1:
         return None
     weights, biases = zip(*parameters)

@@ -61,19 +61,31 @@ def _sublayers(layer: BertLayer, masks: Masks) -> list[Sublayer]:
     ]
 
 
+def run_layer(layer: BertLayer, x: Tensor, masks: Masks) -> Tensor:
+    return run(_sublayers(layer, masks), x, layer.attention.training)
+
+
+# A layer that has hooks or a wrapper stands as itself, and is called as `layer(x, masks)`.
+Layers = Sequence[BertLayer | nn.Module]
+
+
+def _separate(layers: Layers) -> bool:
+    return any(isinstance(layer, nn.Module) or layer.checkpoint for layer in layers)
+
+
 def _run(
-    layers: Sequence[BertLayer],
-    x: Tensor,
-    masks: Masks,
-    training: bool,
-    states: list[Tensor] | None,
+    layers: Any, x: Tensor, masks: Masks, training: bool, states: list[Tensor] | None
 ) -> Tensor:
-    if states is None and not any(layer.checkpoint for layer in layers):
+    if states is None and not _separate(layers):
         return run([one for layer in layers for one in _sublayers(layer, masks)], x, training)
     for layer in layers:
-        step = partial(run, _sublayers(layer, masks), training=training)
+        if isinstance(layer, nn.Module):
+            x = layer(x, masks)
         # A map recorded inside a checkpoint would be recorded again by its backward.
-        x = layer.checkpoint(step, x) if layer.checkpoint and masks.maps is None else step(x)
+        elif layer.checkpoint and masks.maps is None:
+            x = layer.checkpoint(partial(run_layer, layer, masks=masks), x)
+        else:
+            x = run_layer(layer, x, masks)
         if states is not None:
             states.append(x)
     return x
@@ -83,7 +95,8 @@ class Tokens(NamedTuple):
     """Which positions of a batch are real, and which must be computed all the same."""
 
     real: Tensor | None  # boolean (batch, length); None if all are
-    needed: Tensor | None = None
+    needed: Tensor | None = None  # padding that someone reads
+    pooled: bool = False  # whether a pooler needs position 0, which no one else then sees
     skip: bool = False  # whether the rest come out as zeros
     obstacle: str | None = None  # why they cannot be left out; else both masks are on the CPU
     causal: bool = False
@@ -94,16 +107,25 @@ class Encoded(NamedTuple):
 
     last: Tensor
     plan: Packing | None
-    states: tuple[Tensor, ...] | None
-    maps: tuple[Tensor, ...] | None
+    unread: Tensor | None  # (batch, length, 1): what was computed and is shown as zeros
+    states: tuple[Tensor, ...] | None = None
+    maps: tuple[Tensor, ...] | None = None
 
-    def padded(self) -> Tensor:
-        return self.last if self.plan is None else self.plan.unpack(self.last)
+    def shown(self, x: Tensor) -> Tensor:
+        """Rows laid out like `last`, as the caller gets them."""
+        x = x if self.plan is None else self.plan.unpack(x)
+        return x if self.unread is None else x.masked_fill(self.unread, 0)
+
+    def first(self) -> Tensor:
+        """Position 0 of each sentence, as (batch, 1, width)."""
+        if self.plan is None:
+            return self.last[:, :1]
+        return self.last.index_select(0, self.plan.starts[:-1])[:, None]
 
 
 def encode(
     owner: nn.Module,
-    layers: Sequence[BertLayer],
+    layers: Layers,
     x: Tensor,
     tokens: Tokens,
     want_states: bool = False,
@@ -111,9 +133,10 @@ def encode(
     before: tuple[nn.Module, ...] = (),
 ) -> Encoded:
     """Run the layers on (batch, length, width) embeddings, after the modules `before`."""
-    real, needed, skip, reason, causal = tokens
+    real, needed, pooled, skip, reason, causal = tokens
     states: list[Tensor] | None = [] if want_states else None
     maps: list[Tensor] | None = [] if want_maps else None
+    read = real if real is None or needed is None else real | needed
 
     def stack(x: Tensor, masks: Masks) -> Tensor:
         for module in before:
@@ -122,27 +145,31 @@ def encode(
             states.append(x)
         return _run(layers, x, masks, owner.training, states)
 
-    reason = reason or ("the attention weights were asked for" if want_maps else None)
-    if skip and reason is None:
-        real = torch.ones(x.shape[:2], dtype=torch.bool, device="cpu") if real is None else real
-        plan = plan_packing(real, x.device, needed=needed)
-        # A graph returns one tensor, and would replay a checkpoint's recomputation for nothing.
-        fixed = states is None and not any(layer.checkpoint for layer in layers)
-        last = run_packed(
-            (owner, *before),
-            causal if fixed else None,
-            lambda x, own: stack(x, own.seeing(own, causal)),
-            [x],
-            [plan],
-        )
-        return Encoded(last, plan, states and tuple(map(plan.unpack, states)), None)
+    def packed(x: Tensor, own: Packing) -> Tensor:
+        return stack(x, own.seeing(own, causal))
 
-    if skip:
-        routing.note("packing", "padded", reason or "")
-    real = None if real is None else upload(real, x.device)
-    last = stack(x, Masks(Visibility(None, None if real is None else ~real, causal), maps=maps))
-    if skip and real is not None:
-        unread = ~(real if needed is None else real | upload(needed, x.device))
-        last = last.masked_fill(unread[..., None], 0)
-        states = states and [state.masked_fill(unread[..., None], 0) for state in states]
-    return Encoded(last, None, states and tuple(states), maps and tuple(maps))
+    if want_maps:
+        reason = "the attention weights were asked for"
+    elif any(isinstance(layer, nn.Module) for layer in layers):
+        reason = "a layer has hooks or a wrapper, and expects padded tensors"
+    if skip and reason is None:
+        if real is None or read is None:
+            real = read = torch.ones(x.shape[:2], dtype=torch.bool, device="cpu")
+        only_pooled = pooled and not read[:, 0].all()
+        kept = (
+            read.index_fill(1, read.new_zeros(1, dtype=torch.int64), True) if only_pooled else read
+        )
+        plan = plan_packing(real, x.device, needed=kept)
+        # A graph returns one tensor, and would replay a checkpoint's recomputation for nothing.
+        variant = None if states is not None or _separate(layers) else causal
+        last = run_packed((owner, *before), variant, packed, [x], [plan])
+        encoded = Encoded(last, plan, upload(~read[..., None], x.device) if only_pooled else None)
+    else:
+        if skip:
+            routing.note("packing", "padded", reason or "")
+        padding = None if real is None else upload(~real, x.device)
+        last = stack(x, Masks(Visibility(None, padding, causal), maps=maps))
+        unread = upload(~read[..., None], x.device) if skip and read is not None else None
+        encoded = Encoded(last, None, unread)
+    shown = None if states is None else tuple(map(encoded.shown, states))
+    return Encoded(*encoded[:3], shown, None if maps is None else tuple(maps))

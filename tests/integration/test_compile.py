@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from torch._dynamo.testing import CompileCounterWithBackend
 
 import fastformer as ff
 from tests.harness.compare import EVERYTHING, check_module, fused, padding_mask, randn, randomized
@@ -96,11 +95,13 @@ def eager(call):
 )
 def test_one_graph_serves_every_length(name, kernels):
     build, inputs, call = CASES[name]
-    model, counter = randomized(build()), CompileCounterWithBackend("aot_eager")
-    compiled = torch.compile(call, fullgraph=True, dynamic=True, backend=counter)
-    for length in (5, 9):
-        check_module(model, model, inputs(length), kernels, compiled, eager(call))
-    assert counter.frame_count == 1
+    model = randomized(build())
+    compiled = torch.compile(call, fullgraph=True, dynamic=True, backend="aot_eager")
+    # Dynamo would otherwise trace everything twice, to find out that eps and p are constants.
+    with torch._dynamo.config.patch(specialize_float=name != "MultiheadAttention"):
+        check_module(model, model, inputs(5), kernels, compiled, eager(call))
+        with torch.compiler.set_stance("fail_on_recompile"):
+            check_module(model, model, inputs(9), kernels, compiled, eager(call))
 
 
 def test_inductor_takes_the_ops_and_their_strides():

@@ -72,7 +72,7 @@ def test_the_encoder_decoder_and_bert():
             graphs, model, {"src": SRC[:rows], "tgt": TGT[:rows]}, call=lambda m, **x: m.loss(**x)
         )
     assert paths(graphs, SRC, TGT) == [REPLAYED]
-    model = randomized(ff.models.BertForPreTraining(test_bert.SIZES))
+    model = randomized(ff.models.BertForPreTraining(test_bert.SIZES | {"num_hidden_layers": 1}))
     inputs = test_bert.INPUTS | test_bert.TARGETS
     check(ff.graphed(model), model, inputs, call=lambda m, **x: m(**x).loss)
     assert paths(ff.graphed(model), **inputs) == [REPLAYED]

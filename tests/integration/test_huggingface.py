@@ -113,13 +113,16 @@ def test_hooks_take_effect(name):
     )
     ours = ff.accelerate(copy.deepcopy(stock), skip_padding=True)
     check_module(ours, stock, INPUTS | {"labels": CLASSES}, call=loss)
+    assert fused_throughout(ours, **INPUTS) == (name != ".attention.output")
 
 
 def test_other_models_and_instances_are_untouched():
     ours, stock = pair()
     assert type(stock.bert) is transformers.BertModel is not type(ours.bert)
     assert inspect.signature(ours.bert.forward) == inspect.signature(stock.bert.forward)
-    other = transformers.GPT2LMHeadModel(transformers.GPT2Config(23, n_embd=8, n_layer=1, n_head=1))
+    other = transformers.GPT2LMHeadModel(
+        transformers.GPT2Config(vocab_size=23, n_embd=8, n_layer=1, n_head=1)
+    )
     for model, reason in ((other, "it is not a BERT"), (build(is_decoder=True), "is_decoder=True")):
         classes = [type(module) for module in model.modules()]
         with pytest.warns(UserWarning, match=f"nothing to accelerate.*{reason}"):

@@ -28,7 +28,7 @@ INPUTS = {"input_ids": IDS, "attention_mask": MASK, "token_type_ids": IDS % 2}
 # One label stands on padding, which then has to be computed.
 LABELS = torch.full_like(IDS, -100).put_(torch.tensor([1, 4, 9, 16], device=DEVICE), IDS[0, :4])
 TARGETS = {"labels": LABELS, "next_sentence_label": torch.tensor([0, 1, 1], device=DEVICE)}
-KEPT = ((MASK != 0) | (torch.arange(6, device=DEVICE) == 0))[..., None]
+KEPT = MASK[..., None]
 
 
 @pytest.fixture
@@ -75,6 +75,15 @@ def test_attentions_positions_and_no_mask(folder):
     inputs = INPUTS | {"position_ids": IDS % 12, "output_attentions": True}
     torch.testing.assert_close(ours(**inputs).attentions, stock(**inputs).attentions)
     torch.testing.assert_close(ours(IDS.cpu())[:2], stock(IDS)[:2])
+
+
+def test_a_hook_on_a_layer_fires_and_one_on_a_mere_group_is_refused(folder):
+    ours, stock = load(folder)
+    for model in (ours, stock):
+        model.bert.encoder.layer[0].register_forward_hook(lambda module, args, out: out.sin())
+    check_module(ours, stock, INPUTS | TARGETS, call=lambda m, **x: m(**x).loss)
+    with pytest.raises(TypeError, match="would not fire"):
+        ours.bert.encoder.layer[0].output.register_forward_hook(print)
 
 
 def test_a_hook_on_the_decoder_sees_the_masked_rows_only(folder):

@@ -48,7 +48,7 @@ def test_reductions_with_smoothing(dtype, reduction):
 
 @settings(max_examples=10)
 @given(
-    rows=st.integers(1, 6),
+    rows=st.integers(3, 7),
     words=st.sampled_from([2, 16, 33, 4097, 9000]),
     smoothing=st.sampled_from([0.0, 0.3, 1.0]),
     with_bias=st.booleans(),

@@ -1,0 +1,79 @@
+"""Run under torchrun by test_distributed.py. Each rank holds other rows and another token count."""
+
+import copy
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+
+import fastformer as ff
+
+SRC = torch.tensor([[5, 6, 7, 8, 2], [9, 4, 2, 0, 0], [3, 2, 0, 0, 0]])
+TGT = torch.tensor([[1, 4, 2, 0], [1, 8, 9, 2], [1, 2, 0, 0]])
+
+
+class Translation(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.model = ff.models.make_model(
+            11, 11, layers=2, d_model=8, d_ff=8, heads=2, dropout=0.2, tie_weights=True
+        )
+
+    def layers(self):
+        return [*self.model.encoder.layers, *self.model.decoder.layers]
+
+    def forward(self, rows):
+        return self.model.loss(SRC[rows], TGT[rows], reduction="sum")
+
+
+class Bert(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.model = ff.models.BertForPreTraining(
+            ff.models.BertConfig(11, 8, 2, 2, 8, initializer_range=0.3)
+        )
+
+    def layers(self):
+        return [*self.model.bert.encoder.layer]
+
+    def forward(self, rows):
+        ids = SRC[rows]
+        labels = {"labels": ids.masked_fill(ids == 0, -100), "next_sentence_label": ids[:, 0] % 2}
+        return self.model(ids, ids != 0, **labels).loss
+
+
+def shard(module):
+    mesh = init_device_mesh("cpu", (2,))
+    for part in (*module.layers(), module):
+        fully_shard(part, mesh=mesh)
+    return module
+
+
+def backward(module, rank):
+    torch.manual_seed(100 + rank)
+    module([slice(0, 2), slice(2, 3)][rank]).backward()
+
+
+dist.init_process_group("gloo")
+WRAPPERS = {
+    "DDP": nn.parallel.DistributedDataParallel,
+    "DDP, graphed": lambda module: nn.parallel.DistributedDataParallel(ff.graphed(module)),
+    "FSDP2": shard,
+}
+for build in (Translation, Bert):
+    for name, wrap in WRAPPERS.items():
+        torch.manual_seed(0)
+        # Masks follow the layout of the rows, which only plain DDP leaves as one process has it.
+        alone = build().double().train(name == "DDP")
+        wrapped = wrap(copy.deepcopy(alone))
+        for _ in range(2):  # the second step accumulates
+            backward(wrapped, dist.get_rank())
+            backward(alone, 0)
+            backward(alone, 1)
+        grads = [p.grad.full_tensor() if name == "FSDP2" else p.grad for p in wrapped.parameters()]
+        torch.testing.assert_close(grads, [p.grad / 2 for p in alone.parameters()])
+        if dist.get_rank() == 0:
+            print(f"{build.__name__} under {name} agrees", flush=True)
+dist.destroy_process_group()

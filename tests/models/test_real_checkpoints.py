@@ -1,0 +1,77 @@
+"""Published checkpoints against transformers. They are downloaded, so this runs on request only."""
+
+import os
+
+import pytest
+import torch
+
+import fastformer as ff
+from fastformer.reference import tolerance
+from tests.harness.compare import EVERYTHING, LOSS, check_module, fused
+from tests.harness.device import DEVICE
+
+pytestmark = pytest.mark.skipif(
+    "REAL_CHECKPOINTS" not in os.environ, reason="set REAL_CHECKPOINTS=1"
+)
+transformers = pytest.importorskip("transformers")
+
+TEXTS = {
+    "google-bert/bert-base-uncased": [
+        ("The capital of France is Paris.", "It lies on the Seine, in the north of the country."),
+        ("He bought milk.", "Penguins cannot fly."),
+    ],
+    "google-bert/bert-base-chinese": [
+        ("北京是中国的首都。", "它有很长的历史。"),
+        ("我喝茶。", "下雨了。"),
+    ],
+}
+
+
+def load(name, pairs):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    inputs = dict(tokenizer(*map(list, zip(*pairs)), padding=True, return_tensors="pt").to(DEVICE))
+    ids = inputs["input_ids"]
+    chosen = (torch.arange(ids.shape[1], device=DEVICE) % 5 == 2) & (ids != 0)
+    inputs["input_ids"] = ids.masked_fill(chosen, tokenizer.mask_token_id)
+    targets = {
+        "labels": ids.masked_fill(~chosen, -100),
+        "next_sentence_label": torch.arange(len(ids), device=DEVICE),
+    }
+    models = (
+        library.BertForPreTraining.from_pretrained(name).to(DEVICE)
+        for library in (ff.models, transformers)
+    )
+    return *models, inputs, targets
+
+
+def outputs(model, targets, **inputs):
+    real = inputs["attention_mask"] != 0
+    out = model(**inputs, output_hidden_states=True)
+    logits = out.prediction_logits[real], out.seq_relationship_logits
+    return *(state[real] for state in out.hidden_states), *logits, model(**inputs, **targets).loss
+
+
+@pytest.mark.parametrize("name", TEXTS)
+def test_states_logits_loss_and_gradients(name):
+    ours, stock, inputs, targets = load(name, TEXTS[name])
+    check_module(ours, stock, inputs, call=lambda model, **x: outputs(model, targets, **x))
+    check_module(ours, stock, inputs | targets, call=lambda model, **x: model(**x).loss)
+
+
+def test_a_short_batch_through_the_kernels():
+    ours, stock, inputs, targets = load(next(iter(TEXTS)), [("Paris is big.", "It is old.")])
+
+    @torch.no_grad()
+    def results(model):
+        out = model(**inputs, **targets, output_hidden_states=True)
+        return {
+            "loss": out.loss,
+            "NSP": out.seq_relationship_logits,
+            "hidden": out.hidden_states[-1],
+        }
+
+    with fused(*(name for name in EVERYTHING if name.endswith("forward")), *LOSS):
+        actual = results(ours)
+    verdicts = tolerance.judge(actual, results(stock), results(stock.double()), tolerance.MODEL)
+    print(verdicts)
+    assert all(verdict.ok for verdict in verdicts)

@@ -1,0 +1,76 @@
+"""Installing, importing and `python -m fastformer`."""
+
+import os
+import shutil
+import warnings
+import zipfile
+
+import pytest
+import torch
+
+from fastformer import selfcheck
+from fastformer.ops import routing
+from tests.harness.compare import EVERYTHING, LOSS, fused
+from tests.harness.device import DEVICE
+from tests.harness.processes import ROOT, python
+
+IMPORT_ALONE = """
+import sys
+for name in ("triton", "transformers", "safetensors", "huggingface_hub", "fastformer._C"):
+    sys.modules[name] = None
+import torch, fastformer as ff
+assert not torch.cuda.is_initialized()
+model = ff.models.make_model(5, 5, layers=1, d_model=4, d_ff=4, heads=1)
+print(ff.explain(model, torch.tensor([[1, 2]]), torch.tensor([[3]])))
+"""
+
+
+def test_it_works_with_torch_alone_and_takes_the_back_end_from_the_environment():
+    assert (
+        "the back end is 'reference'"
+        in python("-c", IMPORT_ALONE, FASTFORMER_BACKEND="reference").stdout
+    )
+
+
+def test_without_a_c_compiler_it_says_so_once(monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.delenv("CC", raising=False)
+    routing._triton_error.cache_clear()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        reasons = {routing._triton_error() for _ in range(2)}
+    routing._triton_error.cache_clear()
+    assert len(caught) == 1 and reasons == {"Triton cannot build its launcher without a C compiler"}
+
+
+@pytest.mark.offline
+def test_without_a_cpp_compiler_it_builds_without_the_extension(tmp_path):
+    ignore = shutil.ignore_patterns(".*", "build", "*.so", "*.egg-info", "__pycache__", "runs")
+    source = shutil.copytree(ROOT, tmp_path / "source", ignore=ignore)
+    build = ("-c", "from setuptools.build_meta import build_wheel; build_wheel('..')")
+    options = {"cwd": source, "CXX": "no-such-compiler"}
+    refused = python(*build, ok=False, FASTFORMER_REQUIRE_EXTENSION="1", **options)
+    assert "no-such-compiler was not found" in refused.stderr
+    done = python(*build, FASTFORMER_REQUIRE_EXTENSION="", **options)
+    assert "installing without the CUDA extension" in done.stderr
+    packed = zipfile.ZipFile(next(tmp_path.glob("*.whl"))).namelist()
+    modules = {os.fspath(path.relative_to(ROOT)) for path in ROOT.glob("fastformer/**/*.py")}
+    assert modules <= {*packed}
+
+
+def test_the_demo_runs():
+    out = python("-m", "fastformer").stdout
+    assert "CUDA extension: loaded" in out and "WRONG" not in out and out.count("ms per step") == 3
+
+
+def test_the_demos_check_runs_every_kernel_and_sees_a_wrong_one(monkeypatch):
+    with fused(*EVERYTHING, *LOSS, "cached_attention", "beam_topk"):
+        outcomes = [*selfcheck.check_ops(DEVICE, [torch.bfloat16])]
+    assert all(one.worst.ok and one.path != "reference" for one in outcomes)
+    right = selfcheck.functional.bias_activation_dropout
+    monkeypatch.setattr(
+        selfcheck.functional, "bias_activation_dropout", lambda *a, **k: right(*a, **k) * 1.001
+    )
+    assert [
+        one.name for one in selfcheck.check_ops(DEVICE, [torch.float32]) if not one.worst.ok
+    ] == ["bias + GELU"]
