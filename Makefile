@@ -62,7 +62,8 @@ $(LOGS):
 	mkdir -p $@
 
 gpu-check:
-	$(MAKE) -j1 gpu-build gpu-tests gpu-sanitize gpu-bench gpu-bench-models
+	$(MAKE) gpu-build
+	$(MAKE) -j1 --keep-going gpu-tests gpu-sanitize gpu-bench gpu-bench-models
 
 gpu-build: | $(LOGS)
 	FASTFORMER_REQUIRE_EXTENSION=1 FASTFORMER_CUDA_ARCHS=$$($(PYTHON) -c "import torch; \

@@ -99,7 +99,12 @@ class Bench:
             if ON_GPU and per == 1:
                 row["host_ms"] = measuring.host_ms(step, rounds)
                 row["gpu_ms"] = measuring.gpu_ms(step, rounds, 1.5 * row["host_ms"])
-            if memory:
+            # A graph's pool is invisible to the allocator's peak.
+            if (
+                memory
+                and "graphed" not in implementation
+                and "reduce-overhead" not in implementation
+            ):
                 row["peak_mib"] = measuring.peak_mib(step)
         busy = row.get("gpu_ms", row["wall_ms"])
         if flops:

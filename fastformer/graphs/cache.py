@@ -52,7 +52,7 @@ class GraphCache:
         self.max_graphs, self.builds = max_graphs, 0
         self.capacity = (0, 0)
         self.programs: dict[tuple[Any, ...], Program] = {}
-        self.arenas: defaultdict[tuple[nn.Module, ...], Arena] = defaultdict(Arena)
+        self.arenas: defaultdict[Hashable, Arena] = defaultdict(Arena)
 
     def __len__(self) -> int:
         return len(self.programs)
@@ -83,7 +83,8 @@ class GraphCache:
         plans: Sequence[Packing],
     ) -> Tensor | str:
         """The result, or why there is no graph for this call."""
-        x, arena = inputs[0], self.arenas[roots]
+        x = inputs[0]
+        arena = self.arenas[roots, x.device]
         if variant is None or torch._C._autograd._top_saved_tensors_default_hooks(True):
             return "hidden states were asked for, or activation checkpointing is on"
         if not all(len(rows) for rows in inputs):
@@ -108,10 +109,8 @@ class GraphCache:
         program = self.programs.get(key)
         sizes = (len(plans[0].starts) - 1, max(plan.longest for plan in plans))
         if program is None or any(size > most for size, most in zip(sizes, program.capacity)):
-            # Dead graphs stay alive until their successor is captured, and so does their pool.
-            previous = self.programs
             alive = {
-                k: p for k, p in previous.items()
+                k: p for k, p in self.programs.items()
                 if p is not program and (k[0] != roots or k[1] == state.addresses)
             }  # fmt: skip
             if len(alive) >= self.max_graphs or self.builds >= _BUILDS_PER_GRAPH * self.max_graphs:

@@ -7,7 +7,13 @@ from torch import Tensor, nn
 
 from ..nn.children import unobserved
 
-_KNOWN = ("torch.nn.", "fastformer.", "transformers.")
+# Of these modules' attributes only a few change what they compute. Of others, any may.
+_KNOWN = (
+    "fastformer.",
+    "transformers.",
+    *(f"torch.nn.modules.{name}" for name in ("container", "dropout", "linear", "normalization")),
+)
+_SETTINGS = ("training", "p", "dropout", "eps", "activation", "norm_first")
 _BOOKKEEPING = vars(nn.Module()).keys()
 
 
@@ -19,14 +25,8 @@ class Fingerprint(NamedTuple):
 
 def _foreign_state(module: nn.Module) -> str:
     """An adapter, say, is switched on and off through plain attributes."""
-    own = vars(module)
-    return repr(
-        [
-            own[name]
-            for name in sorted(own.keys() - _BOOKKEEPING)
-            if not isinstance(own[name], Tensor)
-        ]
-    )
+    own = [value for name, value in vars(module).items() if name not in _BOOKKEEPING]
+    return repr([value.data_ptr() if isinstance(value, Tensor) else value for value in own])
 
 
 def fingerprint(roots: Sequence[nn.Module]) -> Fingerprint | None:
@@ -43,7 +43,7 @@ def fingerprint(roots: Sequence[nn.Module]) -> Fingerprint | None:
                 parameters[id(parameter)] = parameter
         if own["_buffers"]:
             buffers += [buffer for buffer in own["_buffers"].values() if buffer is not None]
-        settings += type(module), own["training"], own.get("p"), own.get("dropout"), own.get("eps")
+        settings += type(module), *map(own.get, _SETTINGS)
         if not type(module).__module__.startswith(_KNOWN):
             settings.append(_foreign_state(module))
     tensors = [*parameters.values()]

@@ -8,14 +8,14 @@ from torch import Tensor, nn
 from torch._utils import _unflatten_dense_tensors
 
 from ..nn.packing import Packing
-from ..ops.host import capture
+from ..ops.capture import Pool
 
 
 class Arena:
     """What the graphs of one stack share. Only one of them holds live activations at a time."""
 
     def __init__(self) -> None:
-        self.pool: Any = None
+        self.pool = Pool()
         self.gradients: dict[tuple[int, torch.dtype], Tensor] = {}
         self.replays = 0
         self.awaiting_backward: Callable[[], object] = lambda: None
@@ -120,17 +120,17 @@ class Program:
                 self.d_weights.append((flat, like))
 
         self.forward: Callable[[], None] = forward
-        self.backward: Callable[[], None] = backward
         forward()
         if training:
+            self.backward: Callable[[], None] = backward
             self.d_out = torch.zeros_like(self.out)
             backward()
         self.out = self.out.detach()
         if kind == "cuda":
-            self.arena.pool = self.arena.pool or torch.cuda.graph_pool_handle()
-            self.forward = capture(forward, device, self.arena.pool).replay
+            torch.cuda.empty_cache()  # the pool cannot reuse what that first run left cached
+            self.forward = self.arena.pool.capture(forward, device)
             if training:
-                self.backward = capture(backward, device, self.arena.pool).replay
+                self.backward = self.arena.pool.capture(backward, device)
             # Dropping the autograd graph returns its activations to the pool, for the next capture.
             self.out = self.out.detach()
 

@@ -89,6 +89,8 @@ def bias_activation(
         module.bias_activation_forward(*problem)
         return
     dy, dx, d_bias = grads
+    if dy.dtype != x.dtype:
+        raise TypeError(f"the incoming gradient is {dy.dtype}, expected {x.dtype}")
     dy, dy_stride = _matrix(dy)
     partials = None
     if d_bias is not None:

@@ -76,11 +76,12 @@ class _Cached:
     ) -> None:
         self.model, self.embed = model, _embedder(model, options)
 
-        self.capturable = replayable(model.tgt_embed, model.decoder, model.generator)
+        self.capturable = replayable(model.decoder, model.generator)
         self.batch, self.source = len(memory), Visibility(padding=~keep.real)
         rows, positions = self.batch * options.beams, options.max_new_tokens
         self.origins = memory.new_zeros((rows, positions), dtype=torch.int32)
         self.step = memory.new_zeros(1, dtype=torch.int64)
+        self.x: Tensor | None = None
         self.sublayers: list[Sublayer] = []
         unused = Masks(Visibility())
         for layer, (own, cross) in zip(model.decoder.layers, attentions):
@@ -117,10 +118,13 @@ class _Cached:
 
         return branch
 
-    def logits(self, tokens: Tensor, step: Tensor) -> Tensor:
-        self.step = step
-        hidden = run(self.sublayers, self.embed(tokens, step), False, self.model.decoder.norm)
-        return self.model._head()(hidden)
+    def feed(self, tokens: Tensor, step: Tensor) -> None:
+        x, self.step = self.embed(tokens, step), step
+        self.x = x if self.x is None else self.x.copy_(x)  # a graph reads it at a fixed address
+
+    def logits(self) -> Tensor:
+        assert self.x is not None
+        return self.model._head()(run(self.sublayers, self.x, False, self.model.decoder.norm))
 
     def reorder(self, parents: Tensor, step: Tensor) -> None:
         self.origins.copy_(self.origins[parents].index_copy_(1, step, parents.int()[:, None]))
@@ -136,10 +140,13 @@ class _Uncached:
         self.memory = memory.repeat_interleave(options.beams, 0)
         self.src_mask = keep.real.repeat_interleave(options.beams, 0)[:, None]
 
-    def logits(self, tokens: Tensor, step: Tensor) -> Tensor:
+    def feed(self, tokens: Tensor, step: Tensor) -> None:
         self.length += 1
+        self.prefix = tokens[:, : self.length]
+
+    def logits(self) -> Tensor:
         past = torch.ones(1, self.length, self.length, dtype=torch.bool, device="cpu").tril()
-        hidden = self.model.decode(self.memory, self.src_mask, tokens[:, : self.length], past)
+        hidden = self.model.decode(self.memory, self.src_mask, self.prefix, past)
         return self.model._head()(hidden[:, -1])
 
     def reorder(self, parents: Tensor, step: Tensor) -> None:

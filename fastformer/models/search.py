@@ -5,16 +5,20 @@ Each step takes a sentence's 2 x beams best continuations. Those that end in EOS
 in place, so on a GPU it is captured once and replayed.
 """
 
+from collections import defaultdict
 from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from ..ops import routing
+from ..ops.capture import Pool
 from ..ops.decoding import beam_topk
-from ..ops.host import capture
 
 _STEPS_PER_CHECK = 4  # on a GPU, how often the host asks whether every sentence is done
+
+# A step keeps nothing in its graph's memory, so all searches on a stream share one pool.
+_POOLS: defaultdict[object, Pool] = defaultdict(Pool)
 
 
 class Options(NamedTuple):
@@ -42,8 +46,11 @@ class Options(NamedTuple):
 class StepDecoder(Protocol):
     capturable: bool
 
-    def logits(self, tokens: Tensor, step: Tensor) -> Tensor:
-        """(rows, words) for what follows position `step` of `tokens`, which start with BOS."""
+    def feed(self, tokens: Tensor, step: Tensor) -> None:
+        """Take in position `step` of `tokens`, which start with BOS. It may be the user's code."""
+
+    def logits(self) -> Tensor:
+        """(rows, words) for what follows."""
 
     def reorder(self, parents: Tensor, step: Tensor) -> None:
         """Row r now continues what row `parents[r]` held through position `step`."""
@@ -68,10 +75,13 @@ class _Search:
         lengths = torch.arange(1, options.max_new_tokens + 1, device=ids.device)
         self.penalties = lengths.to(floats.dtype) ** options.length_penalty
 
+    def feed(self) -> None:
+        self.decoder.feed(self.tokens.flatten(0, 1), self.step)
+
     def advance(self) -> None:
         bos, eos, pad, limit, beams, length_penalty, n_best = self.options
         batch, step = len(self.scores), self.step
-        logits = self.decoder.logits(self.tokens.flatten(0, 1), step)
+        logits = self.decoder.logits()
         words = logits.shape[1]
         self.options.check_vocabulary(words)
         banned = sorted(word for word in {bos, pad} - {eos} if 0 <= word < words)
@@ -115,14 +125,18 @@ def search(decoder: StepDecoder, memory: Tensor, options: Options) -> tuple[Tens
     state = _Search(decoder, memory, options)
     if not len(memory):
         return state.finished[..., :0], state.finished_scores
+    state.feed()
     state.advance()  # also compiles the kernels and fills autocast's cache, before any capture
     advance, interval = state.advance, _STEPS_PER_CHECK if memory.is_cuda else 1
     if memory.is_cuda and decoder.capturable and options.max_new_tokens > _STEPS_PER_CHECK:
         routing.note("search", "graph")
-        advance = capture(state.advance, memory.device).replay
+        advance = _POOLS[torch.cuda.current_stream(memory.device)].capture(
+            state.advance, memory.device
+        )
     for step in range(1, options.max_new_tokens):
         if step % interval == 0 and state.done:
             break
+        state.feed()
         advance()
     if state.finished_scores.isnan().any() or state.scores.isnan().any():
         raise FloatingPointError("the model's output holds NaN, so no search is possible")

@@ -90,8 +90,17 @@ def unobserved(module: nn.Module) -> bool:
 
 
 def replayable(*modules: object) -> bool:
-    """Whether a CUDA graph may stand in for calling them. A hook would fire only at its capture."""
+    """Whether a CUDA graph may stand in for calling them.
+
+    A hook would fire only at the capture, and code of the user's may read the device.
+    """
     return all(
-        isinstance(module, nn.Module) and all(map(undecorated, module.modules()))
-        for module in modules
+        isinstance(root, nn.Module)
+        and all(
+            undecorated(module)
+            and type(module).__module__.startswith(("torch.nn.", "fastformer."))
+            and activation_name(getattr(module, "activation", F.relu)) is not None
+            for module in root.modules()
+        )
+        for root in modules
     )

@@ -81,9 +81,9 @@ class _ActivationLinear(torch.autograd.Function):
         weight, *inputs = ctx.saved_tensors
         weight_grad, _, bias_grad = ctx.needs_input_grad[:3]
         d_out = d_out.reshape(-1, d_out.shape[-1])
-        dx, d_bias, y = _activation_backward(
-            d_out.mm(weight), bias_grad, weight_grad, *inputs, *ctx.options
-        )
+        # With `out=`, an autocast block around the backward pass cannot change the dtype.
+        dy = torch.mm(d_out, weight, out=d_out.new_empty(len(d_out), weight.shape[1]))
+        dx, d_bias, y = _activation_backward(dy, bias_grad, weight_grad, *inputs, *ctx.options)
         d_weight = d_out.T.mm(y.view(-1, y.shape[-1])) if weight_grad else None
         return d_weight, dx, d_bias, None, None, None
 

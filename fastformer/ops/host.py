@@ -1,9 +1,5 @@
 """Reading values on the host, which belongs at a model's edge and is sometimes impossible."""
 
-from collections.abc import Callable
-from functools import cache
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -46,34 +42,3 @@ def check_ids(name: str, ids: Tensor, count: int, what: str, ignore: int | None 
     if bad.any():
         where = tuple(bad.nonzero()[0].tolist())
         raise ValueError(f"{name}{[*where]} is {int(ids[where])}, but there are {count} {what}")
-
-
-@cache
-def _capture_stream(device: torch.device) -> torch.cuda.Stream:
-    """The one stream that CUDA graphs are captured on, since cuBLAS keeps a workspace for each."""
-    stream = torch.cuda.Stream(device)
-    with torch.cuda.stream(stream):  # made now, the workspaces stay out of any graph's memory
-        square = torch.zeros(16, 16, device=device)
-        torch.addmm(square[0], square @ square, square)
-    return stream
-
-
-def capture(
-    work: Callable[[], None], device: torch.device, pool: Any = None
-) -> torch.cuda.CUDAGraph:
-    """Record `work`, which must have run once already, without running it.
-
-    `torch.cuda.graph` would also wait for the device and empty the allocator's cache each time.
-    """
-    graph, current = torch.cuda.CUDAGraph(), torch.cuda.current_stream(device)
-    stream = _capture_stream(device)
-    stream.wait_stream(current)
-    with torch.cuda.device(device), torch.cuda.stream(stream):
-        # Other threads, such as a data loader's, may go on using CUDA meanwhile.
-        graph.capture_begin(pool=pool, capture_error_mode="thread_local")
-        try:
-            work()
-        finally:
-            graph.capture_end()
-    current.wait_stream(stream)
-    return graph

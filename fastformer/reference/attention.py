@@ -92,6 +92,8 @@ def fallback(
         assert mask is not None
         # Torch's CPU kernels already give zeros for such rows. Its other back ends differ.
         if q.device.type != "cpu" or torch.compiler.is_exporting():
+            # They also want a whole, unit-stride key axis.
+            mask = mask.expand(*mask.shape[:-1], k.shape[2]).contiguous()
             mask, blind = _open_blind_rows(mask, q.dtype)
         elif mask.is_floating_point():
             mask = mask.to(q.dtype)

@@ -2,10 +2,11 @@
 
 import copy
 from collections import Counter
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from unittest import mock
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fastformer as ff
 from fastformer.kernels import extension
@@ -64,6 +65,13 @@ def fused(*kernels):
     assert not [name for name in kernels if not counts[name]], f"only these ran: {dict(counts)}"
 
 
+@contextmanager
+def on_the_reference():
+    """On a GPU it would pick among torch's fused kernels, which are not ours to judge."""
+    with ff.backend("reference"), sdpa_kernel(SDPBackend.MATH) if ON_GPU else nullcontext():
+        yield
+
+
 def _named(outputs):
     if isinstance(outputs, dict):
         return {name: value for name, value in outputs.items() if isinstance(value, torch.Tensor)}
@@ -113,7 +121,7 @@ def assert_within_tolerance(actual, explicit, oracle, factor=tolerance.OP):
 def check_op(function, explicit, inputs, kernels=None):
     """Hold `function` to the tolerance rule: on the named kernels, or else on the reference."""
     before = copy.deepcopy(inputs)
-    with ff.backend("reference") if kernels is None else fused(*kernels):
+    with on_the_reference() if kernels is None else fused(*kernels):
         actual = differentiate(function, inputs)
     torch.testing.assert_close(inputs, before, rtol=0, atol=0, equal_nan=True)
     oracle = differentiate(explicit, widened(inputs))
@@ -131,9 +139,9 @@ def check_module(ours, stock, inputs, kernels=None, call=None, call_stock=None):
     def run(module, inputs, call):
         return differentiate(lambda **x: call(module, **x), inputs, module.named_parameters())
 
-    with ff.backend("reference") if kernels is None else fused(*kernels):
+    with on_the_reference() if kernels is None else fused(*kernels):
         actual = run(ours, inputs, call)
-    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+    with sdpa_kernel(SDPBackend.MATH):
         explicit = run(stock, inputs, call_stock or call)
         with torch.autocast(DEVICE.type, enabled=False):
             oracle = run(copy.deepcopy(stock).double(), widened(inputs), call_stock or call)

@@ -90,7 +90,7 @@ def _attention_cases(arch):
         table = tiles.table_name(arch, dtype, dense)
         for (dim, longest), plan in tiles.TABLES[table].items():
             length = int(min(longest, 1024))
-            strict = arch in TUNED and dtype != torch.float32 and dim <= 128
+            strict = arch in TUNED and dtype != torch.float32 and dim in (64, 128)
             if (dtype, dim, plan) in seen and not strict:
                 continue  # two tables share this row
             seen.add((dtype, dim, plan))

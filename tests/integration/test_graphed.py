@@ -39,7 +39,8 @@ def check(graphs, model, inputs, kernels=None, call=None):
         with ff.backend("reference"):
             return eager(module, **inputs)
 
-    check_module(graphs, model, inputs, kernels, call, reference)
+    # A replay launches nothing that Python sees, so on a GPU no kernel can be named.
+    check_module(graphs, model, inputs, () if ON_GPU else kernels, call, reference)
 
 
 @pytest.mark.parametrize("skip_padding", [False, True])
@@ -60,7 +61,7 @@ def test_filler_rows_on_the_kernels_and_after_a_nan():
         graphs(
             **poisoned | {"src": poisoned["src"].fill_(torch.nan).requires_grad_()}
         ).sum().backward()
-    check(graphs, model, batch(2, 3), () if ON_GPU else EVERYTHING)
+    check(graphs, model, batch(2, 3), EVERYTHING)
     assert graphs.graph_count == 1
 
 
@@ -132,6 +133,7 @@ def test_changes_to_the_model_are_followed():
         graphs.eval,
         lambda: layer.linear1.weight.data.mul_(2),
         lambda: setattr(layer.linear2, "weight", nn.Parameter(randn(16, 32))),
+        lambda: setattr(layer, "norm_first", True),
         lambda: layer.norm1.requires_grad_(False),
         lambda: layer.linear1.register_forward_hook(lambda module, args, out: -out),
     ]
@@ -173,6 +175,20 @@ def test_the_graphed_region_reads_nothing_on_the_host(monkeypatch):
     monkeypatch.setattr(Program, "build", guarded)
     ff.graphed(small(dropout=0.1)).loss(SRC, TGT).backward()
     assert built
+
+
+@pytest.mark.gpu
+def test_graphs_outlive_other_graphs_and_an_emptied_cache():
+    model = ff.accelerate(randomized(nn.Transformer(16, 2, 1, 1, 32, 0.0, batch_first=True)))
+    graphs, inputs = ff.graphed(model), batch(5, 2) | {"tgt": randn(2, 3, 16)}
+    translator, reserved = small(), []
+    for _ in range(3):
+        check(graphs, model, inputs)
+        torch.cuda.empty_cache()
+        for _ in range(20):
+            translator.generate(SRC, bos_id=1, eos_id=2, max_new_tokens=8, beams=2)
+        reserved.append(torch.cuda.memory_reserved())
+    assert reserved[2] <= reserved[1]
 
 
 def test_buckets_hold_their_tokens_with_little_filler():

@@ -79,6 +79,15 @@ def test_the_product_after_it_recomputes_its_input(dtype):
     )
 
 
+def test_a_backward_pass_inside_an_autocast_block():
+    x, weight = randn(9, 40).requires_grad_(), randn(5, 40)
+    with fused(*ACTIVATION):
+        loss = activate(x, None, "gelu", weight=weight).sum()
+        expected = torch.autograd.grad(loss, x, retain_graph=True)
+        with torch.autocast(DEVICE.type, torch.bfloat16):
+            torch.testing.assert_close(torch.autograd.grad(loss, x), expected, rtol=0, atol=0)
+
+
 def test_no_rows():
     check({"x": randn(0, 8), "bias": randn(8)}, "relu", kernels=())
 

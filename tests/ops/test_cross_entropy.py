@@ -14,8 +14,8 @@ from tests.harness.compare import DTYPES, LOSS, check_op, differentiate, fused, 
 from tests.harness.device import DEVICE
 
 
-@pytest.fixture(autouse=True)
-def _several_chunks(monkeypatch):
+@pytest.fixture
+def several_chunks(monkeypatch):
     monkeypatch.setattr(op, "CHUNK_LOGITS", {"cuda": 200, "other": 200})
 
 
@@ -42,7 +42,7 @@ def check(inputs, kernels=LOSS, **options):
 @pytest.mark.sanitize
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
-def test_reductions_with_smoothing(dtype, reduction):
+def test_reductions_with_smoothing(dtype, reduction, several_chunks):
     check(operands(dtype=dtype), reduction=reduction, label_smoothing=0.1)
 
 
@@ -61,7 +61,7 @@ def test_any_vocabulary_and_strides(rows, words, smoothing, with_bias):
     check(inputs if with_bias else inputs | {"bias": None}, label_smoothing=smoothing)
 
 
-def test_an_ignore_index_inside_the_vocabulary_and_targets_on_the_cpu():
+def test_an_ignore_index_inside_the_vocabulary_and_targets_on_the_cpu(several_chunks):
     inputs = operands()
     inputs["target"] = inputs["target"].clamp(min=0)
     expected = check(inputs, ignore_index=0)["output 0"]
@@ -97,7 +97,7 @@ def test_infinite_logits_give_what_torch_gives(value, smoothing):
     check(inputs, reduction="none", label_smoothing=smoothing)
 
 
-def test_rows_that_cannot_be_dropped_are_ignored_by_the_kernel():
+def test_rows_that_cannot_be_dropped_are_ignored_by_the_kernel(several_chunks):
     ours = partial(
         op.projected_loss, ignore_index=-100, label_smoothing=0.1, reduction="mean", select=False
     )
@@ -124,7 +124,7 @@ def test_a_grad_scaler_comes_before_the_rounding_to_float16():
     assert torch.equal(weight, before)  # the overflow was seen, and the step skipped
 
 
-def test_autocast():
+def test_autocast(several_chunks):
     with torch.autocast(DEVICE.type, torch.bfloat16):
         check(operands())
 

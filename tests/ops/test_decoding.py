@@ -1,11 +1,10 @@
 import pytest
 import torch
 
-import fastformer as ff
 from fastformer.ops.decoding import beam_topk, cached_attention
 from fastformer.reference import attention
 from fastformer.reference import decoding as reference
-from tests.harness.compare import DTYPES, assert_within_tolerance, fused, randn
+from tests.harness.compare import DTYPES, assert_within_tolerance, fused, on_the_reference, randn
 from tests.harness.device import DEVICE
 
 
@@ -40,7 +39,7 @@ def test_cached_attention_appends_and_reads_through_the_origins(dtype, dim, step
     )
     expected_cache = cache.clone()
     expected_cache[:, step] = qkv.view(3, 3, 2, dim)[:, 1:]
-    for context in (ff.backend("reference"), fused("cached_attention")):
+    for context in (on_the_reference(), fused("cached_attention")):
         own = cache.clone()
         with context:
             assert_within_tolerance(

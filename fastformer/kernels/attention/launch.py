@@ -56,7 +56,7 @@ def _shared_arguments(problem: Problem, *others: Tensor) -> tuple[tuple[Any, ...
         dim, value_dim, align, causal, dot_precision(q.dtype),
     )  # fmt: skip
     plan = tiles.choose(
-        architecture(q.device), q.dtype, max(dim, value_dim), length, dense_mask=mask is not None
+        architecture(q.device), q.dtype, (dim, value_dim), length, dense_mask=mask is not None
     )
     return arguments, plan
 

@@ -37,11 +37,15 @@ _SENTENCES: Table = {
     (64, 32): _same(Tile(16, 16, 1, 1)),
     (128, 32): Plan(Tile(16, 16, 2, 1), Tile(16, 16, 4, 1), Tile(16, 16, 2, 1)),
 }
+# Triton's warpgroup products are reported to read out of bounds at a head dimension of 32 or less
+# (triton issues 10573 and 11366). Two warps keep to the older instructions.
+_NARROW: Table = {(32, ANY): _same(Tile(32, 32, 2, 2))}
 _WIDE: Table = {(256, ANY): Plan(Tile(32, 32, 4, 1), Tile(32, 16, 4, 1), Tile(16, 32, 4, 1))}
 
 TABLES: dict[str, Table] = {
     # Warpgroup instructions need 64 rows per four warps.
     "hopper": {
+        **_NARROW,
         **_SENTENCES,
         (64, 512): Plan(Tile(64, 64, 4, 3), Tile(64, 64, 4, 3), Tile(32, 64, 4, 3)),
         (64, ANY): Plan(Tile(128, 64, 8, 3), Tile(128, 64, 8, 3), Tile(32, 128, 8, 3)),
@@ -53,13 +57,14 @@ TABLES: dict[str, Table] = {
         **_SENTENCES,
         (64, 256): Plan(Tile(64, 32, 4, 2), Tile(64, 32, 4, 3), Tile(16, 64, 4, 2)),
         (64, ANY): Plan(Tile(128, 32, 8, 3), Tile(128, 32, 8, 3), Tile(16, 128, 8, 3)),
-        (128, ANY): Plan(Tile(128, 32, 8, 3), Tile(128, 16, 8, 3), Tile(16, 64, 8, 2)),
+        (128, ANY): Plan(Tile(128, 16, 8, 3), Tile(128, 16, 8, 3), Tile(16, 64, 8, 2)),
         **_WIDE,
     },
     # A tile of the mask takes as many registers as the scores.
     "dense mask": {
+        **_NARROW,
         **_SENTENCES,
-        (64, ANY): Plan(Tile(64, 32, 4, 1), Tile(64, 32, 4, 1), Tile(32, 64, 4, 1)),
+        (64, ANY): Plan(Tile(64, 32, 4, 1), Tile(64, 16, 4, 1), Tile(32, 64, 4, 1)),
         (128, ANY): Plan(Tile(64, 16, 4, 1), Tile(32, 32, 8, 1), Tile(16, 64, 8, 1)),
         **_WIDE,
     },
@@ -78,7 +83,13 @@ def table_name(arch: int, dtype: torch.dtype, dense_mask: bool) -> str:
     return "hopper" if arch // 10 in (9, 10) else "ampere"
 
 
-def choose(arch: int, dtype: torch.dtype, dim: int, length: int, dense_mask: bool) -> Plan:
+def choose(
+    arch: int, dtype: torch.dtype, dims: tuple[int, int], length: int, dense_mask: bool
+) -> Plan:
+    """`dims` are the head dimensions of the keys and of the values."""
+    dim = max(dims)
+    if min(dims) <= 32 < dim:
+        length = 0  # the sentences' tiles use no warpgroup products either
     table = TABLES[table_name(arch, dtype, dense_mask)]
     return next(
         plan for (most, longest), plan in table.items() if dim <= most and length <= longest
