@@ -42,8 +42,8 @@ def results(pytestconfig, tmp_path_factory):
 
 
 class Bench:
-    def __init__(self, benchmark, results, config):
-        self.benchmark, self.results = benchmark, results
+    def __init__(self, request, results, config):
+        self.request, self.results = request, results
         self.rehearsing, self.warming = config.getoption("--rehearse"), config.getoption("--warm")
 
     def size(self, real, tiny):
@@ -92,9 +92,10 @@ class Bench:
                 pytest.skip(reason)
             if self.warming:
                 return
-            self.benchmark.group = f"{group}: {case}"
-            self.benchmark.pedantic(lambda: (step(), measuring.wait()), rounds=rounds)
-            row = {"wall_ms": 1000 * self.benchmark.stats.stats.median / per}
+            benchmark = self.request.getfixturevalue("benchmark")
+            benchmark.group = f"{group}: {case}"
+            benchmark.pedantic(lambda: (step(), measuring.wait()), rounds=rounds)
+            row = {"wall_ms": 1000 * benchmark.stats.stats.median / per}
             # A step of several batches reads masks on the host, so its two times cannot be parted.
             if ON_GPU and per == 1:
                 row["host_ms"] = measuring.host_ms(step, rounds)
@@ -115,8 +116,8 @@ class Bench:
 
 
 @pytest.fixture
-def bench(benchmark, results, pytestconfig):
+def bench(request, results, pytestconfig):
     torch.manual_seed(0)
-    yield Bench(benchmark, results, pytestconfig)
+    yield Bench(request, results, pytestconfig)
     if ON_GPU:
         torch.cuda.empty_cache()

@@ -86,12 +86,12 @@ def test_launches_and_saved_bytes(bench, name):
 
 
 def test_host_time(bench):
-    """The two take turns, so that a busy machine slows both alike."""
+    """In float32, whose CPU arithmetic is negligible here. The two take turns, against noise."""
     contexts, times = {"fastformer": stubbed_launches, "eager": torch_as_on_a_gpu}, {}
     for _ in range(bench.size(10, 1)):
         for name, context in contexts.items():
             with context():
-                step = forward_backward(*layer_step(name, 2, 2, 16)[1:])
+                step = forward_backward(*layer_step(name, 2, 2, 16, dtype=torch.float32)[1:])
                 step()
                 times.setdefault(name, []).append(host_ms(step, bench.size(50, 1)))
     for name, values in times.items():
@@ -113,6 +113,8 @@ def test_changing_lengths_compile_nothing_and_leak_nothing(bench):
                 model.loss(*batch).backward()
             return {kernel.metadata.hash for kernel in kernels}, live_bytes()
 
+        for length in (9, 40):  # one batch for each row of the tile table
+            model.loss(*torch.randint(1, 50, (2, 3, length))).backward()
         (seen, before), (all_seen, after) = run(range(10)), run(range(200))
     row = {
         "kernels": len(seen),

@@ -9,9 +9,9 @@ import fastformer as ff
 from .measuring import DEVICE, forward_backward
 
 
-def layer_step(name, batch, length, width, autocast=False, compile=None):
+def layer_step(name, batch, length, width, autocast=False, compile=None, dtype=torch.bfloat16):
     """Returns the module, its forward call, and the leaves to differentiate."""
-    factory = {"device": DEVICE, "dtype": torch.float32 if autocast else torch.bfloat16}
+    factory = {"device": DEVICE, "dtype": torch.float32 if autocast else dtype}
     layer = nn.TransformerEncoderLayer(
         width, max(width // 64, 1), 4 * width, 0.1, "gelu", batch_first=True, **factory
     )

@@ -14,7 +14,7 @@ from .reference import activation, attention, cross_entropy, decoding, layer_nor
 
 class Case(NamedTuple):
     name: str
-    ours: Callable[..., Tensor]
+    ours: Callable[..., Any]
     explicit: Callable[..., Tensor]
     shapes: list[tuple[int, ...]]
     differentiable: bool = True

@@ -62,6 +62,7 @@ class Program:
             for plan, size in zip(plans, buckets)
         ]
         self.used: list[int] = []  # the parameters that get a gradient
+        self.d_weights: list[tuple[Tensor, list[Tensor]]] = []  # flat, and what it is shaped like
 
     def load(self, inputs: Sequence[Tensor], plans: Sequence[Packing]) -> None:
         for buffer, static, x, plan in zip(self.inputs, self.plans, inputs, plans):
@@ -104,7 +105,7 @@ class Program:
                         self.out, wanted, self.d_out, retain_graph=True, allow_unused=True
                     )
                 )
-            grads = [next(found) if leaf.requires_grad else None for leaf in self.leaves]
+            grads: list[Any] = [next(found) if leaf.requires_grad else None for leaf in self.leaves]
             self.d_inputs, d_weights = grads[: len(self.inputs)], grads[len(self.inputs) :]
             groups: dict[torch.dtype, list[int]] = {}
             for index, grad in enumerate(d_weights):

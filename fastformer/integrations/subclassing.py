@@ -4,10 +4,11 @@ Unlike a `forward` set on the instance, this survives DataParallel's shallow cop
 """
 
 from collections.abc import Callable
-from functools import cache
 from typing import Any
 
 from torch import nn
+
+_MADE: dict[object, type[nn.Module]] = {}
 
 
 def _blank(*recipe: Any) -> nn.Module:
@@ -15,9 +16,10 @@ def _blank(*recipe: Any) -> nn.Module:
     return object.__new__(subclass(*recipe))
 
 
-@cache
 def subclass(original: type[nn.Module], make: Callable[[Any], type], of: type) -> type[nn.Module]:
     """`original` with the methods of `make(of)`, under its own name, which checkpoints record."""
+    if (original, make, of) in _MADE:
+        return _MADE[original, make, of]
     fast = make(of)
 
     def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
@@ -27,4 +29,5 @@ def subclass(original: type[nn.Module], make: Callable[[Any], type], of: type) -
     members = {name: getattr(original, name) for name in ("__module__", "__qualname__", "__doc__")}
     # A drop-in goes behind the user's class, whose other overrides must keep their precedence.
     bases = (original, fast) if issubclass(fast, nn.Module) else (fast, original)
-    return type(original.__name__, bases, {**members, "__reduce_ex__": reduce})
+    made = type(original.__name__, bases, {**members, "__reduce_ex__": reduce})
+    return _MADE.setdefault((original, make, of), made)

@@ -47,7 +47,7 @@ def _read(config: BertConfig, given: dict[str, Any]) -> tuple[dict[str, Tensor],
             f"input_ids has length {ids.shape[1]}, but the model has "
             f"{config.max_position_embeddings} positions: truncate the text"
         )
-    ranges = {
+    ranges: dict[str, Any] = {
         "input_ids": (config.vocab_size, "words in the vocabulary"),
         "token_type_ids": (config.type_vocab_size, "token types"),
         "position_ids": (config.max_position_embeddings, "positions"),

@@ -1,6 +1,6 @@
 """BERT's modules, nested and named as in transformers, so that the state dicts are the same."""
 
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from torch import Tensor, nn
 
@@ -12,6 +12,10 @@ from .bert_config import ACTIVATIONS, BertConfig
 
 class Group(nn.Module):
     """A level of names in the state dict. It is never called, so it refuses hooks."""
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any: ...
 
     def __init__(self, /, **children: Any) -> None:
         super().__init__()

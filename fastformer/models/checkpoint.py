@@ -95,7 +95,7 @@ def read_tensors(source: Source) -> dict[str, Tensor]:
         paths = {
             name: _locate(source, name) for name in {*_read_json(index)["weight_map"].values()}
         }
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for name, path in paths.items():
         if path is None:
             raise FileNotFoundError(

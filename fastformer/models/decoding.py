@@ -31,6 +31,7 @@ class _Attention(NamedTuple):
 
 def _attention(module: Any) -> _Attention | None:
     """None if a projection has to be called."""
+    pairs: list[Any]
     if isinstance(module, nn.MultiheadAttention):
         pairs = [module.in_proj_weight is not None and (module.in_proj_weight, module.in_proj_bias)]
         out, heads = module.out_proj, module.num_heads

@@ -197,7 +197,7 @@ class EncoderDecoder(nn.Module):
         head = linear_parameters(self._head())
         if head is None:
             logits = self.generator(hidden).flatten(0, -2)
-            options = {"label_smoothing": label_smoothing, "reduction": reduction}
+            options: Any = {"label_smoothing": label_smoothing, "reduction": reduction}
             return F.cross_entropy(logits, labels.flatten(), **options)
         select = plans is None
         return projected_loss(
@@ -281,7 +281,7 @@ class EncoderDecoder(nn.Module):
         with torch.random.fork_rng(devices=[]):
             model = make_model(**config)
         dtypes = {tensor.dtype for tensor in tensors.values()}
-        checkpoint.load_into(model.to(*dtypes) if len(dtypes) == 1 else model, tensors, folder)
+        checkpoint.load_into(model.to(dtypes.pop()) if len(dtypes) == 1 else model, tensors, folder)
         return model.eval()
 
 

@@ -4,8 +4,8 @@ Fusing means not calling children. That is invisible only while nothing has been
 so every sublayer asks here first, on every call.
 """
 
-from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -42,14 +42,14 @@ def plain(module: object, *classes: type[nn.Module]) -> bool:
     return False
 
 
-def linear_parameters(module: nn.Module) -> tuple[Tensor, Tensor | None] | None:
+def linear_parameters(module: Any) -> tuple[Tensor, Tensor | None] | None:
     if not plain(module, nn.Linear):
         return None
     weight = module.weight
     return (weight, module.bias) if is_ordinary(weight) else None
 
 
-def norm_parameters(module: nn.Module) -> Norm | None:
+def norm_parameters(module: Any) -> Norm | None:
     from .normalization import LayerNorm
 
     if not plain(module, LayerNorm, nn.LayerNorm) or len(module.normalized_shape) != 1:
@@ -57,7 +57,7 @@ def norm_parameters(module: nn.Module) -> Norm | None:
     return Norm(module.weight, module.bias, module.eps)
 
 
-def dropout_rate(module: nn.Module | None) -> float | None:
+def dropout_rate(module: Any) -> float | None:
     if module is None:
         return 0.0
     if plain(module, nn.Dropout):
@@ -65,7 +65,7 @@ def dropout_rate(module: nn.Module | None) -> float | None:
     return 0.0 if plain(module, nn.Identity) else None
 
 
-def activation_name(activation: Callable[[Tensor], Tensor]) -> str | None:
+def activation_name(activation: Any) -> str | None:
     """The fused op's name for a function or module, if it has one."""
     if activation is F.relu or activation is torch.relu or plain(activation, nn.ReLU):
         return "relu"

@@ -1,7 +1,7 @@
 """The encoder and decoder layer drop-ins. Each only lists its sublayers."""
 
-from functools import partial, wraps
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
@@ -11,6 +11,14 @@ from .children import linear_parameters
 from .masks import Masks, read_masks
 from .normalization import LayerNorm
 from .sublayers import Sublayer, feed_forward, run
+
+_Class = TypeVar("_Class", bound=type[Any])
+
+
+def torchs_signature(cls: _Class) -> _Class:
+    """Show the base class's arguments to `inspect`, which `skip_init` and `help` rely on."""
+    cls.__init__.__wrapped__ = cls.__bases__[0].__init__  # type: ignore[misc]
+    return cls
 
 
 def adopt_children(module: nn.Module) -> None:
@@ -80,10 +88,10 @@ def _needs_torch(layer: nn.Module, x: Tensor) -> bool:
     return True
 
 
+@torchs_signature
 class TransformerEncoderLayer(nn.TransformerEncoderLayer):
     """`torch.nn.TransformerEncoderLayer` on the fused kernels."""
 
-    @wraps(nn.TransformerEncoderLayer.__init__, assigned=())
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         adopt_children(self)
@@ -106,10 +114,10 @@ TARGET_MASKS = ("tgt_mask", "tgt_key_padding_mask")
 MEMORY_MASKS = ("memory_mask", "memory_key_padding_mask")
 
 
+@torchs_signature
 class TransformerDecoderLayer(nn.TransformerDecoderLayer):
     """`torch.nn.TransformerDecoderLayer` on the fused kernels."""
 
-    @wraps(nn.TransformerDecoderLayer.__init__, assigned=())
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         adopt_children(self)

@@ -28,7 +28,7 @@ def _plans(
     *paddings, attn_mask = (None if mask is None else next(copies) for mask in given)
     if attn_mask is not None and not says_causal(attn_mask):
         return "the attention mask is not the causal one"
-    plans = []
+    plans: list[Packing] = []
     for (x, _), mask in zip(inputs, paddings):
         if mask is None:
             mask = torch.zeros(

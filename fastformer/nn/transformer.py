@@ -1,13 +1,12 @@
 """The encoder, decoder and Transformer drop-ins."""
 
-from functools import wraps
 from typing import Any
 
 from torch import Tensor, nn
 
 from ..ops import routing
 from . import skipping
-from .layers import MEMORY_MASKS, TARGET_MASKS, adopt_children
+from .layers import MEMORY_MASKS, TARGET_MASKS, adopt_children, torchs_signature
 from .masks import batch_and_length, read_masks
 from .packing import Packing, run_packed
 from .stacks import adopt_layers, run_decoder, run_encoder
@@ -15,12 +14,12 @@ from .stacks import adopt_layers, run_decoder, run_encoder
 SOURCE_MASKS = ("mask", "src_key_padding_mask")
 
 
+@torchs_signature
 class TransformerEncoder(nn.TransformerEncoder):
     """`torch.nn.TransformerEncoder` on the fused kernels. It never makes nested tensors."""
 
     _skip_padding = False
 
-    @wraps(nn.TransformerEncoder.__init__, assigned=())
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         adopt_layers(self)
@@ -53,12 +52,12 @@ class TransformerEncoder(nn.TransformerEncoder):
         return plans[0].unpack(run_packed((self,), causal, encode, [src], plans))
 
 
+@torchs_signature
 class TransformerDecoder(nn.TransformerDecoder):
     """`torch.nn.TransformerDecoder` on the fused kernels."""
 
     _skip_padding = False
 
-    @wraps(nn.TransformerDecoder.__init__, assigned=())
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         adopt_layers(self)
@@ -92,10 +91,10 @@ class TransformerDecoder(nn.TransformerDecoder):
         return plans[0].unpack(run_packed((self,), causal, decode, [tgt, memory], plans))
 
 
+@torchs_signature
 class Transformer(nn.Transformer):
     """`torch.nn.Transformer` on the fused kernels. A custom encoder or decoder is left as it is."""
 
-    @wraps(nn.Transformer.__init__, assigned=())
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         given = {id(value) for value in (*args, *kwargs.values())}

@@ -47,12 +47,14 @@ def merge_heads(out: Tensor, batched: bool, batch_axis: int) -> Tensor:
 
 def split_inputs(
     q: Tensor, k: Tensor | None, v: Tensor | None, heads: int, batch_axis: int
-) -> tuple[Tensor, ...]:
+) -> tuple[Tensor, Tensor, Tensor]:
     if k is None:
-        return split_heads(q, 3 * heads, batch_axis).chunk(3, 1)
+        q, k, v = split_heads(q, 3 * heads, batch_axis).chunk(3, 1)
+        return q, k, v
     q = split_heads(q, heads, batch_axis)
     if v is None:
-        return q, *split_heads(k, 2 * heads, batch_axis).chunk(2, 1)
+        k, v = split_heads(k, 2 * heads, batch_axis).chunk(2, 1)
+        return q, k, v
     return q, split_heads(k, heads, batch_axis), split_heads(v, heads, batch_axis)
 
 

@@ -131,7 +131,7 @@ def scaled_dot_product_attention(
     if padding is not None:
         padding = padding.reshape(size, n_keys)
     elif mask is not None and mask.dtype == torch.bool and mask.shape[1:3] == (1, 1):
-        mask, padding = None, ~mask[:, 0, 0].expand(size, n_keys)
+        padding, mask = ~mask[:, 0, 0].expand(size, n_keys), None
     out = attend(q, k, v, visibility(mask, padding, is_causal), dropout_p=dropout_p, scale=scale)
     return out if rank == 4 else out.reshape(*rows, value.shape[-1])
 

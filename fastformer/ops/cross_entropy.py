@@ -55,7 +55,11 @@ def _launch(
     if any(wanted):
         scales = loss.new_ones(len(target)) if scales is None else scales.contiguous()
     if kept is not None:
-        hidden, target, scales = (x if x is None else x[kept] for x in (hidden, target, scales))
+        hidden, target, scales = (
+            hidden[kept],
+            target[kept],
+            None if scales is None else scales[kept],
+        )
 
     chunk_rows, spare = reference.rows, 0
     if fused:
@@ -63,7 +67,7 @@ def _launch(
 
         # cuBLAS leaves its fastest kernels when rows are not aligned, as 30,522 words are not.
         chunk_rows, spare = cross_entropy.rows, -words % 16
-    weight, bias = (x if x is None else x.to(hidden.dtype) for x in (weight, bias))
+    weight, bias = weight.to(hidden.dtype), None if bias is None else bias.to(hidden.dtype)
     if spare:
         weight, bias = (
             F.pad(weight, (0, 0, 0, spare)),

@@ -20,7 +20,7 @@ class Norm(NamedTuple):
 
 
 def _sum_dtype(x: Tensor, residual: Tensor | None) -> torch.dtype:
-    return x.dtype if residual is None else torch.promote_types(x.dtype, residual.dtype)
+    return x.dtype if residual is None or residual.dtype == x.dtype else torch.float32
 
 
 def _allocate(x: Tensor, residual: Tensor | None, *rest: Any) -> tuple[Tensor | None, ...]:

@@ -40,7 +40,7 @@ def _shared_arguments(problem: Problem, *others: Tensor) -> tuple[tuple[Any, ...
     mask_strides = (0, 0, 0, 1)
     if mask is not None:
         mask = mask.expand(batch, heads, n_queries, n_keys)
-        mask_strides = mask.stride()  # type: ignore[assignment]
+        mask_strides = mask.stride()
     length = max(n_queries, n_keys)
     if query_starts is not None:
         # The longest sentence is no guide, since most are far shorter. Most tokens lie in
