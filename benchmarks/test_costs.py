@@ -1,6 +1,7 @@
 """What can be counted without a GPU: launches, saved bytes, host time, FLOPs and graphs."""
 
 import gc
+import statistics
 from collections import Counter
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -88,14 +89,19 @@ def test_launches_and_saved_bytes(bench, name):
 def test_host_time(bench):
     """In float32, whose CPU arithmetic is negligible here. The two take turns, against noise."""
     contexts, times = {"fastformer": stubbed_launches, "eager": torch_as_on_a_gpu}, {}
-    for _ in range(bench.size(10, 1)):
+    for _ in range(bench.size(100, 1)):
         for name, context in contexts.items():
             with context():
                 step = forward_backward(*layer_step(name, 2, 2, 16, dtype=torch.float32)[1:])
                 step()
-                times.setdefault(name, []).append(host_ms(step, bench.size(50, 1)))
+                times.setdefault(name, []).append(host_ms(step, 5))
     for name, values in times.items():
-        bench.record("host time", "encoder layer, 2 x 2 tokens, 16 wide", name, host_ms=min(values))
+        bench.record(
+            "host time",
+            "encoder layer, 2 x 2 tokens, 16 wide",
+            name,
+            host_ms=statistics.median(values),
+        )
 
 
 def test_changing_lengths_compile_nothing_and_leak_nothing(bench):

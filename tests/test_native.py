@@ -19,6 +19,13 @@ def test_a_sample_of_the_triton_kernels_meets_its_targets_on_every_gpu():
     assert "6 of 6 cases pass" in done.stdout
 
 
+def test_the_launch_cache_picks_tritons_binary():
+    done = python(
+        "-c", "from tests.harness import machine_code as m; m.check_launch_cache(); print(1)"
+    )
+    assert done.stdout == "1\n"
+
+
 @pytest.mark.parametrize("sanitizers", ["address,undefined", "thread"])
 def test_the_cuda_sources_under_sanitizers(sanitizers):
     # ThreadSanitizer cannot start under the address randomisation of some kernels.

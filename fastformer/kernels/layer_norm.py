@@ -14,6 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .dropout import keep_rows, open_stream
+from .launching import launch
 from .rates import dropout_constants
 from .target import processors
 
@@ -136,10 +137,12 @@ def add_norm_backward(
 
 @triton.jit(do_not_specialize=["n_programs"])
 def add_norm_reduce(
-    Partials, Outputs, n_programs, WIDTH: tl.constexpr, COLUMNS: tl.constexpr, ROWS: tl.constexpr
-):
+    Partials, DWeight, DBias, DXBias, n_programs,
+    WIDTH: tl.constexpr, COLUMNS: tl.constexpr, ROWS: tl.constexpr,
+):  # fmt: skip
     """Add up the (programs, 3, width) partial sums, straight into the parameters' types."""
     columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
+    Outputs = (DWeight, DBias, DXBias)
     for which in tl.static_range(3):
         if Outputs[which] is not None:
             if tl.program_id(1) == which:
@@ -185,10 +188,11 @@ def forward(
     width = x.shape[-1]
     n_rows = x.numel() // width
     columns, rows, warps = _shape(width, 2048)
-    add_norm_forward[(-(-n_rows // rows),)](
+    launch(
+        add_norm_forward, (-(-n_rows // rows), 1),
         *outputs, *_rows(x, width), *_rows(residual, width), *vectors,
         seed, *dropout_constants(dropout_p), eps, n_rows,
-        _TYPES[sum_dtype], width, columns, rows, num_warps=warps,
+        _TYPES[sum_dtype], width, columns, rows, warps=warps,
     )  # fmt: skip
 
 
@@ -214,10 +218,12 @@ def backward(
     wanted = [grad is not None for grad in vector_grads]
     partials = first.new_empty((programs, 3, width), dtype=torch.float32) if any(wanted) else None
     stages = 3 if columns <= 2048 else 1  # wider rows would not fit in shared memory
-    add_norm_backward[(programs,)](
+    launch(
+        add_norm_backward, (programs, 1),
         *row_grads, partials, *_rows(dy, width), *_rows(d_twin, width), *_rows(d_sum, width),
         *_rows(total, width), stats, weight, seed, *dropout_constants(dropout_p), n_rows,
-        *wanted, width, columns, rows, stages, num_warps=warps,
+        *wanted, width, columns, rows, stages, warps=warps,
     )  # fmt: skip
     if partials is not None:
-        add_norm_reduce[(-(-width // 32), 3)](partials, vector_grads, programs, width, 32, 128)
+        grid = (-(-width // 32), 3)
+        launch(add_norm_reduce, grid, partials, *vector_grads, programs, width, 32, 128)

@@ -1,5 +1,6 @@
 """Checkpoints as config.json plus safetensors. Nothing here unpickles."""
 
+import importlib
 import json
 import os
 import tempfile
@@ -7,8 +8,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import safetensors
-import safetensors.torch
 import torch
 from torch import Tensor, nn
 
@@ -16,6 +15,14 @@ CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.
 _CONFIG_COPY = "fastformer.config"
 
 Source = str | os.PathLike[str]
+
+
+def _optional(name: str) -> Any:
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        hint = f"checkpoints need {error.name}: install it, or fastformer's 'checkpoints' extra"
+        raise ModuleNotFoundError(hint, name=error.name) from error
 
 
 def distinct_tensors(model: nn.Module) -> dict[str, Tensor]:
@@ -39,7 +46,8 @@ def save(folder: Source, config: Mapping[str, Any], tensors: Mapping[str, Tensor
         staged = Path(temporary)
         (staged / CONFIG).write_text(text, encoding="utf-8")
         stored = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
-        safetensors.torch.save_file(stored, staged / WEIGHTS, {"format": "pt", _CONFIG_COPY: text})
+        metadata = {"format": "pt", _CONFIG_COPY: text}
+        _optional("safetensors.torch").save_file(stored, staged / WEIGHTS, metadata)
         (staged / WEIGHTS).chmod((staged / CONFIG).stat().st_mode)
         for name in (WEIGHTS, CONFIG):
             with open(staged / name, "rb+") as file:
@@ -56,10 +64,9 @@ def _locate(source: Source, name: str) -> Path | None:
         return Path(source, name) if Path(source, name).is_file() else None
     if not isinstance(source, str) or source.startswith(("/", ".", "~")) or source.count("/") > 1:
         raise FileNotFoundError(f"{source} is not a folder")
-    from huggingface_hub import errors, hf_hub_download
-
+    hub, errors = _optional("huggingface_hub"), _optional("huggingface_hub.errors")
     try:
-        return Path(hf_hub_download(source, name))
+        return Path(hub.hf_hub_download(source, name))
     except errors.EntryNotFoundError:
         return None
     except (OSError, ValueError) as error:
@@ -81,7 +88,7 @@ def _read_json(path: Path) -> dict[str, Any]:
 def read_config(source: Source) -> dict[str, Any]:
     weights = Path(source, WEIGHTS)
     if Path(source, f"{CONFIG}.pending").exists() and weights.exists():
-        with safetensors.safe_open(weights, "pt") as file:
+        with _optional("safetensors").safe_open(weights, "pt") as file:
             if text := (file.metadata() or {}).get(_CONFIG_COPY):
                 return json.loads(text)
     if (path := _locate(source, CONFIG)) is None:
@@ -103,8 +110,8 @@ def read_tensors(source: Source) -> dict[str, Tensor]:
                 "never loaded, since they can run code: convert them to safetensors."
             )
         try:
-            tensors |= safetensors.torch.load_file(path)
-        except safetensors.SafetensorError as error:
+            tensors |= _optional("safetensors.torch").load_file(path)
+        except _optional("safetensors").SafetensorError as error:
             raise ValueError(f"{path} is damaged or is not a safetensors file: {error}") from error
     return tensors
 

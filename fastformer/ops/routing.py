@@ -100,9 +100,9 @@ def _platform_obstacle(kind: str, index: int, cuda_cpp: bool, forced: bool) -> s
 def is_ordinary(tensor: Tensor) -> bool:
     """False for a subclass such as DTensor, whose memory a kernel cannot simply read."""
     return (
-        torch.compiler.is_compiling()
-        or type(tensor).__module__.startswith(("torch._subclasses", "torch.nn.parameter"))
-        or type(tensor) is Tensor
+        type(tensor) in (Tensor, torch.nn.Parameter)
+        or torch.compiler.is_compiling()
+        or type(tensor).__module__.startswith("torch._subclasses")
     )
 
 

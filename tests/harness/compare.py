@@ -29,15 +29,16 @@ def randn(*shape, dtype=torch.float32):
 @contextmanager
 def launches():
     """Count the kernels launched inside the block, by name, at the last step before the device."""
+    from triton.compiler import CompiledKernel
     from triton.runtime.interpreter import InterpretedFunction
-    from triton.runtime.jit import JITFunction
 
     counts = Counter()
-    kernel_type = JITFunction if ON_GPU else InterpretedFunction
-    run = kernel_type.run
+    # Every launch of a compiled kernel asks for its metadata, whichever way it is made.
+    hook = (CompiledKernel, "launch_metadata") if ON_GPU else (InterpretedFunction, "run")
+    run = getattr(*hook)
 
     def counted_run(kernel, *args, **kwargs):
-        counts[kernel.fn.__name__] += 1
+        counts[kernel.name if ON_GPU else kernel.fn.__name__] += 1
         return run(kernel, *args, **kwargs)
 
     def counted(name, function):
@@ -49,7 +50,7 @@ def launches():
 
     module = extension._cuda_build() if ON_GPU else extension.host_build
     with ExitStack() as stack:
-        stack.enter_context(mock.patch.object(kernel_type, "run", counted_run))
+        stack.enter_context(mock.patch.object(*hook, counted_run))
         for name in (name for name in dir(module) if not name.startswith("_")):
             stack.enter_context(
                 mock.patch.object(module, name, counted(name, getattr(module, name)))

@@ -131,6 +131,30 @@ def _compile(arch, run, disassemble=True):
     return [report(kernel, disassemble) for kernel in kernels]
 
 
+def check_launch_cache():
+    """A cached launch must pick the binary that Triton would, whatever was launched before it."""
+    from fastformer.kernels import launching
+
+    buffer = torch.empty(8, 64)
+    inputs = [
+        buffer[:, :32],
+        buffer[:, 1:33],
+        buffer[:, ::2],
+        buffer[:1, :32],
+        buffer.half()[:, :32],
+    ]
+
+    def binaries(forget):
+        with compile_only(90) as kernels, ff.backend("fused"):
+            for x in inputs * 2:
+                forget()
+                ff.functional.dropout_add_layer_norm(x, None, None, None)
+        return [kernel.metadata.hash for kernel in kernels]
+
+    expected = binaries(launching._compiled.clear)
+    assert binaries(lambda: None) == expected and len({*expected}) == 4
+
+
 def _main_loop(kernel):
     """The instructions of the shortest loop that holds a matrix product."""
     return min(loop.total() for loop in kernel.loops if loop["HMMA"] + loop["HGMMA"])

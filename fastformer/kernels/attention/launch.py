@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from ..launching import launch
 from ..rates import dropout_constants
 from ..target import architecture, dot_precision
 from . import tiles
@@ -61,21 +62,22 @@ def _shared_arguments(problem: Problem, *others: Tensor) -> tuple[tuple[Any, ...
     return arguments, plan
 
 
-def _grid(owned: Tensor, starts: Tensor | None, block: int) -> tuple[int]:
+def _grid(owned: Tensor, starts: Tensor | None, block: int) -> tuple[int, int]:
     """One axis, because the other two stop at 65,535. `addressing.locate` is its inverse."""
     batch, heads, rows, _ = owned.shape
     if starts is None:
-        return (batch * heads * -(-rows // block),)
-    return (heads * (rows // block + len(starts)),)
+        return batch * heads * -(-rows // block), 1
+    return heads * (rows // block + starts.shape[0]), 1
 
 
 def forward(problem: Problem, out: Tensor, stats: Tensor) -> None:
     """Fill `out`, and the contiguous (batch, heads, 2, queries) softmax statistics."""
     shared, plan = _shared_arguments(problem, out)
     queries, keys, warps, stages = plan.forward
-    attention_forward[_grid(problem.q, problem.query_starts, queries)](
-        out, out.stride(), stats, *shared, queries, keys, num_warps=warps, num_stages=stages
-    )
+    launch(
+        attention_forward, _grid(problem.q, problem.query_starts, queries),
+        out, out.stride(), stats, *shared, queries, keys, warps=warps, stages=stages,
+    )  # fmt: skip
 
 
 def backward(
@@ -92,12 +94,14 @@ def backward(
     row_terms = stats.new_empty((*dq.shape[:3], 4))
     incoming = (d_out, d_out.stride(), row_terms)
     queries, keys, warps, stages = plan.query
-    attention_backward_query[_grid(dq, problem.query_starts, queries)](
+    launch(
+        attention_backward_query, _grid(dq, problem.query_starts, queries),
         dq, dq.stride(), d_mask, out, out.stride(), stats, *incoming, *shared, queries, keys,
-        num_warps=warps, num_stages=stages,
+        warps=warps, stages=stages,
     )  # fmt: skip
     queries, keys, warps, stages = plan.key_value
-    attention_backward_key_value[_grid(dk, problem.key_starts, keys)](
+    launch(
+        attention_backward_key_value, _grid(dk, problem.key_starts, keys),
         dk, dk.stride(), dv, dv.stride(), *incoming, *shared, queries, keys,
-        num_warps=warps, num_stages=stages,
+        warps=warps, stages=stages,
     )  # fmt: skip
