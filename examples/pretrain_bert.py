@@ -5,6 +5,7 @@
 The text is UTF-8, a paragraph or a sentence per line. A heading such as "= Title =" starts a new
 document, and in a file without headings an empty line does. The output folder loads in
 transformers as well. `torchrun --nproc-per-node N` trains on N devices.
+The script needs training.py beside it.
 """
 
 import argparse

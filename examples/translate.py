@@ -5,6 +5,7 @@
     python examples/translate.py score test.out test.en
 
 Files are UTF-8, one sentence per line. `torchrun --nproc-per-node N` trains on N devices.
+The script needs training.py beside it.
 """
 
 import argparse
@@ -252,8 +253,8 @@ def parse() -> argparse.Namespace:
         return sub.add_argument
 
     add = command(train, "train a model on two parallel files")
-    add("source", type=Path)
-    add("target", type=Path)
+    add("source", type=Path, help="sentences to translate from, one per line")
+    add("target", type=Path, help="their translations, line for line")
     add("--out", type=Path, required=True, help="folder for the model and the run's state")
     add("--valid", type=Path, nargs=2, metavar=("SOURCE", "TARGET"), help="held-out pairs")
     add("--resume", action="store_true", help="continue the run in --out")
@@ -279,8 +280,8 @@ def parse() -> argparse.Namespace:
     add("--batch", type=positive, default=32, help="sentences at a time")
 
     add = command(score, "print sacreBLEU and its signature")
-    add("translations", type=Path)
-    add("references", type=Path)
+    add("translations", type=Path, help="what `translate` wrote")
+    add("references", type=Path, help="the right translations, line for line")
     return parser.parse_args()
 
 

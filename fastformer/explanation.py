@@ -1,6 +1,8 @@
 """`explain`: which path each module takes, and why."""
 
+import inspect
 import sys
+from collections.abc import Callable
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -37,13 +39,17 @@ def _caller(frame: FrameType | None, names: dict[int, str]) -> str:
     return ""
 
 
-def explain(model: nn.Module, /, *args: Any, **kwargs: Any) -> Explanation:
+def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
     """Call `model(*args, **kwargs)` once, and list each step's (module, op, path, reason).
+
+    `model` may also be a method, such as `model.generate`, or a function.
 
     The path is "triton" or "cuda" for a kernel, "reference" for its plain-PyTorch twin, "module"
     for a child that was called instead of fused, and "torch" for torch's own `forward`.
     """
-    names = {id(module): name for name, module in model.named_modules()}
+    owner = getattr(inspect.unwrap(model), "__self__", model)
+    modules = [*owner.named_modules()] if isinstance(owner, nn.Module) else []
+    names = {id(module): name for name, module in modules}
     steps = Explanation()
 
     def record(op: str, path: str, reason: str) -> None:
@@ -55,7 +61,7 @@ def explain(model: nn.Module, /, *args: Any, **kwargs: Any) -> Explanation:
     finally:
         routing.observer = previous
     seen = {step.module for step in steps}
-    for name, module in model.named_modules():
+    for name, module in modules:
         stock = isinstance(module, tuple(DROP_INS)) and not isinstance(
             module, tuple(DROP_INS.values())
         )

@@ -27,11 +27,6 @@ class Outcome(NamedTuple):
     worst: tolerance.Verdict
 
 
-class _Call(torch.nn.Module):
-    def forward(self, function: Callable[[], Any]) -> Any:
-        return function()
-
-
 def _cases(device: torch.device) -> list[Case]:
     from .ops import decoding as decoding_ops
 
@@ -117,5 +112,5 @@ def check_ops(device: torch.device, dtypes: list[torch.dtype]) -> Iterator[Outco
                 _results(explicit, inputs, grads),
                 _results(explicit, [x.double() for x in inputs], grads),
             )
-            path = explain(_Call(), partial(ours, *inputs))[0].path
+            path = explain(ours, *inputs)[0].path
             yield Outcome(name, dtype, path, max(verdicts, key=lambda v: v.error / v.allowed))

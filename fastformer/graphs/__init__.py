@@ -1,5 +1,6 @@
 """`graphed`: CUDA graphs over batches of changing lengths."""
 
+import warnings
 from collections.abc import Callable
 from functools import wraps
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from .. import models
 from ..nn import packing
 from .cache import GraphCache
 
@@ -64,4 +66,8 @@ def graphed(model: nn.Module, *, max_graphs: int = 16) -> Graphed:
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
     if max_graphs < 1:
         raise ValueError(f"max_graphs must be at least 1, got {max_graphs}")
+    stacks = (models.EncoderDecoder, models.BertModel)
+    if not any(isinstance(m, stacks) or hasattr(m, "_skip_padding") for m in model.modules()):
+        found = f"fastformer found no stack to graph in {type(model).__name__}"
+        warnings.warn(f"{found}: call accelerate() on it first", stacklevel=2)
     return Graphed(model, max_graphs)

@@ -38,4 +38,7 @@ def accelerate(model: Model, *, skip_padding: bool = False) -> Model:
     if not _convert(model, skip_padding, False, refusals):
         found = f"fastformer found nothing to accelerate in {type(model).__name__}"
         warnings.warn(". ".join([found, *refusals]), stacklevel=2)
+    elif skip_padding and not any(getattr(m, "_skip_padding", False) for m in model.modules()):
+        needs = "a TransformerEncoder, a TransformerDecoder or a BERT around the layers"
+        warnings.warn(f"skip_padding has no effect here: it needs {needs}", stacklevel=2)
     return model

@@ -19,8 +19,9 @@ _compiled: dict[tuple[Any, ...], Any] = {}
 
 def launch(kernel: Any, grid: tuple[int, int], *args: Any, warps: int = 4, stages: int = 3) -> None:
     """`kernel[grid](*args)`. A tuple among the arguments must not hold tensors."""
+    device = getattr(driver.active, "get_current_device", int)()  # an interpreter has none
     described = [(a.dtype, a.data_ptr() % 16) if type(a) not in _PLAIN else a for a in args]
-    key = (id(kernel), driver.active.get_current_device(), warps, stages, *described)
+    key = (id(kernel), device, warps, stages, *described)
     compiled = _compiled.get(key)
     if compiled is not None:
         compiled[(*grid, 1)](*args)

@@ -1,7 +1,6 @@
 """The GPU that Triton is about to compile for."""
 
 from functools import cache
-from typing import Any
 
 import torch
 import triton
@@ -10,13 +9,16 @@ _H100_PROCESSORS = 132
 
 
 @cache
-def _architecture(driver: Any, device: torch.device) -> int:
-    return int(driver.get_current_target().arch)
+def _capability(device: torch.device) -> int:
+    major, minor = torch.cuda.get_device_capability(device)
+    return 10 * major + minor
 
 
 def architecture(device: torch.device) -> int:
-    """The compute capability, such as 90. Asking Triton lets an offline compiler pose as a GPU."""
-    return _architecture(triton.runtime.driver.active, device)
+    """The compute capability, such as 90. For CPU tensors, that of the GPU's stand-in."""
+    if device.type == "cuda":
+        return _capability(device)
+    return int(triton.runtime.driver.active.get_current_target().arch)
 
 
 @cache

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from ..nn.bert_encoder import Encoded, Tokens, encode
 from ..nn.children import linear_parameters, plain
+from ..ops.arguments import check_tensor
 from ..ops.cross_entropy import projected_loss
 from ..ops.host import check_ids, download, read_obstacle, upload
 from .bert_checkpoint import Pretrained
@@ -39,9 +40,10 @@ class PreTrainingOutput(NamedTuple):
 def _read(config: BertConfig, given: dict[str, Any]) -> tuple[dict[str, Tensor], str | None]:
     """Check the inputs, and bring them to the CPU in one go unless something is in the way."""
     ids, inputs = given["input_ids"], {name: x for name, x in given.items() if x is not None}
-    if not isinstance(ids, Tensor) or ids.dim() != 2 or not ids.shape[1]:
-        got = tuple(ids.shape) if isinstance(ids, Tensor) else type(ids).__name__
-        raise ValueError(f"input_ids must be a (batch, length) tensor, got {got}")
+    for name, x in ({"input_ids": ids} | inputs).items():
+        check_tensor(name, x)
+    if ids.dim() != 2 or not ids.shape[1]:
+        raise ValueError(f"input_ids must be a (batch, length) tensor, got {tuple(ids.shape)}")
     if "position_ids" not in inputs and ids.shape[1] > config.max_position_embeddings:
         raise ValueError(
             f"input_ids has length {ids.shape[1]}, but the model has "
@@ -65,6 +67,8 @@ def _read(config: BertConfig, given: dict[str, Any]) -> tuple[dict[str, Tensor],
     inputs = dict(zip(inputs, download(*inputs.values())))
     for name in inputs.keys() & ranges.keys():
         check_ids(name, inputs[name], *ranges[name])
+    if "attention_mask" in inputs and (inputs["attention_mask"] < 0).any():
+        raise ValueError("attention_mask must be 1 for tokens and 0 for padding, not additive")
     return inputs, None
 
 

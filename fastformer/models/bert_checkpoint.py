@@ -1,5 +1,6 @@
 """Loading and saving BERT in the Hugging Face format."""
 
+import inspect
 import re
 from typing import Any, TypeVar
 
@@ -43,6 +44,8 @@ class Pretrained(nn.Module):
         """
         if unknown := changes.keys() - vars(BertConfig()).keys():
             raise TypeError(f"BertConfig has no field {sorted(unknown)}")
+        if not add_pooling_layer and "add_pooling_layer" not in inspect.signature(cls).parameters:
+            raise TypeError(f"{cls.__name__} needs its pooler: add_pooling_layer is BertModel's")
         config = as_config(checkpoint.read_config(source) | changes)
         tensors = checkpoint.read_tensors(source)
         model = cls(config) if add_pooling_layer else cls(config, add_pooling_layer=False)

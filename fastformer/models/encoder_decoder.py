@@ -89,7 +89,6 @@ class EncoderDecoder(nn.Module):
         self, src: Tensor, src_mask: Any, tgt: Tensor, tgt_mask: Any
     ) -> tuple[list[Keep], str | None]:
         """The target's mask and the source's."""
-        _check_source_mask(src_mask)
         sides = [
             Side("tgt", tgt, tgt_mask, True, self.tgt_embed),
             Side("src", src, src_mask, False, self.src_embed),
@@ -127,7 +126,6 @@ class EncoderDecoder(nn.Module):
         return self._relaid(plans[0].unpack(self._packed(y, x, bool(keeps[0].causal), plans)))
 
     def _encode(self, src: Tensor, src_mask: Tensor | None) -> tuple[Tensor, Keep]:
-        _check_source_mask(src_mask)
         side = Side("src", src, src_mask, False, self.src_embed)
         keeps, reason = read_sides([side], self.pad_id, self._device(src))
         x = self._embed(self.src_embed, src)
@@ -149,10 +147,9 @@ class EncoderDecoder(nn.Module):
         self, memory: Tensor, src_mask: Tensor | None, tgt: Tensor, tgt_mask: Tensor | None = None
     ) -> Tensor:
         """Without `src_mask`, the source's padding is where `encode` left `memory` zero."""
-        _check_source_mask(src_mask)
         if memory.dim() != 3:
             raise ValueError(f"memory must be (batch, source, d_model), got {tuple(memory.shape)}")
-        placeholder = tgt.new_zeros(()).expand(memory.shape[:2])
+        placeholder = torch.zeros((), dtype=torch.int64, device="cpu").expand(memory.shape[:2])
         source = Side(
             "src", placeholder, memory.any(-1)[:, None] if src_mask is None else src_mask, False
         )
@@ -283,11 +280,6 @@ class EncoderDecoder(nn.Module):
         dtypes = {tensor.dtype for tensor in tensors.values()}
         checkpoint.load_into(model.to(dtypes.pop()) if len(dtypes) == 1 else model, tensors, folder)
         return model.eval()
-
-
-def _check_source_mask(mask: Tensor | None) -> None:
-    if mask is not None and (mask.dim() != 3 or mask.shape[1] != 1):
-        raise ValueError(f"src_mask has shape {tuple(mask.shape)}, expected (batch, 1, source)")
 
 
 def make_model(

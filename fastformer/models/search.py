@@ -31,6 +31,9 @@ class Options(NamedTuple):
     n_best: int
 
     def check(self, n_best: int | None) -> None:
+        for name in ("bos_id", "eos_id", "max_new_tokens", "beams"):
+            if not hasattr(getattr(self, name), "__index__"):
+                raise TypeError(f"{name} must be an integer, got {getattr(self, name)!r}")
         for name in ("max_new_tokens", "beams"):
             if getattr(self, name) < 1:
                 raise ValueError(f"{name} must be at least 1, got {getattr(self, name)}")

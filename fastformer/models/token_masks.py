@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ..ops.arguments import check_tensor
 from ..ops.host import check_ids, download, read_obstacle, upload
 from .stack_calls import Keep
 
@@ -15,26 +16,24 @@ class Side(NamedTuple):
     name: str
     ids: Tensor  # (batch, length)
     mask: Tensor | None
-    causal: bool  # what a missing mask means
+    causal: bool  # True for the target, whose mask has a row per query
     embed: Any = None
 
     def check(self) -> None:
+        check_tensor(self.name, self.ids)
         if self.ids.dim() != 2 or self.ids.dtype not in (torch.int64, torch.int32):
             got = f"{self.ids.dtype} {tuple(self.ids.shape)}"
             raise ValueError(f"{self.name} must hold integer ids as (batch, length), got {got}")
         batch, length = self.ids.shape
-        if self.mask is not None and not (
-            self.mask.dim() == 3
-            and self.mask.shape[0] in (1, batch)
-            and self.mask.shape[1] in (1, length)
-            and self.mask.shape[2] == length
-        ):
-            raise ValueError(
-                f"{self.name}_mask has shape {tuple(self.mask.shape)}, "
-                f"expected ({batch}, 1, {length}) or ({batch}, {length}, {length})"
-            )
-        if self.mask is not None and self.mask.is_floating_point():
-            raise TypeError(f"{self.name}_mask must be boolean (True keeps), got {self.mask.dtype}")
+        if self.mask is None:
+            return
+        name, queries = f"{self.name}_mask", length if self.causal else 1
+        check_tensor(name, self.mask)
+        if self.mask.shape not in ((batch, queries, length), (1, queries, length)):
+            expected = (batch, queries, length)
+            raise ValueError(f"{name} has shape {tuple(self.mask.shape)}, expected {expected}")
+        if self.mask.is_floating_point():
+            raise TypeError(f"{name} must be boolean (True keeps), got {self.mask.dtype}")
 
 
 def vocabulary(embed: Any) -> int | None:

@@ -9,7 +9,13 @@ def check_rate(p: float, name: str = "dropout_p") -> None:
         raise ValueError(f"{name} must be between 0 and 1, got {p}")
 
 
+def check_tensor(name: str, value: object) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
+
+
 def check_floating(name: str, tensor: Tensor, min_dim: int = 1) -> None:
+    check_tensor(name, tensor)
     if not tensor.is_floating_point():
         raise TypeError(f"{name} must be a floating-point tensor, got {tensor.dtype}")
     if tensor.dim() < min_dim:
@@ -27,9 +33,9 @@ def check_like(
     """An optional floating-point operand of a known shape."""
     if tensor is None:
         return
+    check_floating(name, tensor, 0)
     if tensor.shape != shape:
         raise ValueError(f"{name} has shape {tuple(tensor.shape)}, expected {tuple(shape)}")
-    check_floating(name, tensor)
     check_device(name, tensor, device)
 
 

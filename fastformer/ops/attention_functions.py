@@ -5,11 +5,12 @@ import math
 import torch
 from torch import Tensor
 
-from .arguments import check_device, check_floating
+from .arguments import check_device, check_floating, check_tensor
 from .attention import Sentences, Visibility, attend
 
 
 def check_mask_dtype(name: str, mask: Tensor) -> None:
+    check_tensor(name, mask)
     if mask.dtype != torch.bool and not mask.is_floating_point():
         raise TypeError(f"{name} must be boolean or floating-point, got {mask.dtype}")
 
@@ -137,6 +138,7 @@ def scaled_dot_product_attention(
 
 
 def _checked_starts(name: str, starts: Tensor, longest: int, tokens: Tensor) -> Tensor:
+    check_tensor(f"cu_seqlens_{name}", starts)
     if starts.dtype not in (torch.int32, torch.int64):
         raise TypeError(f"cu_seqlens_{name} must be int32 or int64, got {starts.dtype}")
     if starts.dim() != 1 or len(starts) == 0:

@@ -13,7 +13,14 @@ from torch import Tensor
 
 from ..reference import cross_entropy as reference
 from . import routing
-from .arguments import autocast_dtype, check_device, check_floating, check_like, check_rate
+from .arguments import (
+    autocast_dtype,
+    check_device,
+    check_floating,
+    check_like,
+    check_rate,
+    check_tensor,
+)
 from .host import check_ids, download, read_obstacle, upload
 from .library import define
 
@@ -171,6 +178,7 @@ def projected_loss(
             f"weight has shape {tuple(weight.shape)}, expected (classes, {hidden.shape[-1]})"
         )
     check_like("bias", bias, weight.shape[:1], hidden.device)
+    check_tensor("target", target)
     if target.dtype not in (torch.int64, torch.int32):
         raise TypeError(f"target must hold integer class indices, got {target.dtype}")
     if target.shape != hidden.shape[:-1]:

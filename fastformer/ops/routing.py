@@ -88,13 +88,24 @@ def _triton_error() -> str | None:
     return reason
 
 
+def _stand_in_error(kind: str) -> str | None:
+    """The tests give Triton a driver that interprets or only compiles. No one else has one."""
+    from triton.runtime import driver
+
+    try:
+        driver.active  # noqa: B018
+    except RuntimeError:
+        return f"the tensors are on {kind}, and there is no GPU"
+    return None
+
+
 @_constant
 def _platform_obstacle(kind: str, index: int, cuda_cpp: bool, forced: bool) -> str | None:
     if kind == "cuda":
         return _gpu_error(index) or (extension.device_error(index) if cuda_cpp else _triton_error())
     if not forced or (cuda_cpp and (kind != "cpu" or extension.host_build is None)):
         return f"the tensors are on {kind}, and the kernels need an NVIDIA GPU"
-    return None if cuda_cpp else _triton_error()
+    return None if cuda_cpp else _triton_error() or _stand_in_error(kind)
 
 
 def is_ordinary(tensor: Tensor) -> bool:

@@ -46,10 +46,6 @@ class Binary:
     cubin: bytes
 
 
-class _Driver(SimpleNamespace):
-    __hash__ = object.__hash__  # the package caches the architecture per driver
-
-
 _launched: list[list[Binary]] = []
 
 
@@ -68,7 +64,7 @@ def compile_only(arch: int) -> Iterator[list[Binary]]:
     """
     if triton.knobs.runtime.interpret:
         raise RuntimeError("nothing compiles under TRITON_INTERPRET: use a process without it")
-    driver = _Driver(
+    driver = SimpleNamespace(
         get_current_device=lambda: arch,  # Triton caches per device, so each target gets its own
         get_current_stream=lambda device: 0,
         get_current_target=lambda: GPUTarget("cuda", arch, 32),

@@ -41,9 +41,6 @@ class _Driver:
     def get_current_target(self) -> GPUTarget:
         return self.target
 
-    def get_current_device(self) -> int:
-        return 0
-
 
 launches: list[Launch] = []
 _tensors: list[torch.Tensor] = []

@@ -167,6 +167,7 @@ def test_a_config_that_is_not_covered_is_refused_by_name(folder, change):
         ({"labels": LABELS - 1}, r"labels\[0, 0\] is -101"),
         ({"input_ids": IDS.repeat(1, 3)}, "length 18, but the model has 12 positions"),
         ({"attention_mask": MASK[:2]}, r"attention_mask has shape \(2, 6\), expected \(3, 6\)"),
+        ({"attention_mask": (1 - MASK) * -1e4}, "not additive"),
         ({"input_ids": IDS[0]}, r"must be a \(batch, length\) tensor"),
     ],
 )

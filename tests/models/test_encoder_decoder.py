@@ -183,6 +183,8 @@ def test_attention_maps_are_torchs_weights():
     [
         ((SRC + 5, TGT), r"src\[0, 1\] is 11, but there are 11 words"),
         ((SRC, TGT.float()), "tgt must hold integer ids"),
+        ((SRC.tolist(), TGT), "src must be a tensor, got list"),
+        ((SRC, TGT, None, TGT_MASK[:, -1:]), r"expected \(3, 4, 4\)"),
         ((SRC[:2], TGT), "differ in batch size"),
         ((SRC, TGT, SRC != 0), r"src_mask has shape \(3, 5\)"),
         ((SRC, TGT, None, TGT_MASK.float()), "tgt_mask must be boolean"),

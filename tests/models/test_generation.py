@@ -45,6 +45,9 @@ def test_cached_search_equals_uncached_search(build, beams):
         length = row.index(EOS) + 1 if EOS in row else 9
         assert not {PAD, BOS} & {*row[:length]} and {*row[length:]} <= {PAD}
     assert (scores.diff() <= 0).all()
+    assert ("search", "cached") in [
+        s[1:3] for s in ff.explain(model.generate, SRC, **IDS, **options)
+    ]
 
 
 def test_the_kernels_search_like_the_reference():

@@ -37,6 +37,10 @@ def test_parameters_stay_and_a_second_call_changes_nothing():
 def test_nothing_to_accelerate_is_said():
     with pytest.warns(UserWarning, match="nothing to accelerate in Linear"):
         ff.accelerate(nn.Linear(2, 2))
+    with pytest.warns(UserWarning, match="skip_padding has no effect"):
+        ff.accelerate(encoder().layers[0], skip_padding=True)
+    with pytest.warns(UserWarning, match="no stack to graph"):
+        ff.graphed(encoder())
     with pytest.raises(TypeError, match="got dict"):
         ff.accelerate({})
 
