@@ -7,7 +7,7 @@ import torch
 
 import fastformer as ff
 from fastformer.reference import tolerance
-from tests.harness.compare import EVERYTHING, LOSS, check_module, fused
+from tests.harness.compare import EVERYTHING, LOSS, assert_within_tolerance, check_module, fused
 from tests.harness.device import DEVICE
 
 pytestmark = pytest.mark.skipif(
@@ -44,18 +44,20 @@ def load(name, pairs):
     return *models, inputs, targets
 
 
-def outputs(model, targets, **inputs):
+@torch.no_grad()
+def outputs(model, inputs):
     real = inputs["attention_mask"] != 0
     out = model(**inputs, output_hidden_states=True)
-    logits = out.prediction_logits[real], out.seq_relationship_logits
-    return *(state[real] for state in out.hidden_states), *logits, model(**inputs, **targets).loss
+    states = {f"hidden state {i}": state[real] for i, state in enumerate(out.hidden_states)}
+    return states | {"MLM": out.prediction_logits[real], "NSP": out.seq_relationship_logits}
 
 
 @pytest.mark.parametrize("name", TEXTS)
 def test_states_logits_loss_and_gradients(name):
     ours, stock, inputs, targets = load(name, TEXTS[name])
-    check_module(ours, stock, inputs, call=lambda model, **x: outputs(model, targets, **x))
     check_module(ours, stock, inputs | targets, call=lambda model, **x: model(**x).loss)
+    results = outputs(ours, inputs), outputs(stock, inputs), outputs(stock.double(), inputs)
+    assert_within_tolerance(*results, tolerance.MODEL)
 
 
 def test_a_short_batch_through_the_kernels():
@@ -72,6 +74,4 @@ def test_a_short_batch_through_the_kernels():
 
     with fused(*(name for name in EVERYTHING if name.endswith("forward")), *LOSS):
         actual = results(ours)
-    verdicts = tolerance.judge(actual, results(stock), results(stock.double()), tolerance.MODEL)
-    print(verdicts)
-    assert all(verdict.ok for verdict in verdicts)
+    assert_within_tolerance(actual, results(stock), results(stock.double()), tolerance.MODEL)
