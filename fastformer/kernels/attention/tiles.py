@@ -55,7 +55,7 @@ TABLES: dict[str, Table] = {
     # Sized for the 99 KiB of shared memory of consumer cards.
     "ampere": {
         **_SENTENCES,
-        (64, 256): Plan(Tile(64, 32, 4, 2), Tile(64, 32, 4, 3), Tile(16, 64, 4, 2)),
+        (64, 256): Plan(Tile(64, 32, 4, 2), Tile(64, 16, 4, 3), Tile(16, 64, 4, 2)),
         (64, ANY): Plan(Tile(128, 32, 8, 3), Tile(128, 32, 8, 3), Tile(16, 128, 8, 3)),
         (128, ANY): Plan(Tile(128, 16, 8, 3), Tile(128, 16, 8, 3), Tile(16, 64, 8, 2)),
         **_WIDE,
