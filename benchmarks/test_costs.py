@@ -11,7 +11,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.flop_counter import FlopCounterMode
+from torch.utils.flop_counter import flop_registry
 
 import fastformer as ff
 from fastformer.graphs.buckets import bucket
@@ -68,6 +68,19 @@ class CountLaunches(TorchDispatchMode):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         self.count += not (op.is_view or "empty" in op.name() or op is aten._unsafe_view.default)
         return op(*args, **kwargs or {})
+
+
+class CountFlops(TorchDispatchMode):
+    """Torch's own counter puts hooks on every module, which would switch the packing off."""
+
+    flops = 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        out = op(*args, **kwargs or {})
+        packet = aten.addmm if op.overloadpacket is aten.addmm_ else op.overloadpacket
+        if packet in flop_registry:
+            self.flops += flop_registry[packet](*args, out_val=out)
+        return out
 
 
 @pytest.mark.parametrize("name", ["fastformer", "eager"])
@@ -153,8 +166,7 @@ def test_bert_flops(bench):
         ff.models.BertForPreTraining(config),
         lengths.bert_batches("wikitext", bench.size(8, 2), 1),
     )
-    formulas = {aten.addmm_: lambda _, a, b, **k: 2 * a[0] * a[1] * b[1]}
-    with FlopCounterMode(display=False, custom_mapping=formulas) as counter, inside_the_ops():
+    with CountFlops() as counter, inside_the_ops():
         model(**inputs).loss.backward()
     real, width = inputs["attention_mask"].sum(1), config.hidden_size
     layer = real * width * (4 * width + 2 * config.intermediate_size + 2 * real)
@@ -162,5 +174,5 @@ def test_bert_flops(bench):
     needed = 6 * int(config.num_hidden_layers * layer.sum() + head)
     case = "BERT-base pre-training step, WikiText lengths, batch 8"
     bench.record(
-        "matrix FLOPs", case, "fastformer", times_needed=counter.get_total_flops() / needed
+        "matrix FLOPs", case, "fastformer", times_needed=counter.flops / needed
     )
