@@ -173,6 +173,4 @@ def test_bert_flops(bench):
     head = (inputs["labels"] != -100).sum() * width * (width + config.vocab_size)
     needed = 6 * int(config.num_hidden_layers * layer.sum() + head)
     case = "BERT-base pre-training step, WikiText lengths, batch 8"
-    bench.record(
-        "matrix FLOPs", case, "fastformer", times_needed=counter.flops / needed
-    )
+    bench.record("matrix FLOPs", case, "fastformer", times_needed=counter.flops / needed)

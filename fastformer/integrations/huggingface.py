@@ -6,8 +6,6 @@ called as before, and whatever this `forward` does not cover goes to the origina
 
 import inspect
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import cache, wraps
 from typing import Any
 
@@ -36,6 +34,8 @@ _ACTIVATIONS = {
     "NewGELUActivation": FUNCTIONS["gelu_tanh"],
     "SiLUActivation": F.silu,
 }
+# RoBERTa's is not among them: it hands every position to a classifier that users replace.
+_FIRST_TOKEN_HEADS = ("BertForSequenceClassification", "DistilBertForSequenceClassification")
 _EMBEDDING_INPUTS = ("input_ids", "token_type_ids", "position_ids", "inputs_embeds")
 # Arguments that the fused forward handles, or that mean nothing to an encoder.
 _UNDERSTOOD = {
@@ -155,7 +155,8 @@ def _tokens(model: Any, mask: Tensor | None, x: Tensor, causal: bool) -> Tokens:
             needed = needed | (labels.to(real.device) != -100)
         if model._padding_is_read:
             routing.note("packing", "padded", "the task head reads the padded positions")
-    return Tokens(real, needed, getattr(model, "pooler", None) is not None, True, reason, causal)
+    pooled = getattr(model, "pooler", None) is not None
+    return Tokens(real, needed, pooled, True, reason, causal, model._only_first)
 
 
 @cache
@@ -209,34 +210,30 @@ def _fast_base(original: Any) -> type:
         "_padding_is_read": False,
         "_first_is_read": False,
         "_labels": None,
+        "_only_first": False,
     }
     return type("FusedEncoder", (), {"forward": forward, **state})
 
 
-@contextmanager
-def _labelled(base: Any, labels: Tensor | None) -> Iterator[None]:
-    base._labels = labels
-    try:
-        yield
-    finally:
-        base._labels = None
-
-
 @cache
 def _fast_head(original: Any) -> type:
-    """For a head that scores tokens, since a padded position with a label has to be computed."""
-    stock = original.forward
+    """Tells the base model, for the length of a call, what the head will read of its output."""
+    stock, classifies = original.forward, original.__name__ in _FIRST_TOKEN_HEADS
     names = [*inspect.signature(stock).parameters][1:]
 
     @wraps(stock)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        labels = (dict(zip(names, args)) | kwargs).get("labels")
-        if labels is None:
+        base = self.base_model
+        if classifies:
+            base._only_first = unobserved(base)
+        else:  # a padded position with a label has to be computed
+            base._labels = (dict(zip(names, args)) | kwargs).get("labels")
+        try:
             return stock(self, *args, **kwargs)
-        with _labelled(self.base_model, labels):
-            return stock(self, *args, **kwargs)
+        finally:
+            base._labels, base._only_first = None, False
 
-    return type("LabelledHead", (), {"forward": forward})
+    return type("ReadingHead", (), {"forward": forward})
 
 
 def _refusal(model: Any, family: Any) -> str | None:
@@ -278,5 +275,6 @@ def convert_head(model: Any) -> None:
     base._padding_is_read = any(name.endswith("ForQuestionAnswering") for name in names)
     scores_tokens = names[0].endswith(("ForMaskedLM", "ForTokenClassification", "ForPreTraining"))
     base._first_is_read = not scores_tokens
-    if scores_tokens and "LabelledHead" not in names:
+    classifies = names[0] in _FIRST_TOKEN_HEADS and type(model).__module__ in _FAMILIES
+    if (scores_tokens or classifies) and "ReadingHead" not in names:
         model.__class__ = subclass(type(model), _fast_head, type(model))

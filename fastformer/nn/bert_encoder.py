@@ -13,7 +13,7 @@ from ..ops.host import upload
 from .attention import attend_heads, project_separately
 from .children import linear_parameters
 from .masks import Masks
-from .packing import Packing, plan_packing, run_packed
+from .packing import Packing, graphing, plan_packing, run_packed
 from .sublayers import Branch, Sublayer, feed_forward, project_out, run
 
 
@@ -45,14 +45,19 @@ def bert_layer(layer: Any, activation: Any, checkpoint: Any = None) -> BertLayer
     )  # fmt: skip
 
 
-def _attention(owner: nn.Module, layer: BertLayer, masks: Masks, x: Tensor, seed: Any) -> Branch:
+def _heads(owner: nn.Module, layer: BertLayer, masks: Masks, x: Tensor, seed: Any) -> Tensor:
     p = layer.attention_dropout if owner.training else 0.0
-    projections = project_separately(layer.projections, x, x, x)
-    return project_out(layer.out, attend_heads(projections, masks, layer.heads, 0, p, seed))
+    return attend_heads(
+        project_separately(layer.projections, x, x, x), masks, layer.heads, 0, p, seed
+    )
+
+
+def _attention(layer: BertLayer, masks: Masks, x: Tensor, seed: Any) -> Branch:
+    return project_out(layer.out, _heads(layer.attention, layer, masks, x, seed))
 
 
 def _sublayers(layer: BertLayer, masks: Masks) -> list[Sublayer]:
-    attention = partial(_attention, layer.attention, layer, masks)
+    attention = partial(_attention, layer, masks)
     mix = partial(feed_forward, layer.linear1, layer.activation, None, layer.linear2)
     linear_input = all(map(linear_parameters, layer.projections))
     return [
@@ -63,6 +68,15 @@ def _sublayers(layer: BertLayer, masks: Masks) -> list[Sublayer]:
 
 def run_layer(layer: BertLayer, x: Tensor, masks: Masks) -> Tensor:
     return run(_sublayers(layer, masks), x, layer.attention.training)
+
+
+def _run_rows(layer: Any, x: Tensor, masks: Masks, rows: Tensor) -> Tensor:
+    """`run_layer(...)[rows]`. After the attention, three quarters of a layer is done row by row."""
+    attended = project_out(layer.out, _heads(layer.attention, layer, masks, x, None)[rows])
+    first, second = _sublayers(layer, masks)
+    return run(
+        [first._replace(branch=lambda *_: attended), second], x[rows], layer.attention.training
+    )
 
 
 # A layer that has hooks or a wrapper stands as itself, and is called as `layer(x, masks)`.
@@ -100,6 +114,7 @@ class Tokens(NamedTuple):
     skip: bool = False  # whether the rest come out as zeros
     obstacle: str | None = None  # why they cannot be left out; else both masks are on the CPU
     causal: bool = False
+    only_first: bool = False  # whether position 0 is all that anyone reads of the last layer
 
 
 class Encoded(NamedTuple):
@@ -133,7 +148,7 @@ def encode(
     before: tuple[nn.Module, ...] = (),
 ) -> Encoded:
     """Run the layers on (batch, length, width) embeddings, after the modules `before`."""
-    real, needed, pooled, skip, reason, causal = tokens
+    real, needed, pooled, skip, reason, causal, only_first = tokens
     states: list[Tensor] | None = [] if want_states else None
     maps: list[Tensor] | None = [] if want_maps else None
     read = real if real is None or needed is None else real | needed
@@ -162,6 +177,13 @@ def encode(
         plan = plan_packing(real, x.device, needed=kept)
         # A graph returns one tensor, and would replay a checkpoint's recomputation for nothing.
         variant = None if states is not None or _separate(layers) else causal
+        if only_first and variant is not None and not before and not graphing():
+            routing.note("packing", "packed")
+            masks, firsts = plan.seeing(plan, causal), plan.starts[:-1]
+            x = _run(layers[:-1], plan.pack(x), masks, owner.training, None)
+            starts = torch.arange(len(plan.starts), dtype=torch.int32, device=x.device)
+            plan = plan._replace(rows=plan.rows[firsts], starts=starts)
+            return Encoded(_run_rows(layers[-1], x, masks, firsts), plan, None)
         last = run_packed((owner, *before), variant, packed, [x], [plan])
         encoded = Encoded(last, plan, upload(~read[..., None], x.device) if only_pooled else None)
     else:

@@ -61,6 +61,21 @@ def test_skipping_padding_changes_no_loss_or_gradient(family, head):
     assert fused_throughout(ours, **INPUTS)
 
 
+@pytest.mark.parametrize("family", ["Bert", "DistilBert"])
+def test_a_classifier_finishes_only_position_0_unless_someone_sees_more(family):
+    ours, stock = pair(family)
+    rows, states = [], []
+    last = [module for module in ours.base_model.modules() if type(module) is torch.nn.LayerNorm][
+        -1
+    ]
+    last.register_forward_hook(lambda module, args, out: rows.append(len(out)))
+    torch.testing.assert_close(ours(IDS).logits, stock(IDS).logits)
+    ours.base_model(IDS)
+    ours.base_model.register_forward_hook(lambda module, args, out: states.append(out[0]))
+    ours(IDS)
+    assert rows == [3, 18, 18] and states[0].any(-1).all()
+
+
 def test_the_other_heads():
     check_module(*pair("Bert", "ForPreTraining"), INPUTS | TARGETS, call=loss)
     check_module(
