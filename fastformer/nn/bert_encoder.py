@@ -59,10 +59,10 @@ def _attention(layer: BertLayer, masks: Masks, x: Tensor, seed: Any) -> Branch:
 def _sublayers(layer: BertLayer, masks: Masks) -> list[Sublayer]:
     attention = partial(_attention, layer, masks)
     mix = partial(feed_forward, layer.linear1, layer.activation, None, layer.linear2)
-    linear_input = all(map(linear_parameters, layer.projections))
+    plain = [linear_parameters(one) is not None for one in (*layer.projections, layer.linear1)]
     return [
-        Sublayer(attention, layer.dropout1, layer.norm1, False, linear_input),
-        Sublayer(mix, layer.dropout2, layer.norm2, False, bool(linear_parameters(layer.linear1))),
+        Sublayer(attention, layer.dropout1, layer.norm1, False, all(plain[:3])),
+        Sublayer(mix, layer.dropout2, layer.norm2, False, plain[3]),
     ]
 
 

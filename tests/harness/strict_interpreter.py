@@ -121,13 +121,13 @@ def _skip_needless_work() -> None:
     builder.options = replace(builder.options, sanitize_overflow=False)
     patch, patched = interpreter._patch_lang, set()
 
-    def patch_once_per_launch(function: Any) -> Any:
-        key = (len(launches), "tl" in function.__globals__)
+    def patch_once_per_module_and_launch(function: Any) -> Any:
+        key = (len(launches), function.__module__)
         if key not in patched:
             patched.add(key)
             return patch(function)
 
-    interpreter._patch_lang = patch_once_per_launch
+    interpreter._patch_lang = patch_once_per_module_and_launch
 
 
 def _holds(tensor: torch.Tensor, addresses: np.ndarray) -> np.ndarray:
