@@ -275,6 +275,7 @@ def convert_head(model: Any) -> None:
     base._padding_is_read = any(name.endswith("ForQuestionAnswering") for name in names)
     scores_tokens = names[0].endswith(("ForMaskedLM", "ForTokenClassification", "ForPreTraining"))
     base._first_is_read = not scores_tokens
+    base._labels, base._only_first = None, False  # made by a first call, they would recompile it
     classifies = names[0] in _FIRST_TOKEN_HEADS and type(model).__module__ in _FAMILIES
     if (scores_tokens or classifies) and "ReadingHead" not in names:
         model.__class__ = subclass(type(model), _fast_head, type(model))
