@@ -1,6 +1,6 @@
 """Tile tables of the attention kernels.
 
-The entries are the largest tiles that compile without spills under Triton 3.6 and 3.8. None has
+The entries were chosen by their machine code, to spill nothing under Triton 3.6 and 3.8. None has
 been timed yet: `make gpu-sweep` prints measured replacements, and `make compile-check` must pass
 after any change.
 """
@@ -55,7 +55,7 @@ TABLES: dict[str, Table] = {
     # Sized for the 99 KiB of shared memory of consumer cards.
     "ampere": {
         **_SENTENCES,
-        (64, 256): Plan(Tile(64, 32, 4, 2), Tile(64, 16, 4, 3), Tile(16, 64, 4, 2)),
+        (64, 256): Plan(Tile(64, 32, 4, 2), Tile(128, 32, 8, 3), Tile(16, 64, 4, 2)),
         (64, ANY): Plan(Tile(128, 32, 8, 3), Tile(128, 32, 8, 3), Tile(16, 128, 8, 3)),
         (128, ANY): Plan(Tile(128, 16, 8, 3), Tile(128, 16, 8, 3), Tile(16, 64, 8, 2)),
         **_WIDE,
