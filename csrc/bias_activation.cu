@@ -19,9 +19,9 @@ constexpr int kColumns = kWarp * kPack;
 // Tall chunks keep the partial sums small, and short ones fill the GPU when there are few rows.
 constexpr int chunk_rows(int64_t rows) { return rows >= 8192 ? 128 : 32; }
 
-// Told that three blocks per SM are enough, ptxas does not spill to fit a fourth.
+// Told how many blocks per SM are enough, ptxas does not spill to fit another.
 template <typename T, Activation kKind, bool kAligned, bool kBackward>
-__global__ void __launch_bounds__(kThreads, 3)
+__global__ void __launch_bounds__(kThreads, kBackward && kKind == Activation::kRelu ? 2 : 3)
     bias_activation_kernel(BiasActivation p, BiasActivationGrads grads, int height) {
   // Rows whose loads are issued together: 64 bytes in flight per thread.
   constexpr int kDepth = kAligned ? 8 / sizeof(T) / (kBackward ? 2 : 1) : 1;
