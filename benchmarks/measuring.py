@@ -61,19 +61,6 @@ def peak_mib(step: Step) -> float:
     return max(itertools.accumulate(sizes, initial=0)) / 2**20
 
 
-def saved_bytes(module: torch.nn.Module, forward: Step) -> int:
-    """What autograd keeps for backward, other than the weights."""
-    saved = {}
-
-    def keep(tensor: torch.Tensor) -> None:
-        saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
-
-    with torch.autograd.graph.saved_tensors_hooks(keep, torch.as_tensor):
-        forward()
-    weights = {p.untyped_storage().data_ptr() for p in module.parameters()}
-    return sum(storage.nbytes() for at, storage in saved.items() if at not in weights)
-
-
 def _best_ms(step: Step) -> float:
     step()
     return gpu_ms(step, 10, 0.2) if ON_GPU else host_ms(step, 3)

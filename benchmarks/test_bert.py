@@ -8,9 +8,10 @@ import pytest
 import torch
 
 import fastformer as ff
+from fastformer.memory import saved_bytes
 
 from . import lengths
-from .measuring import DEVICE, saved_bytes
+from .measuring import DEVICE
 
 transformers = pytest.importorskip("transformers")
 

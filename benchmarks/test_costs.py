@@ -16,10 +16,11 @@ from torch.utils.flop_counter import flop_registry
 import fastformer as ff
 from fastformer.graphs.buckets import bucket
 from fastformer.kernels import extension
+from fastformer.memory import saved_bytes
 from tests.harness.offline_compile import compile_only
 
 from . import lengths
-from .measuring import ON_GPU, forward_backward, host_ms, saved_bytes
+from .measuring import ON_GPU, forward_backward, host_ms
 from .test_layer import layer_step
 
 pytestmark = [pytest.mark.cpu_only, pytest.mark.skipif(ON_GPU, reason="they stub the GPU out")]

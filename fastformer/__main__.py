@@ -5,7 +5,7 @@ import copy
 import platform
 import sys
 import time
-from collections.abc import Callable
+from functools import partial
 from importlib import metadata
 from statistics import median
 from typing import NamedTuple
@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from . import __version__, accelerate
 from .kernels import extension
+from .memory import saved_bytes
 from .ops import routing
 from .reference import tolerance
 from .selfcheck import check_ops
@@ -82,18 +83,6 @@ def _train(model: nn.Module, sizes: _Sizes, steps: int, low: bool = False) -> tu
     return torch.stack(losses), 1000 * median(times)
 
 
-def _saved_mib(model: nn.Module, forward: Callable[[], Tensor]) -> float:
-    saved: dict[int, torch.UntypedStorage] = {}
-
-    def keep(tensor: Tensor) -> None:
-        saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
-
-    with torch.autograd.graph.saved_tensors_hooks(keep, torch.as_tensor):
-        forward()
-    weights = {p.untyped_storage().data_ptr() for p in model.parameters()}
-    return sum(storage.nbytes() for at, storage in saved.items() if at not in weights) / 2**20
-
-
 def _describe(device: torch.device) -> None:
     triton = next((d.version for d in metadata.distributions(name="triton")), "not installed")
     print(f"fastformer {__version__}, Python {platform.python_version()}, ", end="")
@@ -142,7 +131,7 @@ def _compare(device: torch.device) -> bool:
     copies = [accelerate(copy.deepcopy(stock), skip_padding=skip) for skip in (False, True)]
     for name, model in zip(("stock", "accelerated", "skipping padding"), (stock, *copies)):
         with torch.autocast(device.type, torch.bfloat16, enabled=gpu):
-            saved = _saved_mib(model, lambda: model(*_batch(sizes, 0, device)))  # noqa: B023
+            saved = saved_bytes(model, partial(model, *_batch(sizes, 0, device))) / 2**20
         milliseconds = _train(model, sizes, 15 if gpu else 5, low=gpu)[1]
         print(f"    {name:18}{milliseconds:7.1f} ms per step {saved:8.1f} MiB kept for backward")
     return verdict.ok
