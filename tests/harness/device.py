@@ -1,14 +1,9 @@
-"""Picks the GPU, or installs its stand-ins. Import this before anything imports Triton."""
+"""The device that the tests run on: a GPU, real or simulated, or else the CPU."""
 
 import torch
 
-from fastformer.kernels import extension
+from tests import simulator
 
 ON_GPU = torch.cuda.is_available()
+SIMULATED = ON_GPU and simulator.ACTIVE
 DEVICE = torch.device("cuda" if ON_GPU else "cpu")
-
-if not ON_GPU:
-    from . import host_build, strict_interpreter
-
-    strict_interpreter.install()
-    extension.host_build = host_build.module()
