@@ -101,12 +101,10 @@ def _check(device: torch.device) -> bool:
     passed = True
     for name, dtype, path, worst in check_ops(device, dtypes):
         verdict = f"allowed {worst.allowed:.1e}  {'ok' if worst.ok else 'WRONG ' + worst.name}"
-        if path == "reference":  # the rule is for our kernels, and these are torch's
-            verdict = "(torch's own ops)"
         print(
             f"  {name:24}{str(dtype)[6:]:10}{path:11}error {worst.error:.1e}  {verdict}", flush=True
         )
-        passed &= worst.ok or path == "reference"
+        passed &= worst.ok
     return passed
 
 
@@ -114,11 +112,13 @@ def _compare(device: torch.device) -> bool:
     small, gpu = _Sizes(16, 24, 64, 2), device.type == "cuda"
     print("\nA stock nn.Transformer and its accelerated copy, on padded batches")
     stock = _Reverser(small, 0.0).to(device)
-    models = (accelerate(copy.deepcopy(stock)), stock, copy.deepcopy(stock).double())
-    ours, theirs, exact = ({"losses": _train(model, small, 10)[0]} for model in models)
-    (verdict,) = tolerance.judge(ours, theirs, exact, tolerance.MODEL)
-    difference = (ours["losses"] - theirs["losses"]).abs().max()
-    print(f"  Without dropout, 10 losses differ by at most {difference:.1e}: ", end="")
+
+    def losses(model: nn.Module) -> dict[str, Tensor]:
+        return {"losses": _train(copy.deepcopy(model), small, 10)[0]}
+
+    ours = losses(accelerate(copy.deepcopy(stock)))
+    (verdict,) = tolerance.judge(ours, losses, {"model": stock}, tolerance.MODEL)
+    print(f"  Without dropout, 10 losses are within {verdict.error:.1e} of float64: ", end="")
     print("ok" if verdict.ok else "WRONG")
 
     sizes = _Sizes(64, 256, 512, 3) if gpu else _Sizes(16, 48, 128, 2)

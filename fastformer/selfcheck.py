@@ -89,16 +89,14 @@ def _cases(device: torch.device) -> list[Case]:
     ]
 
 
-def _results(
-    function: Callable[..., Tensor], inputs: list[Tensor], grads: bool
-) -> dict[str, Tensor]:
-    leaves = [x.detach().requires_grad_(grads) for x in inputs]
+def _results(function: Callable[..., Tensor], grads: bool, **inputs: Tensor) -> dict[str, Tensor]:
+    leaves = [x.detach().requires_grad_(grads) for x in inputs.values()]
     out = function(*leaves)
     results = {"output": out.detach()}
     if grads:
         incoming = (torch.arange(out.numel(), device=out.device) % 7 - 2).view(out.shape)
         gradients = torch.autograd.grad(out, leaves, incoming.to(out.dtype))
-        results |= {f"gradient {i}": gradient for i, gradient in enumerate(gradients)}
+        results |= {f"gradient of {name}": gradient for name, gradient in zip(inputs, gradients)}
     return results
 
 
@@ -106,11 +104,10 @@ def check_ops(device: torch.device, dtypes: list[torch.dtype]) -> Iterator[Outco
     """For each op and dtype, the result that comes nearest to its limit."""
     for name, ours, explicit, shapes, grads in _cases(device):
         for dtype in dtypes:
-            inputs = [torch.randn(shape).to(device, dtype) for shape in shapes]
-            verdicts = tolerance.judge(
-                _results(ours, inputs, grads),
-                _results(explicit, inputs, grads),
-                _results(explicit, [x.double() for x in inputs], grads),
-            )
-            path = explain(ours, *inputs)[0].path
+            inputs = {
+                f"input {i}": torch.randn(shape).to(device, dtype) for i, shape in enumerate(shapes)
+            }
+            actual = _results(ours, grads, **inputs)
+            verdicts = tolerance.judge(actual, partial(_results, explicit, grads), inputs)
+            path = explain(ours, *inputs.values())[0].path
             yield Outcome(name, dtype, path, max(verdicts, key=lambda v: v.error / v.allowed))

@@ -16,8 +16,9 @@ from torch.nn.utils.rnn import pad_sequence
 
 import fastformer as ff
 from fastformer.reference import tolerance
-from tests.harness.compare import EVERYTHING, assert_within_tolerance, fused
+from tests.harness.compare import EVERYTHING, assert_within_tolerance
 from tests.harness.device import DEVICE
+from tests.harness.kernels import fused
 
 STEPS, BATCH, WORDS = 30, 2, 200
 
@@ -80,9 +81,12 @@ def side_by_side(dropout):
 
 def test_without_dropout_the_losses_agree_step_for_step():
     stock, ours = side_by_side(0.0)
-    exact, theirs = train(copy.deepcopy(stock).double()), train(stock)
-    print(f"losses {ours[0]:.4f} to {ours[-1]:.4f}, apart by {(ours - theirs).abs().max():.1e}")
-    assert_within_tolerance(*({"losses": x} for x in (ours, theirs, exact)), tolerance.MODEL)
+    assert_within_tolerance(
+        {"losses": ours},
+        lambda model: {"losses": train(copy.deepcopy(model))},
+        {"model": stock},
+        tolerance.MODEL,
+    )
 
 
 def test_with_dropout_the_loss_falls_alike():

@@ -1,58 +1,158 @@
 """The one rule by which any result is judged."""
 
-from collections.abc import Callable, Mapping
-from typing import NamedTuple
+import copy
+import random
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 OP, MODEL = 2.0, 4.0  # how many times the error of the explicit maths is allowed
 _FLOOR_ULPS = 2.0
+_SAMPLES = 32
+# A nudge must move every intermediate value by several roundings, or the errors would repeat.
+_NUDGE_ULPS, _LEAST_NUDGE = 4.0, 2.0**-10
+_DEVICE_TYPES = ("cpu", "cuda")
 
 Results = Mapping[str, Tensor]
+Inputs = Mapping[str, Any]  # tensors, modules, and anything else, which is passed on as it is
 
 
 class Verdict(NamedTuple):
     name: str
     error: float
-    allowed: float
+    allowed: float  # as far as it was estimated, which stops once every result is within it
 
     @property
     def ok(self) -> bool:
         return self.error <= self.allowed
 
 
-def _largest(tensor: Tensor) -> float:
-    finite = tensor[tensor.isfinite()]
-    return finite.abs().max().item() if finite.numel() else 0.0
+def judge(
+    actual: Results, explicit: Callable[..., Results], inputs: Inputs, factor: float = OP
+) -> list[Verdict]:
+    """Compare outputs and gradients with the oracle, which is `explicit(**inputs)` in float64.
 
-
-def _same(test: Callable[[Tensor], Tensor], a: Tensor, b: Tensor) -> bool:
-    return torch.equal(test(a), test(b))
-
-
-def judge(actual: Results, explicit: Results, oracle: Results, factor: float = OP) -> list[Verdict]:
-    """Compare an op's outputs and gradients with the float64 `oracle`.
-
-    The largest error may be `factor` times that of the `explicit` maths in the same dtype, plus a
-    floor of two roundings of the largest value. A result that is zero by cancellation has no size
-    of its own, so its floor comes from the largest of the other results. Shapes and dtypes must be
+    A result's largest error may be `factor` times the rounding error of `explicit` in the dtypes
+    of `inputs`, plus a floor of two roundings of its largest value. Shapes and dtypes must be
     those of `explicit`, and NaN and infinity must sit where the oracle has them.
+
+    One run can round luckily, so while a result is over its limit, `explicit` and the oracle run
+    again on nudged inputs and weights, up to 32 times. Of those errors the second largest counts,
+    because a run in which a ReLU falls on the other side says nothing about rounding.
+
+    `explicit` must be deterministic, and leave its inputs as they are.
     """
-    if not actual.keys() == explicit.keys() == oracle.keys():
-        raise ValueError(f"results differ in name: {[*actual]}, {[*explicit]}, {[*oracle]}")
-    overall = max(map(_largest, oracle.values()), default=0.0)
-    verdicts = []
-    for name, exact in oracle.items():
-        ours, plain = actual[name], explicit[name]
-        if (ours.shape, ours.dtype) != (plain.shape, plain.dtype):
-            got, expected = (f"{t.dtype} {tuple(t.shape)}" for t in (ours, plain))
-            raise ValueError(f"{name} is {got}, expected {expected}")
-        size = _largest(exact)
+    plain, exact = explicit(**inputs), _oracle(explicit, inputs)
+    _check_alike(actual, plain, exact)
+    errors = {
+        name: _error(actual[name], x) if _placed_alike(actual[name], x) else torch.inf
+        for name, x in exact.items()
+    }
+    floors = _floors(plain, exact, inputs)
+    rounding = {name: _error(plain[name], x) for name, x in exact.items()}
+    largest = dict.fromkeys(exact, 0.0)
+    samples = _further_errors(explicit, inputs, _nudge_size(plain))
+    while True:
+        verdicts = [Verdict(n, errors[n], factor * rounding[n] + floors[n]) for n in exact]
+        undecided = any(not v.ok and v.error < torch.inf for v in verdicts)
+        if not undecided or (sample := next(samples, None)) is None:
+            return verdicts
+        for name, error in sample.items():
+            rounding[name] = max(rounding[name], min(error, largest[name]))
+            largest[name] = max(largest[name], error)
+
+
+def widened(inputs: Inputs) -> dict[str, Any]:
+    """Copies of the floating-point tensors and of the modules, in float64."""
+
+    def widen(x: Any) -> Any:
+        if isinstance(x, nn.Module):
+            return copy.deepcopy(x).double()
+        return x.double() if _is_float(x) else x
+
+    return {name: widen(x) for name, x in inputs.items()}
+
+
+def _oracle(explicit: Callable[..., Results], inputs: Inputs) -> Results:
+    with ExitStack() as stack:
+        for kind in filter(torch.is_autocast_enabled, _DEVICE_TYPES):
+            stack.enter_context(torch.autocast(kind, enabled=False))
+        return explicit(**widened(inputs))
+
+
+def _further_errors(
+    explicit: Callable[..., Results], inputs: Inputs, size: float
+) -> Iterator[dict[str, float]]:
+    rng = random.Random(0)  # torch's generator stays with the caller's data and dropout
+    for _ in range(_SAMPLES):
+        nudged = {name: _nudged(x, size, rng) for name, x in inputs.items()}
+        plain, exact = explicit(**nudged), _oracle(explicit, nudged)
+        torch.clear_autocast_cache()  # it would keep every sample's weights alive
+        yield {name: _error(plain[name], x) for name, x in exact.items()}
+
+
+def _nudge_size(results: Results) -> float:
+    dtypes = [x.dtype for x in results.values()]
+    dtypes += map(torch.get_autocast_dtype, filter(torch.is_autocast_enabled, _DEVICE_TYPES))
+    return max([_LEAST_NUDGE, *(_NUDGE_ULPS * torch.finfo(dtype).eps for dtype in dtypes)])
+
+
+def _nudged(x: Any, size: float, rng: random.Random) -> Any:
+    """A copy with each tensor scaled by a factor of its own, within `size` of 1.
+
+    One factor for a whole tensor changes every rounding, and keeps what makes a case easy or hard:
+    its zeros, ties and infinities, and the ratio of its mean to its spread.
+    """
+    if isinstance(x, nn.Module):
+        x = copy.deepcopy(x)
+        for parameter in x.parameters():
+            parameter.data = _nudged(parameter.data, size, rng)
+    elif _is_float(x):
+        scaled = x.detach() * (1 + rng.uniform(-size, size))
+        x = scaled.where(scaled.isfinite(), x.detach())
+    return x
+
+
+def _floors(plain: Results, exact: Results, inputs: Inputs) -> dict[str, float]:
+    sizes = {name: _largest(x) for name, x in exact.items()}
+    overall, floors = max(sizes.values(), default=0.0), {}
+    # The oracle rounds too: 1 + erf cancels, so it gives 0 for GELU(-10), which is -7.6e-23.
+    # A mask's huge values take no part in such sums, hence the cap.
+    operands = min(1.0, max(map(_largest, filter(_is_float, inputs.values())), default=0.0))
+    oracles = torch.finfo(torch.float64).eps * operands
+    for name, size in sizes.items():
+        # A result that is zero by cancellation has no size of its own.
         size = size if size > 1e-12 * overall else overall
-        floor = _FLOOR_ULPS * torch.finfo(ours.dtype).eps * size
-        ours, plain = (t.detach().to(exact.device, torch.float64) for t in (ours, plain))
-        placed = all(_same(t, ours, exact) for t in (torch.isnan, torch.isposinf, torch.isneginf))
-        error = _largest(ours - exact) if placed else float("inf")
-        verdicts.append(Verdict(name, error, factor * _largest(plain - exact) + floor))
-    return verdicts
+        limits = torch.finfo(plain[name].dtype)
+        # Below the smallest normal number, roundings stop getting smaller.
+        floors[name] = _FLOOR_ULPS * max(limits.eps * max(size, limits.smallest_normal), oracles)
+    return floors
+
+
+def _check_alike(actual: Results, plain: Results, exact: Results) -> None:
+    if not actual.keys() == plain.keys() == exact.keys():
+        raise ValueError(f"results differ in name: {[*actual]}, {[*plain]}, {[*exact]}")
+    for name, ours in actual.items():
+        got, expected = (f"{x.dtype} {tuple(x.shape)}" for x in (ours, plain[name]))
+        if got != expected:
+            raise ValueError(f"{name} is {got}, expected {expected}")
+
+
+def _is_float(x: Any) -> bool:
+    return isinstance(x, Tensor) and x.is_floating_point()
+
+
+def _placed_alike(x: Tensor, exact: Tensor) -> bool:
+    tests = (torch.isnan, torch.isposinf, torch.isneginf)
+    return all(torch.equal(test(x).cpu(), test(exact).cpu()) for test in tests)
+
+
+def _error(x: Tensor, exact: Tensor) -> float:
+    return _largest(x.detach().cpu().double() - exact.detach().cpu())
+
+
+def _largest(x: Tensor) -> float:
+    return x.detach().cpu().nan_to_num(0.0, 0.0, 0.0).abs().max().item() if x.numel() else 0.0

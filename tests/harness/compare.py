@@ -1,18 +1,16 @@
-"""Running an op three ways, and proving that its kernels ran."""
+"""Holding an op or a module, with all its gradients, to the tolerance rule."""
 
 import copy
-from collections import Counter
-from contextlib import ExitStack, contextmanager, nullcontext
-from unittest import mock
+import os
+from functools import partial
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-import fastformer as ff
-from fastformer.kernels import extension
 from fastformer.reference import tolerance
 
 from .device import DEVICE, ON_GPU
+from .kernels import fused, on_the_reference
 
 ATTENTION = ("attention_forward", "attention_backward_query", "attention_backward_key_value")
 NORM = ("add_norm_forward", "add_norm_backward")
@@ -20,57 +18,16 @@ ACTIVATION = ("bias_activation_forward", "bias_activation_backward")
 LOSS = ("cross_entropy_rows",)
 EVERYTHING = (*ATTENTION, *NORM, *ACTIVATION)
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+SEED = int(os.environ.get("FASTFORMER_SEED", 0))
+
+
+def reseed(case=0):
+    """Seed a test's data. FASTFORMER_SEED gives every test other data."""
+    torch.manual_seed(case + 100_003 * SEED)
 
 
 def randn(*shape, dtype=torch.float32):
     return torch.randn(shape).to(DEVICE, dtype)
-
-
-@contextmanager
-def launches():
-    """Count the kernels launched inside the block, by name, at the last step before the device."""
-    from triton.compiler import CompiledKernel
-    from triton.runtime.interpreter import InterpretedFunction
-
-    counts = Counter()
-    # Every launch of a compiled kernel asks for its metadata, whichever way it is made.
-    hook = (CompiledKernel, "launch_metadata") if ON_GPU else (InterpretedFunction, "run")
-    run = getattr(*hook)
-
-    def counted_run(kernel, *args, **kwargs):
-        counts[kernel.name if ON_GPU else kernel.fn.__name__] += 1
-        return run(kernel, *args, **kwargs)
-
-    def counted(name, function):
-        def call(*args):
-            counts[name] += 1
-            return function(*args)
-
-        return call
-
-    module = extension._cuda_build() if ON_GPU else extension.host_build
-    with ExitStack() as stack:
-        stack.enter_context(mock.patch.object(*hook, counted_run))
-        for name in (name for name in dir(module) if not name.startswith("_")):
-            stack.enter_context(
-                mock.patch.object(module, name, counted(name, getattr(module, name)))
-            )
-        yield counts
-
-
-@contextmanager
-def fused(*kernels):
-    """Force the kernels, and fail unless each of those named is launched."""
-    with ff.backend("fused"), launches() as counts:
-        yield counts
-    assert not [name for name in kernels if not counts[name]], f"only these ran: {dict(counts)}"
-
-
-@contextmanager
-def on_the_reference():
-    """On a GPU it would pick among torch's fused kernels, which are not ours to judge."""
-    with ff.backend("reference"), sdpa_kernel(SDPBackend.MATH) if ON_GPU else nullcontext():
-        yield
 
 
 def _named(outputs):
@@ -107,16 +64,12 @@ def differentiate(function, inputs, parameters=()):
     return {name: out.detach() for name, out in outputs.items()} | gradients
 
 
-def widened(inputs):
-    return {
-        name: x.double() if torch.is_tensor(x) and x.is_floating_point() else x
-        for name, x in inputs.items()
-    }
-
-
-def assert_within_tolerance(actual, explicit, oracle, factor=tolerance.OP):
-    failures = [v for v in tolerance.judge(actual, explicit, oracle, factor) if not v.ok]
-    assert not failures, "\n".join(f"{v.name}: {v.error:.3g} > {v.allowed:.3g}" for v in failures)
+def assert_within_tolerance(actual, explicit, inputs, factor=tolerance.OP):
+    """`explicit(**inputs)` returns the same named results as `actual` holds."""
+    failures = [v for v in tolerance.judge(actual, explicit, inputs, factor) if not v.ok]
+    assert not failures, "over the limit:\n" + "\n".join(
+        f"{v.name}: {v.error:.3g} > {v.allowed:.3g}" for v in failures
+    )
 
 
 def check_op(function, explicit, inputs, kernels=None):
@@ -125,9 +78,14 @@ def check_op(function, explicit, inputs, kernels=None):
     with on_the_reference() if kernels is None else fused(*kernels):
         actual = differentiate(function, inputs)
     torch.testing.assert_close(inputs, before, rtol=0, atol=0, equal_nan=True)
-    oracle = differentiate(explicit, widened(inputs))
-    assert_within_tolerance(actual, differentiate(explicit, inputs), oracle)
+    assert_within_tolerance(actual, lambda **x: differentiate(explicit, x), inputs)
     return actual
+
+
+def check_both_paths(function, explicit, inputs, kernels):
+    """`check_op` on the reference, and then on the kernels if there is a GPU for them."""
+    actual = check_op(function, explicit, inputs)
+    return check_op(function, explicit, inputs, kernels) if ON_GPU else actual
 
 
 def check_module(ours, stock, inputs, kernels=None, call=None, call_stock=None):
@@ -137,16 +95,14 @@ def check_module(ours, stock, inputs, kernels=None, call=None, call_stock=None):
     """
     call = call or (lambda module, **inputs: module(**inputs))
 
-    def run(module, inputs, call):
-        return differentiate(lambda **x: call(module, **x), inputs, module.named_parameters())
+    def run(call, module, **inputs):
+        return differentiate(partial(call, module), inputs, module.named_parameters())
 
     with on_the_reference() if kernels is None else fused(*kernels):
-        actual = run(ours, inputs, call)
+        actual = run(call, ours, **inputs)
     with sdpa_kernel(SDPBackend.MATH):
-        explicit = run(stock, inputs, call_stock or call)
-        with torch.autocast(DEVICE.type, enabled=False):
-            oracle = run(copy.deepcopy(stock).double(), widened(inputs), call_stock or call)
-    assert_within_tolerance(actual, explicit, oracle, tolerance.MODEL)
+        explicit = partial(run, call_stock or call)
+        assert_within_tolerance(actual, explicit, {"module": stock} | inputs, tolerance.MODEL)
     return actual
 
 

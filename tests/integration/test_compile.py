@@ -4,8 +4,9 @@ import pytest
 import torch
 
 import fastformer as ff
-from tests.harness.compare import EVERYTHING, check_module, fused, padding_mask, randn, randomized
+from tests.harness.compare import EVERYTHING, check_module, padding_mask, randn, randomized
 from tests.harness.device import DEVICE
+from tests.harness.kernels import fused
 from tests.models import test_bert
 from tests.models.test_encoder_decoder import classic, small
 

@@ -7,9 +7,10 @@ from torch import nn
 import fastformer as ff
 from fastformer.graphs.buckets import bucket
 from fastformer.graphs.program import Program
-from tests.harness.compare import EVERYTHING, check_module, fused, padding_mask, randn, randomized
+from tests.harness.compare import EVERYTHING, check_module, padding_mask, randn, randomized
 from tests.harness.device import DEVICE, ON_GPU
 from tests.harness.host_reads import forbid_host_reads
+from tests.harness.kernels import fused
 from tests.models import test_bert
 from tests.models.test_encoder_decoder import SRC, TGT, small
 
@@ -73,7 +74,7 @@ def test_the_encoder_decoder_and_bert():
             graphs, model, {"src": SRC[:rows], "tgt": TGT[:rows]}, call=lambda m, **x: m.loss(**x)
         )
     assert paths(graphs, SRC, TGT) == [REPLAYED]
-    model = randomized(ff.models.BertForPreTraining(test_bert.SIZES | {"num_hidden_layers": 1}))
+    model = randomized(ff.models.BertForPreTraining(test_bert.SIZES))
     inputs = test_bert.INPUTS | test_bert.TARGETS
     check(ff.graphed(model), model, inputs, call=lambda m, **x: m(**x).loss)
     assert paths(ff.graphed(model), **inputs) == [REPLAYED]

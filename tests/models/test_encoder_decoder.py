@@ -47,9 +47,8 @@ def classic(attention=models.MultiHeadedAttention):
         models.Generator(16, 11),
     )
     for parameter in model.parameters():
-        if parameter.dim() > 1:  # the layers start as copies
-            nn.init.xavier_uniform_(parameter)
-    return randomized(model)
+        nn.init.normal_(parameter, std=0.3)
+    return model.to(DEVICE)
 
 
 def plain_classic(model, src, tgt, src_mask=SRC_MASK, tgt_mask=TGT_MASK):

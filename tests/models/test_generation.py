@@ -7,9 +7,10 @@ from torch import nn
 
 import fastformer as ff
 from fastformer import models
-from tests.harness.compare import fused, randomized
+from tests.harness.compare import randomized
 from tests.harness.device import DEVICE, ON_GPU
 from tests.harness.host_reads import forbid_host_reads
+from tests.harness.kernels import fused
 
 from .test_encoder_decoder import SRC, classic, small
 

@@ -7,8 +7,9 @@ import torch
 
 import fastformer as ff
 from fastformer.reference import tolerance
-from tests.harness.compare import EVERYTHING, LOSS, assert_within_tolerance, check_module, fused
+from tests.harness.compare import EVERYTHING, LOSS, assert_within_tolerance, check_module
 from tests.harness.device import DEVICE
+from tests.harness.kernels import fused
 
 pytestmark = pytest.mark.skipif(
     "REAL_CHECKPOINTS" not in os.environ, reason="set REAL_CHECKPOINTS=1"
@@ -44,8 +45,7 @@ def load(name, pairs):
     return *models, inputs, targets
 
 
-@torch.no_grad()
-def outputs(model, inputs):
+def outputs(model, **inputs):
     real = inputs["attention_mask"] != 0
     out = model(**inputs, output_hidden_states=True)
     states = {f"hidden state {i}": state[real] for i, state in enumerate(out.hidden_states)}
@@ -56,8 +56,7 @@ def outputs(model, inputs):
 def test_states_logits_loss_and_gradients(name):
     ours, stock, inputs, targets = load(name, TEXTS[name])
     check_module(ours, stock, inputs | targets, call=lambda model, **x: model(**x).loss)
-    results = outputs(ours, inputs), outputs(stock, inputs), outputs(stock.double(), inputs)
-    assert_within_tolerance(*results, tolerance.MODEL)
+    check_module(ours, stock, inputs, call=outputs)
 
 
 def test_a_short_batch_through_the_kernels():
@@ -74,4 +73,4 @@ def test_a_short_batch_through_the_kernels():
 
     with fused(*(name for name in EVERYTHING if name.endswith("forward")), *LOSS):
         actual = results(ours)
-    assert_within_tolerance(actual, results(stock), results(stock.double()), tolerance.MODEL)
+    assert_within_tolerance(actual, results, {"model": stock}, tolerance.MODEL)

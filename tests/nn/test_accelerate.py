@@ -7,8 +7,9 @@ from torch import nn
 from torch.nn.utils import parametrize, prune
 
 import fastformer as ff
-from tests.harness.compare import ATTENTION, NORM, check_module, fused, randn, randomized
+from tests.harness.compare import ATTENTION, NORM, check_module, randn, randomized
 from tests.harness.device import DEVICE, ON_GPU
+from tests.harness.kernels import fused
 
 
 def encoder(cls=nn.TransformerEncoderLayer, **options):

@@ -3,8 +3,9 @@ import torch
 from torch import nn
 
 import fastformer as ff
-from tests.harness.compare import ATTENTION, check_module, fused, padding_mask, randn, randomized
+from tests.harness.compare import ATTENTION, check_module, padding_mask, randn, randomized
 from tests.harness.device import DEVICE
+from tests.harness.kernels import fused
 
 pytestmark = pytest.mark.filterwarnings("ignore:Support for mismatched")
 OPTIONS = [

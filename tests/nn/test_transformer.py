@@ -8,19 +8,18 @@ import torch.nn.functional as F
 from torch import nn
 
 import fastformer as ff
-from fastformer.ops import layer_norm
 from tests.harness.compare import (
     ATTENTION,
     DTYPES,
     EVERYTHING,
     NORM,
     check_module,
-    fused,
     padding_mask,
     randn,
     randomized,
 )
 from tests.harness.device import DEVICE
+from tests.harness.kernels import fused
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:enable_nested_tensor", "ignore:Support for mismatched"
@@ -108,14 +107,9 @@ def test_autocast_gives_torchs_dtypes(norm_first, dtype):
         check_module(ours, stock, batch(dtype=dtype), EVERYTHING)
 
 
-def test_cudas_autocast_policy_keeps_the_residual_wide(monkeypatch):
-    class Widening(nn.LayerNorm):
-        def forward(self, x):
-            return super().forward(x.to(self.weight.dtype))
-
+@pytest.mark.gpu
+def test_cudas_autocast_policy_keeps_the_residual_wide():
     ours, stock = pair(nn.TransformerEncoderLayer, 16, 2, 32, activation="gelu")
-    stock.norm1.__class__ = stock.norm2.__class__ = Widening
-    monkeypatch.setattr(layer_norm, "norm_autocasts_to_float32", lambda device: True)
     with torch.autocast(DEVICE.type, torch.bfloat16):
         results = check_module(
             ours, stock, {"src": randn(5, 2, 16, dtype=torch.bfloat16)}, EVERYTHING
@@ -174,7 +168,7 @@ def test_the_meta_device_runs_forward():
 
 def test_a_built_transformer_is_fused_throughout():
     model = ff.nn.Transformer(16, 2, 1, 1, 32, batch_first=True, device=DEVICE)
-    with ff.backend("fused"):
+    with fused():
         assert {step.path for step in ff.explain(model, **batch())} == {"triton", "cuda"}
 
 

@@ -6,18 +6,19 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-import fastformer as ff
 from fastformer.functional import bias_activation_dropout
-from fastformer.kernels import extension
 from fastformer.ops.activation import activate
 from fastformer.reference import activation as reference
-from tests.harness.compare import ACTIVATION, DTYPES, check_op, fused, randn
-from tests.harness.device import DEVICE, ON_GPU
+from tests.harness.compare import ACTIVATION, DTYPES, check_both_paths, check_op, randn, reseed
+from tests.harness.device import DEVICE
+from tests.harness.kernels import fused
 
 
 def check(inputs, activation, kernels=ACTIVATION):
     ours = partial(bias_activation_dropout, activation=activation)
-    return check_op(ours, partial(reference.explicit, activation=activation), inputs, kernels)
+    return check_both_paths(
+        ours, partial(reference.explicit, activation=activation), inputs, kernels
+    )
 
 
 @pytest.mark.sanitize
@@ -26,7 +27,6 @@ def check(inputs, activation, kernels=ACTIVATION):
 def test_several_blocks_with_ragged_edges(activation, dtype):
     inputs = {"x": randn(3, 23, 264, dtype=dtype) * 2, "bias": randn(264, dtype=dtype)}
     check(inputs, activation)
-    check(inputs, activation, kernels=None)
 
 
 def test_tall_chunks():
@@ -41,7 +41,7 @@ def test_tall_chunks():
     dtypes=st.tuples(st.sampled_from(DTYPES), st.sampled_from([None, *DTYPES])),
 )
 def test_shapes_strides_and_bias_types(rows, width, offset, transposed, dtypes):
-    torch.manual_seed(rows)
+    reseed(rows)
 
     def relaid(x):
         if transposed:
@@ -64,8 +64,8 @@ def test_shapes_strides_and_bias_types(rows, width, offset, transposed, dtypes):
 @pytest.mark.parametrize("activation", reference.FUNCTIONS)
 def test_extreme_values(activation, dtype):
     x = torch.tensor([[-6e4, -100, -10, 0, 10, 100, 6e4, torch.nan]], dtype=dtype, device=DEVICE)
-    for column in x.T:  # each beside a 1, so that the largest does not set every tolerance
-        check({"x": F.pad(column, (0, 1), value=1.0), "bias": None}, activation)
+    for column in x.T:  # one at a time, so that the largest does not set the others' tolerance
+        check({"x": column, "bias": None}, activation)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -96,14 +96,6 @@ def test_autocast_keeps_the_products_dtype():
     with torch.autocast(DEVICE.type, torch.bfloat16), fused(ACTIVATION[0]):
         y = bias_activation_dropout(F.linear(randn(2, 8), randn(8, 8)), randn(8), "relu")
     assert y.dtype == torch.bfloat16
-
-
-@pytest.mark.skipif(ON_GPU, reason="about CPU tensors")
-def test_fused_uses_the_reference_on_the_cpu_without_a_host_build(monkeypatch):
-    monkeypatch.setattr(extension, "host_build", None)
-    x = randn(2, 8)
-    with ff.backend("fused"):
-        assert torch.equal(bias_activation_dropout(x, None, "relu"), x.relu())
 
 
 def test_bad_input_is_named():

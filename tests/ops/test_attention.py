@@ -10,18 +10,21 @@ import fastformer as ff
 from fastformer.functional import scaled_dot_product_attention as sdpa
 from fastformer.kernels.attention import tiles
 from fastformer.reference import attention as reference
+from fastformer.reference.tolerance import widened
+from tests import simulator
 from tests.harness.compare import (
     ATTENTION,
     DTYPES,
     assert_within_tolerance,
+    check_both_paths,
     check_op,
     differentiate,
-    fused,
     padding_mask,
     randn,
-    widened,
+    reseed,
 )
 from tests.harness.device import DEVICE, ON_GPU
+from tests.harness.kernels import fused
 
 HALF = torch.bfloat16
 
@@ -39,8 +42,7 @@ def check(inputs, padding=None, causal=False, scale=None, kernels=ATTENTION):
         return sdpa(q, k, v, mask, 0.0, causal, scale, True, key_padding_mask=padding)
 
     explicit = partial(reference.explicit, padding=padding, causal=causal, scale=scale)
-    check_op(ours, explicit, inputs)
-    return check_op(ours, explicit, inputs, kernels)
+    return check_both_paths(ours, explicit, inputs, kernels)
 
 
 def test_the_oracle_is_torchs_attention():
@@ -148,9 +150,12 @@ def test_a_row_of_huge_mask_values_keeps_its_gradient(value):
     inputs = qkv(1, 1, 5, 40, dtype=torch.float32)
     with fused(*ATTENTION):
         actual = differentiate(lambda q, k, v: sdpa(q, k, v, mask), inputs)
-    explicit = differentiate(partial(reference.explicit, mask=mask), inputs)
-    oracle = differentiate(partial(reference.explicit, mask=mask.double() * 1e30), widened(inputs))
-    assert_within_tolerance(actual, explicit, oracle)
+
+    def explicit(**inputs):
+        absorbing = mask.double() * 1e30 if inputs["q"].dtype == torch.float64 else mask
+        return differentiate(partial(reference.explicit, mask=absorbing), inputs)
+
+    assert_within_tolerance(actual, explicit, inputs)
 
 
 def test_huge_scores_return_the_values():
@@ -223,7 +228,7 @@ LAYOUTS = st.sampled_from(["contiguous", "packed", "length first", "transposed",
     mask=st.sampled_from([None, "bool", "float"]),
 )
 def test_shapes_strides_and_masks(sizes, dim, dtype, layouts, flags, mask):
-    torch.manual_seed(sum(sizes))
+    reseed(sum(sizes))
     (batch, heads, queries, keys), (causal, padded, grouped) = sizes, flags
     inputs = qkv(batch, heads * (1 + grouped), queries, keys, dim, dtype, key_heads=heads)
     inputs = {name: relaid(x, layout) for (name, x), layout in zip(inputs.items(), layouts)}
@@ -237,24 +242,26 @@ def test_shapes_strides_and_masks(sizes, dim, dtype, layouts, flags, mask):
         out.register_hook(lambda grad: relaid(grad, layouts[3]))
         return out
 
-    check_op(ours, partial(reference.explicit, padding=padding, causal=causal), inputs, ATTENTION)
+    explicit = partial(reference.explicit, padding=padding, causal=causal)
+    check_op(ours, explicit, inputs, ATTENTION)
 
 
-@pytest.mark.skipif(ON_GPU, reason="the interpreter counts the work")
+@pytest.mark.simulator
 @pytest.mark.parametrize("dense", [False, True])
 def test_hidden_tiles_cost_no_products(dense):
-    from tests.harness.strict_interpreter import launches
-
     def flops(hidden):
-        mask = ~hidden.expand(64, 256) if dense else None
+        mask = ~hidden.expand(64, 512) if dense else None
+        ours = partial(sdpa, attn_mask=mask, key_padding_mask=None if dense else hidden)
+        inputs = qkv(1, 1, 64, 512)
         with fused(*ATTENTION):
-            ours = partial(sdpa, attn_mask=mask, key_padding_mask=None if dense else hidden)
-            differentiate(lambda **x: ours(*x.values()), qkv(1, 1, 64, 256))
-        return torch.tensor([launch.dot_flops for launch in launches[-3:]])
+            events = simulator.trace(lambda: differentiate(lambda **x: ours(*x.values()), inputs))
+        return torch.tensor([sum(e.flops for e in events if e.name == name) for name in ATTENTION])
 
-    keys = torch.arange(256)[None]
-    for hidden in (keys >= 128, keys < 128, (keys >= 64) & (keys < 192)):
-        assert torch.equal(2 * flops(hidden), flops(keys < 0))
+    keys = torch.arange(512, device=DEVICE)[None]
+    whole = flops(keys < 0)
+    assert whole.all()
+    for hidden in (keys >= 256, keys < 256, (keys >= 128) & (keys < 384)):
+        assert torch.equal(2 * flops(hidden), whole)
 
 
 def test_memory_is_linear_in_the_length():
@@ -294,5 +301,5 @@ def test_past_the_head_limit_auto_falls_back_and_fused_raises():
     inputs = qkv(1, 1, 3, 3, 257)
     with ff.backend("auto"):
         assert sdpa(*inputs.values()).shape == (1, 1, 3, 257)
-    with ff.backend("fused"), pytest.raises(RuntimeError, match="head dimension 257"):
+    with fused(), pytest.raises(RuntimeError, match="head dimension 257"):
         sdpa(*inputs.values())

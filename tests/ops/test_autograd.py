@@ -8,17 +8,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import fastformer as ff
 from fastformer import functional
-from tests.harness.compare import (
-    ACTIVATION,
-    ATTENTION,
-    LOSS,
-    NORM,
-    differentiate,
-    fused,
-    launches,
-    randn,
-)
+from tests.harness.compare import ACTIVATION, ATTENTION, LOSS, NORM, differentiate, randn
 from tests.harness.device import DEVICE
+from tests.harness.kernels import fused, launches
 
 TARGET = torch.tensor([0, 6, -100, 3, 3, 1, -100, 2, 5, 4], device=DEVICE)
 STARTS = torch.tensor([0, 3, 10], dtype=torch.int32, device=DEVICE)
@@ -110,7 +102,7 @@ def test_fullgraph_compilation_gives_the_same_bits(op, kernels):
 @every_op
 def test_backward_repeats_follows_its_forward_and_overwrites_nothing(op, kernels):
     inputs = leaves()
-    with ff.backend("fused"):
+    with fused(kernels[0]):
         out = op(*inputs, 0.2)
     incoming = torch.randn_like(out)
     before = incoming.clone()

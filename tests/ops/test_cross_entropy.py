@@ -10,12 +10,21 @@ import fastformer as ff
 from fastformer.functional import linear_cross_entropy
 from fastformer.ops import cross_entropy as op
 from fastformer.reference import cross_entropy as reference
-from tests.harness.compare import DTYPES, LOSS, check_op, differentiate, fused, randn
+from tests.harness.compare import (
+    DTYPES,
+    LOSS,
+    check_both_paths,
+    check_op,
+    differentiate,
+    randn,
+    reseed,
+)
 from tests.harness.device import DEVICE
+from tests.harness.kernels import fused
 
 
-@pytest.fixture
-def several_chunks(monkeypatch):
+@pytest.fixture(autouse=True)
+def _several_chunks(monkeypatch):
     monkeypatch.setattr(op, "CHUNK_LOGITS", {"cuda": 200, "other": 200})
 
 
@@ -35,33 +44,32 @@ def check(inputs, kernels=LOSS, **options):
         partial(linear_cross_entropy, **options),
         partial(reference.explicit, **options),
     )
-    check_op(ours, explicit, inputs)
-    return check_op(ours, explicit, inputs, kernels)
+    return check_both_paths(ours, explicit, inputs, kernels)
 
 
 @pytest.mark.sanitize
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
-def test_reductions_with_smoothing(dtype, reduction, several_chunks):
+def test_reductions_with_smoothing(dtype, reduction):
     check(operands(dtype=dtype), reduction=reduction, label_smoothing=0.1)
 
 
 @settings(max_examples=10)
 @given(
-    rows=st.integers(3, 7),
+    rows=st.integers(1, 7),
     words=st.sampled_from([2, 16, 33, 4097, 9000]),
     smoothing=st.sampled_from([0.0, 0.3, 1.0]),
     with_bias=st.booleans(),
 )
 def test_any_vocabulary_and_strides(rows, words, smoothing, with_bias):
-    torch.manual_seed(words)
+    reseed(words)
     inputs = operands((rows,), words)
     inputs |= {name: inputs[name].T.contiguous().T for name in ("hidden", "weight")}
     inputs["target"] = inputs["target"].repeat_interleave(2)[::2]
     check(inputs if with_bias else inputs | {"bias": None}, label_smoothing=smoothing)
 
 
-def test_an_ignore_index_inside_the_vocabulary_and_targets_on_the_cpu(several_chunks):
+def test_an_ignore_index_inside_the_vocabulary_and_targets_on_the_cpu():
     inputs = operands()
     inputs["target"] = inputs["target"].clamp(min=0)
     expected = check(inputs, ignore_index=0)["output 0"]
@@ -97,7 +105,7 @@ def test_infinite_logits_give_what_torch_gives(value, smoothing):
     check(inputs, reduction="none", label_smoothing=smoothing)
 
 
-def test_rows_that_cannot_be_dropped_are_ignored_by_the_kernel(several_chunks):
+def test_rows_that_cannot_be_dropped_are_ignored_by_the_kernel():
     ours = partial(
         op.projected_loss, ignore_index=-100, label_smoothing=0.1, reduction="mean", select=False
     )
@@ -124,7 +132,7 @@ def test_a_grad_scaler_comes_before_the_rounding_to_float16():
     assert torch.equal(weight, before)  # the overflow was seen, and the step skipped
 
 
-def test_autocast(several_chunks):
+def test_autocast():
     with torch.autocast(DEVICE.type, torch.bfloat16):
         check(operands())
 

@@ -4,8 +4,9 @@ import torch
 from fastformer.ops.decoding import beam_topk, cached_attention
 from fastformer.reference import attention
 from fastformer.reference import decoding as reference
-from tests.harness.compare import DTYPES, assert_within_tolerance, fused, on_the_reference, randn
-from tests.harness.device import DEVICE
+from tests.harness.compare import DTYPES, assert_within_tolerance, randn
+from tests.harness.device import DEVICE, ON_GPU
+from tests.harness.kernels import fused, on_the_reference
 
 
 def cache_inputs(dtype, dim, step, rows=3, heads=2):
@@ -33,18 +34,14 @@ def gathered(qkv, cache, origins, step):
 @pytest.mark.parametrize("dim, step", [(64, 0), (64, 10), (5, 3), (40, 6), (256, 2)])
 def test_cached_attention_appends_and_reads_through_the_origins(dtype, dim, step):
     qkv, cache, origins, at = cache_inputs(dtype, dim, step)
-    explicit, oracle = (
-        gathered(qkv, cache, origins, at),
-        gathered(qkv.double(), cache.double(), origins, at),
-    )
+    inputs = {"qkv": qkv, "cache": cache, "origins": origins, "step": at}
     expected_cache = cache.clone()
     expected_cache[:, step] = qkv.view(3, 3, 2, dim)[:, 1:]
-    for context in (on_the_reference(), fused("cached_attention")):
+    for context in [on_the_reference(), *[fused("cached_attention")] * ON_GPU]:
         own = cache.clone()
         with context:
-            assert_within_tolerance(
-                {"out": cached_attention(qkv, own, origins, at)}, explicit, oracle
-            )
+            out = cached_attention(qkv, own, origins, at)
+        assert_within_tolerance({"out": out}, gathered, inputs)
         torch.testing.assert_close(own, expected_cache, rtol=0, atol=0, equal_nan=True)
 
 
@@ -59,9 +56,12 @@ def test_beam_topk(dtype, words, k):
         logits[:, [9, 10, 2050]] += 12  # several winners in the packs of one thread
     with fused("beam_topk"):
         values, indices = beam_topk(logits, scores, k, [0])
-    explicit = reference.beam_topk(logits, scores, k, [0])[0]
+    assert_within_tolerance(
+        {"values": values},
+        lambda **x: {"values": reference.beam_topk(**x, k=k, banned=[0])[0]},
+        {"logits": logits, "scores": scores},
+    )
     oracle = reference.beam_topk(logits.double(), scores.double(), k, [0])[0]
-    assert_within_tolerance({"values": values}, {"values": explicit}, {"values": oracle})
     totals = (logits.double().log_softmax(-1) + scores.view(-1, 1)).view(2, -1)
     assert torch.equal(totals.gather(1, indices), oracle)
     assert all(len({*row}) == k for row in indices.tolist())
@@ -76,6 +76,7 @@ def test_beam_topk_with_dead_beams_ties_and_nan():
     assert values[1].isnan().all()
 
 
+@pytest.mark.gpu
 def test_opcheck():
     torch.library.opcheck(
         torch.ops.fastformer.cached_attention,

@@ -13,17 +13,9 @@ from fastformer.kernels.attention import tiles
 from fastformer.kernels.rates import dropout_constants
 from fastformer.ops.activation import activate
 from fastformer.reference import activation, attention, layer_norm
-from tests.harness.compare import (
-    ACTIVATION,
-    ATTENTION,
-    DTYPES,
-    NORM,
-    check_op,
-    fused,
-    padding_mask,
-    randn,
-)
+from tests.harness.compare import ACTIVATION, ATTENTION, DTYPES, NORM, check_op, padding_mask, randn
 from tests.harness.device import DEVICE
+from tests.harness.kernels import fused
 
 P = 0.3
 SIGMAS = 5  # a fair generator passes thousands of such comparisons

@@ -6,13 +6,21 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-import fastformer as ff
 from fastformer.functional import dropout_add_layer_norm
 from fastformer.kernels import layer_norm as kernels
-from fastformer.ops import layer_norm as op
 from fastformer.reference import layer_norm as reference
-from tests.harness.compare import DTYPES, NORM, check_op, differentiate, fused, randn, widened
+from fastformer.reference.tolerance import widened
+from tests.harness.compare import (
+    DTYPES,
+    NORM,
+    check_both_paths,
+    check_op,
+    differentiate,
+    randn,
+    reseed,
+)
 from tests.harness.device import DEVICE
+from tests.harness.kernels import fused, on_the_reference
 
 
 def operands(shape, dtype, wide=None):
@@ -21,15 +29,13 @@ def operands(shape, dtype, wide=None):
     return rows | {name: randn(shape[-1], dtype=wide or dtype) for name in names}
 
 
-def check(inputs, return_sum=False, eps=1e-5, fallback=True):
+def check(inputs, return_sum=False, eps=1e-5):
     def explicit(**inputs):
         pair = reference.explicit(**inputs, eps=eps)
         return pair if return_sum else pair[0]
 
     ours = partial(dropout_add_layer_norm, return_sum=return_sum, eps=eps)
-    if fallback:
-        check_op(ours, explicit, inputs)
-    return check_op(ours, explicit, inputs, NORM)
+    return check_both_paths(ours, explicit, inputs, NORM)
 
 
 def test_the_oracle_is_torchs_layer_norm():
@@ -50,8 +56,7 @@ def test_post_norm_and_pre_norm(dtype, return_sum):
 
 @pytest.mark.parametrize("width", [1, 3, 17, 1000, 16384])
 def test_widths(width):
-    # The fallback is torch's own op, whose backward does not cancel exactly at width 1.
-    check(operands((3, width), torch.float32), fallback=width > 1)
+    check(operands((3, width), torch.float32))
 
 
 def test_programs_that_walk_over_many_blocks(monkeypatch):
@@ -77,7 +82,7 @@ def test_a_float32_residual_stays_float32():
     return_sum=st.booleans(),
 )
 def test_shapes_strides_and_absent_operands(shape, width, dtype, absent, stride, return_sum):
-    torch.manual_seed(width)
+    reseed(width)
 
     def relaid(x):
         if stride == "sliced":
@@ -121,18 +126,17 @@ def test_a_constant_row_gives_the_bias(dtype):
 def test_statistics_survive_a_large_mean():
     inputs = operands((8, 512), torch.float32) | {"residual": None, "x_bias": None}
     inputs["x"] += 10_000
-    check(inputs, fallback=False)  # torch's own backward loses digits here
+    check(inputs)
 
 
-@pytest.mark.parametrize("widens", [False, True], ids=["cpu policy", "cuda policy"])
-def test_autocast_follows_the_devices_policy(widens, monkeypatch):
+@pytest.mark.parametrize(
+    "context", [on_the_reference, partial(fused, NORM[0])], ids=["reference", "kernel"]
+)
+def test_autocast_follows_the_devices_policy(context):
     x, weight = randn(4, 8, dtype=torch.bfloat16), randn(8)
-    with torch.autocast(DEVICE.type, torch.bfloat16), fused(NORM[0]):
+    with torch.autocast(DEVICE.type, torch.bfloat16), context():
         ours = dropout_add_layer_norm(x, None, weight, weight)
         assert ours.dtype == F.layer_norm(x, (8,), weight, weight).dtype
-        monkeypatch.setattr(op, "norm_autocasts_to_float32", lambda device: widens)
-        expected = torch.float32 if widens else torch.bfloat16
-        assert dropout_add_layer_norm(x, None, weight, weight).dtype == expected
 
 
 def test_frozen_weights_cost_no_reduction():
@@ -160,5 +164,5 @@ def test_bad_input_is_named(change, message):
 def test_past_the_width_limit_auto_falls_back_and_fused_raises():
     inputs = operands((1, 16385), torch.float32)
     assert dropout_add_layer_norm(**inputs).shape == (1, 16385)
-    with ff.backend("fused"), pytest.raises(RuntimeError, match="width 16385"):
+    with fused(), pytest.raises(RuntimeError, match="width 16385"):
         dropout_add_layer_norm(**inputs)

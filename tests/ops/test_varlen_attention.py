@@ -8,8 +8,9 @@ from hypothesis import strategies as st
 
 from fastformer.functional import varlen_attention
 from fastformer.reference import attention as reference
-from tests.harness.compare import ATTENTION, DTYPES, check_op, fused, randn
+from tests.harness.compare import ATTENTION, DTYPES, check_both_paths, randn, reseed
 from tests.harness.device import DEVICE
+from tests.harness.kernels import fused
 
 
 def one_by_one(q, k, v, query_starts, key_starts, causal):
@@ -38,8 +39,7 @@ def check(queries, keys, causal=False, dtype=torch.bfloat16, heads=(2, 2), spare
         return varlen_attention(q, k, v, *offsets, max(queries), max(keys), is_causal=causal)
 
     explicit = partial(one_by_one, query_starts=starts[0], key_starts=starts[1], causal=causal)
-    check_op(ours, explicit, inputs)
-    check_op(ours, explicit, inputs, ATTENTION)
+    check_both_paths(ours, explicit, inputs, ATTENTION)
 
 
 @pytest.mark.sanitize
@@ -66,7 +66,7 @@ def test_more_sentences_than_one_search_step_covers():
 @settings(max_examples=8)
 @given(st.lists(st.tuples(*[st.integers(0, 50)] * 2), min_size=1, max_size=4), st.booleans())
 def test_any_lengths(pairs, causal):
-    torch.manual_seed(0)
+    reseed()
     check(*map(list, zip((1, 1), *pairs)), causal, heads=(1, 1))
 
 
