@@ -4,6 +4,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 JOBS ?= $(shell $(PYTHON) -c "import os; print(min(os.cpu_count(), 12))")
+SIMULATED := $(VENV)/bin/python -m tests.simulator
 BUILD_INPUTS := pyproject.toml setup.py constraints.txt $(wildcard csrc/*)
 
 .PHONY: demo test lint compile-check bench report
@@ -24,7 +25,7 @@ demo: $(VENV)/core
 	$(VENV)/bin/python -m fastformer
 
 test: $(VENV)/dev
-	$(VENV)/bin/python -m pytest -n $(JOBS) --dist loadgroup $(ARGS)
+	$(VENV)/bin/python -m tests.harness.suite -n $(JOBS) --dist loadgroup $(ARGS)
 
 lint: $(VENV)/dev
 	$(VENV)/bin/ruff check .
@@ -34,8 +35,13 @@ lint: $(VENV)/dev
 compile-check: $(VENV)/dev
 	$(VENV)/bin/python -m tests.harness.machine_code $(ARGS)
 
+# ARGS may choose benchmarks of one kind alone, which leaves the other pass with none.
+UNLESS_EMPTY := || [ $$? = 5 ]
+
 bench: $(VENV)/dev
-	$(VENV)/bin/python -m pytest benchmarks $(ARGS)
+	$(VENV)/bin/python -m pytest benchmarks -m "not simulator" $(ARGS) $(UNLESS_EMPTY)
+	if $(SIMULATED) --available; then \
+		$(SIMULATED) -m pytest benchmarks -m simulator $(ARGS) $(UNLESS_EMPTY); fi
 
 report: $(VENV)/dev
 	$(VENV)/bin/python -m benchmarks.report
@@ -96,8 +102,9 @@ gpu-bench-models: | $(LOGS)
 gpu-sweep: | $(LOGS)
 	$(LIMIT) 470 $(PYTHON) -m benchmarks.sweep $(TINY) --results $(RESULTS) $(log)
 
-# Every stage at tiny sizes on the CPU, so that a typo never costs a GPU run.
+# Every stage at tiny sizes on the simulator, so that a typo never costs a GPU run.
 rehearse: $(VENV)/dev
-	$(MAKE) REHEARSE=1 PYTHON=$(VENV)/bin/python gpu-check gpu-sweep
-	$(VENV)/bin/python -m pytest -q benchmarks/test_costs.py --rehearse --results=build/rehearsal
+	rm -rf build/rehearsal
+	$(MAKE) REHEARSE=1 PYTHON="$(SIMULATED)" JOBS=$(JOBS) LOGS=build/rehearsal gpu-check gpu-sweep
+	$(MAKE) bench ARGS="-q --rehearse --results=build/rehearsal -k 'not test_sst2'"
 	$(VENV)/bin/python -m benchmarks.report --results build/rehearsal --docs build/rehearsal

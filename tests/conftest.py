@@ -4,7 +4,9 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from tests.harness.device import ON_GPU
+from tests import simulator
+from tests.harness import launchers  # noqa: F401 (it must be in place before the first launch)
+from tests.harness.device import ON_GPU, SIMULATED
 
 settings.register_profile(
     "seeded",
@@ -23,6 +25,8 @@ torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
 torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
+if SIMULATED:
+    simulator.attach()
 
 
 @pytest.fixture(autouse=True)
@@ -30,6 +34,18 @@ def _seeded():
     torch.manual_seed(0)
 
 
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not ON_GPU:
-        pytest.skip("needs a GPU")
+NEEDS = {
+    "gpu": (ON_GPU, "needs a GPU, real or simulated"),
+    "huge": (ON_GPU and not SIMULATED, "needs a real GPU"),
+    "simulator": (SIMULATED, "needs the simulated GPU"),
+}
+
+
+@pytest.hookimpl(tryfirst=True)  # before xdist reads the groups
+def pytest_collection_modifyitems(items):
+    for item in items:
+        for marker, (met, reason) in NEEDS.items():
+            if item.get_closest_marker(marker) and not met:
+                item.add_marker(pytest.mark.skip(reason=reason))
+        if item.get_closest_marker("huge"):
+            item.add_marker(pytest.mark.xdist_group("huge"))  # one at a time, for the memory

@@ -6,6 +6,7 @@ import pytest
 
 from tests.harness.processes import ROOT
 
+pytestmark = pytest.mark.unsimulated
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 

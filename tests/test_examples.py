@@ -14,6 +14,7 @@ import pretrain_bert
 import training
 import translate
 
+pytestmark = pytest.mark.unsimulated
 WORDS = {"ein": "a", "Hund": "dog", "läuft": "runs", "schnell": "fast", "Mann": "man", "rot": "red"}
 TINY = [
     "--layers",

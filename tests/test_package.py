@@ -10,8 +10,9 @@ import torch
 
 from fastformer import selfcheck
 from fastformer.ops import routing
-from tests.harness.compare import EVERYTHING, LOSS, fused
+from tests.harness.compare import EVERYTHING, LOSS
 from tests.harness.device import DEVICE
+from tests.harness.kernels import fused
 from tests.harness.processes import ROOT, python
 
 IMPORT_ALONE = """
@@ -25,6 +26,7 @@ print(ff.explain(model, torch.tensor([[1, 2]]), torch.tensor([[3]])))
 """
 
 
+@pytest.mark.unsimulated
 def test_it_works_with_torch_alone_and_takes_the_back_end_from_the_environment():
     assert (
         "the back end is 'reference'"
@@ -58,6 +60,7 @@ def test_without_a_cpp_compiler_it_builds_without_the_extension(tmp_path):
     assert modules <= {*packed}
 
 
+@pytest.mark.unsimulated
 def test_the_demo_runs():
     out = python("-m", "fastformer").stdout
     assert "CUDA extension: loaded" in out and "WRONG" not in out and out.count("ms per step") == 3

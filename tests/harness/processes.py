@@ -1,4 +1,4 @@
-"""Running Python as a user would: in a process of its own, without the interpreter's stand-ins."""
+"""Running Python as a user would: in a process of its own, on this process's device."""
 
 import os
 import subprocess
@@ -9,8 +9,9 @@ ROOT = Path(__file__).parents[2]
 
 
 def python(*arguments, ok=True, stdin=None, cwd=ROOT, **variables):
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    environment |= {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1", **variables}
+    # The inherited path is how a process on the simulator finds its build of the extension.
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    environment = {**os.environ, "PYTHONPATH": path, "OMP_NUM_THREADS": "1", **variables}
     command = [sys.executable, *map(str, arguments)]
     done = subprocess.run(
         command, cwd=cwd, env=environment, input=stdin, capture_output=True, text=True

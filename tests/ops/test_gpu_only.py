@@ -1,4 +1,4 @@
-"""What no stand-in can show: huge tensors, streams, devices, graphs and TF32."""
+"""What only a GPU has: huge tensors, streams, devices, graphs, TF32 and compiled kernels."""
 
 from functools import partial
 
@@ -16,12 +16,12 @@ from tests.harness.compare import (
     NORM,
     check_op,
     differentiate,
-    fused,
     randn,
 )
+from tests.harness.kernels import fused
+from tests.harness.launchers import triton_launches
 
 pytestmark = pytest.mark.gpu
-huge = pytest.mark.xdist_group("huge")  # one at a time, for the memory
 
 
 def require_memory(gib):
@@ -37,7 +37,7 @@ ROW_OPS = {
 }
 
 
-@huge
+@pytest.mark.huge
 @pytest.mark.parametrize("name", ROW_OPS)
 def test_over_two_billion_elements(name):
     """For attention this is also a batch of far more than 65,535."""
@@ -57,7 +57,7 @@ def test_over_two_billion_elements(name):
     torch.cuda.empty_cache()
 
 
-@huge
+@pytest.mark.huge
 def test_over_four_billion_scores_with_dropout():
     rows = 2**16 + 256
     q = torch.zeros(1, 1, rows, 64, dtype=torch.half, device="cuda")
@@ -66,7 +66,7 @@ def test_over_four_billion_scores_with_dropout():
     assert len(out[0, 0].unique(dim=0)) == rows  # a wrapped counter would repeat a row's mask
 
 
-@huge
+@pytest.mark.huge
 def test_a_loss_over_two_billion_logits():
     hidden = torch.randn(1, 16, dtype=torch.bfloat16, device="cuda").expand(2**16 + 2**13, 16)
     weight, target = randn(2**15, 16, dtype=torch.bfloat16), torch.zeros(len(hidden)).long()
@@ -139,12 +139,30 @@ def test_float32_follows_torchs_matmul_precision():
 
 
 @pytest.mark.parametrize("dim", [64, 128])
-@pytest.mark.parametrize("length", [512, 2048])
+@pytest.mark.parametrize("length", [512, pytest.param(2048, marks=pytest.mark.huge)])
 def test_the_benchmarks_shapes(dim, length):
     inputs = {name: randn(2, 4, length, dim, dtype=torch.bfloat16) for name in "qkv"}
     padding = torch.arange(length, device="cuda") >= torch.tensor([[length], [300]], device="cuda")
     explicit = partial(reference.explicit, padding=padding)
     check_op(lambda q, k, v: sdpa(q, k, v, key_padding_mask=padding), explicit, inputs, ATTENTION)
+
+
+def test_the_launch_cache_picks_tritons_binary():
+    """Whatever was launched before."""
+    from fastformer.kernels import launching
+
+    buffer = randn(8, 64)
+    views = [buffer[:, :32], buffer[:, 1:33], buffer[:, ::2], buffer[:1, :32]]
+
+    def binaries(forget):
+        with triton_launches() as kernels, ff.backend("fused"):
+            for x in [*views, buffer.half()[:, :32]] * 2:
+                forget()
+                functional.dropout_add_layer_norm(x, None, None, None)
+        return [kernel.hash for kernel in kernels]
+
+    expected = binaries(launching._compiled.clear)
+    assert binaries(lambda: None) == expected and len({*expected}) == 4
 
 
 def test_auto_takes_the_kernels():
