@@ -6,7 +6,8 @@
 #pragma once
 
 #include <cmath>
-#include <launch.cuh>
+
+#include "launch.cuh"
 
 namespace fastformer {
 

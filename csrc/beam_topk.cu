@@ -4,9 +4,9 @@
 // the raw logits while it sums their exponentials, and only its k winners are normalised. A second,
 // tiny kernel merges each sentence's beams.
 #include <cfloat>
-#include <launch.cuh>
 
 #include "elements.cuh"
+#include "launch.cuh"
 
 namespace fastformer {
 namespace {

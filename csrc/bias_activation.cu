@@ -3,11 +3,11 @@
 // A block covers 256 columns of a chunk of rows. Each thread keeps its eight columns throughout, so
 // the bias is read once and its gradient is summed in registers. Backward can also write the
 // forward result again, which spares the caller from keeping it for the next layer's weights.
-#include <launch.cuh>
 
 #include "activations.cuh"
 #include "dropout.cuh"
 #include "elements.cuh"
+#include "launch.cuh"
 
 namespace fastformer {
 namespace {

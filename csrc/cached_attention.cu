@@ -4,9 +4,9 @@
 // and head. It splits into groups just wide enough for a key at 16 bytes per lane, each group runs
 // an online softmax over its own share of the positions, and shuffles merge them at the end.
 #include <cfloat>
-#include <launch.cuh>
 
 #include "elements.cuh"
+#include "launch.cuh"
 
 namespace fastformer {
 namespace {

@@ -6,8 +6,9 @@
 
 #include <cmath>
 #include <cstring>
-#include <launch.cuh>
 #include <type_traits>
+
+#include "launch.cuh"
 
 namespace fastformer {
 

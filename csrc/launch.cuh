@@ -1,5 +1,4 @@
-// The only code that talks to the CUDA runtime. Kernels include it with angle brackets, so that the
-// tests can put a header that runs them on the CPU earlier on the include path.
+// The only code that talks to the CUDA runtime.
 #pragma once
 
 #include <cuda_runtime.h>

@@ -1,6 +1,6 @@
 // A driver older than the runtime, or a GPU that this build has no code for, should be found out
 // before the first real launch, when falling back is still possible.
-#include <launch.cuh>
+#include "launch.cuh"
 
 namespace fastformer {
 namespace {

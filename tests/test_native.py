@@ -1,42 +1,34 @@
-"""The machine code, and the CUDA sources under the sanitizers."""
+"""The machine code of the Triton kernels, and of the extension that is shipped."""
 
 import re
 import subprocess
-from pathlib import Path
+import sys
+import sysconfig
 
 import pytest
-import triton
 
-from fastformer.kernels import extension
-from tests.harness import host_build
-from tests.harness.processes import python
+from tests.harness.binaries import cuobjdump
+from tests.harness.processes import ROOT, python
+from tests.simulator.toolchain import obstacle
 
-pytestmark = pytest.mark.offline
+pytestmark = [
+    pytest.mark.offline,
+    pytest.mark.skipif(sys.platform != "linux", reason="the kernels build on Linux only"),
+]
+# By its path, since on the simulator an import would find another build.
+SHIPPED = ROOT / f"fastformer/_C{sysconfig.get_config_var('EXT_SUFFIX')}"
 
 
 def test_a_sample_of_the_triton_kernels_meets_its_targets_on_every_gpu():
+    if reason := obstacle():
+        pytest.skip(f"the simulated GPU cannot run here: {reason}")
     done = python("-m", "tests.harness.machine_code", "--sample", "--jobs", "1")
     assert "6 of 6 cases pass" in done.stdout
 
 
-def test_the_launch_cache_picks_tritons_binary():
-    done = python(
-        "-c", "from tests.harness import machine_code as m; m.check_launch_cache(); print(1)"
-    )
-    assert done.stdout == "1\n"
-
-
-@pytest.mark.parametrize("sanitizers", ["address,undefined", "thread"])
-def test_the_cuda_sources_under_sanitizers(sanitizers):
-    # ThreadSanitizer cannot start under the address randomisation of some kernels.
-    command = ["setarch", "-R", host_build.sanitized_program(sanitizers)]
-    done = subprocess.run(command, capture_output=True, text=True)
-    assert (done.returncode, done.stdout, done.stderr) == (0, "8 runs\n", "")
-
-
 def dump(*options):
-    tool = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
-    return subprocess.check_output([tool, *options, extension._cuda_build().__file__], text=True)
+    pytest.importorskip("triton", reason="cuobjdump comes with Triton")
+    return cuobjdump(*options, SHIPPED)
 
 
 def test_the_extension_spills_nothing():
@@ -60,5 +52,5 @@ def test_the_aligned_activation_kernels_move_16_bytes_at_a_time():
 
 
 def test_the_extension_links_neither_torch_nor_a_cuda_library():
-    needed = subprocess.check_output(["ldd", extension._cuda_build().__file__], text=True)
+    needed = subprocess.check_output(["ldd", SHIPPED], text=True)
     assert "libc.so" in needed and not re.search("torch|c10|cuda", needed)

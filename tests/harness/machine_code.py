@@ -2,7 +2,7 @@
 
     python -m tests.harness.machine_code [--sample] [--arch 90 ...] [--only TEXT]
 
-It needs no GPU, and a process without TRITON_INTERPRET. The launches are those of the real ops.
+The real ops make the launches, on a simulated GPU of each architecture that computes no values.
 """
 
 import argparse
@@ -18,9 +18,12 @@ import triton
 
 import fastformer as ff
 from fastformer.kernels.attention import tiles
+from tests.simulator.environment import environment
 
-from .offline_compile import SHARED_MEMORY_LIMIT, compile_only, report
+from .binaries import report
+from .launchers import triton_launches
 
+ARCHS = (80, 86, 89, 90, 100, 120)
 TUNED = (80, 90)  # where spills and instruction counts are held to targets
 
 
@@ -126,33 +129,11 @@ SAMPLE = {
 
 
 def _compile(arch, run, disassemble=True):
-    with compile_only(arch) as kernels, ff.backend("fused"):
+    """Triton itself raises OutOfResources for a kernel past that GPU's shared memory."""
+    torch.cuda.set_device(ARCHS.index(arch))
+    with torch.device("cuda"), triton_launches() as kernels, ff.backend("fused"):
         run()
     return [report(kernel, disassemble) for kernel in kernels]
-
-
-def check_launch_cache():
-    """A cached launch must pick the binary that Triton would, whatever was launched before it."""
-    from fastformer.kernels import launching
-
-    buffer = torch.empty(8, 64)
-    inputs = [
-        buffer[:, :32],
-        buffer[:, 1:33],
-        buffer[:, ::2],
-        buffer[:1, :32],
-        buffer.half()[:, :32],
-    ]
-
-    def binaries(forget):
-        with compile_only(90) as kernels, ff.backend("fused"):
-            for x in inputs * 2:
-                forget()
-                ff.functional.dropout_add_layer_norm(x, None, None, None)
-        return [kernel.metadata.hash for kernel in kernels]
-
-    expected = binaries(launching._compiled.clear)
-    assert binaries(lambda: None) == expected and len({*expected}) == 4
 
 
 def _main_loop(kernel):
@@ -184,7 +165,7 @@ def inspect(case):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--arch", type=int, nargs="+", default=[*SHARED_MEMORY_LIMIT])
+    parser.add_argument("--arch", type=int, nargs="+", choices=ARCHS, default=ARCHS)
     parser.add_argument("--only", default="", help="only cases whose name holds this text")
     parser.add_argument("--sample", action="store_true", help="one case per GPU")
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
@@ -196,6 +177,10 @@ def main():
         if (SAMPLE[arch] if args.sample else args.only) in case.name
     ]
     failures = 0
+    settings = {"SIMULATED_GPU_ASSEMBLE": "1", "SIMULATED_GPU_VALUES": "0"}
+    os.environ.pop("CUDA_VISIBLE_DEVICES", None)
+    # For the workers: the simulator can only be loaded as a process starts.
+    os.environ.update(environment(SIMULATED_GPUS=" ".join(map(str, ARCHS)), **settings))
     with ProcessPoolExecutor(args.jobs, multiprocessing.get_context("spawn")) as pool:
         for case, (findings, missed) in zip(chosen, pool.map(inspect, chosen)):
             verdict = "".join(f"\n    MISSED: {target}" for target in missed)

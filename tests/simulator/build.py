@@ -17,9 +17,8 @@ from .toolchain import CXX, cuda_home, package, torch_version
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[1]
 _USER_CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-CACHE = Path(
-    os.environ.get("SIMULATED_GPU_CACHE") or _USER_CACHE / "fastformer/simulator"
-).resolve()
+_CHOSEN_CACHE = os.environ.get("SIMULATED_GPU_CACHE")
+CACHE = Path(_CHOSEN_CACHE).resolve() if _CHOSEN_CACHE else _USER_CACHE / "fastformer/simulator"
 
 
 class Step(NamedTuple):
