@@ -7,9 +7,10 @@ import pytest
 import torch
 
 import fastformer as ff
+from tests import simulator
 
 from . import measuring
-from .measuring import ON_GPU
+from .measuring import ON_GPU, REAL_GPU, SIMULATED
 from .results import FOLDER, Results
 
 
@@ -22,16 +23,24 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "any_device: has a meaning without a GPU too")
-    config.addinivalue_line("markers", "cpu_only: measures the CPU fallback or the host alone")
+    config.addinivalue_line("markers", "cpu_only: measures the CPU fallback")
+    if SIMULATED:
+        simulator.attach()
 
 
 def pytest_runtest_setup(item):
     rehearsing = item.config.getoption("--rehearse")
     marks = {mark.name for mark in item.iter_markers()}
-    if not rehearsing and not ON_GPU and not marks & {"any_device", "cpu_only"}:
+    if "simulator" in marks:
+        if not SIMULATED:
+            pytest.skip("needs the simulated GPU")
+    elif "cpu_only" in marks:
+        if ON_GPU:
+            pytest.skip("is for a machine without a GPU")
+    elif SIMULATED and not rehearsing:
+        pytest.skip("takes times, which the simulator does not model")
+    elif not ON_GPU and "any_device" not in marks:
         pytest.skip("needs a GPU")
-    if not rehearsing and ON_GPU and "cpu_only" in marks:
-        pytest.skip("is for a machine without a GPU")
 
 
 @pytest.fixture(scope="session")
@@ -51,10 +60,18 @@ class Bench:
 
     def compile(self, function, **options):
         torch.compiler.reset()
-        return function if self.rehearsing and not ON_GPU else torch.compile(function, **options)
+        return function if self.rehearsing and not REAL_GPU else torch.compile(function, **options)
 
     def record(self, group, case, implementation, **row):
         self.results.add(group, case, implementation, row)
+
+    def wall_ms(self, title, step, rounds):
+        if SIMULATED:  # pytest-benchmark would print the time
+            return measuring.host_ms(step, rounds)
+        benchmark = self.request.getfixturevalue("benchmark")
+        benchmark.group = title
+        benchmark.pedantic(lambda: (step(), measuring.wait()), rounds=rounds)
+        return 1000 * benchmark.stats.stats.median
 
     def __call__(
         self,
@@ -92,10 +109,7 @@ class Bench:
                 pytest.skip(reason)
             if self.warming:
                 return
-            benchmark = self.request.getfixturevalue("benchmark")
-            benchmark.group = f"{group}: {case}"
-            benchmark.pedantic(lambda: (step(), measuring.wait()), rounds=rounds)
-            row = {"wall_ms": 1000 * benchmark.stats.stats.median / per}
+            row = {"wall_ms": self.wall_ms(f"{group}: {case}", step, rounds) / per}
             # A step of several batches reads masks on the host, so its two times cannot be parted.
             if ON_GPU and per == 1:
                 row["host_ms"] = measuring.host_ms(step, rounds)
@@ -112,6 +126,8 @@ class Bench:
             row["share_of_matrix_rate"] = flops / busy / measuring.matrix_flops_per_ms()
         if moved:
             row["share_of_copy_rate"] = moved / busy / measuring.copy_bytes_per_ms()
+        if SIMULATED:  # a rehearsal takes the times only to try the code that takes them
+            row = {name: value for name, value in row.items() if name == "peak_mib"}
         self.record(group, case, implementation, **row, **dict(found))
 
 

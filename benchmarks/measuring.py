@@ -8,8 +8,9 @@ from functools import cache
 
 import torch
 
-ON_GPU = torch.cuda.is_available()
-DEVICE = torch.device("cuda" if ON_GPU else "cpu")
+from tests.harness.device import DEVICE, ON_GPU, SIMULATED
+
+REAL_GPU = ON_GPU and not SIMULATED
 Step = Callable[[], object]
 
 
@@ -32,7 +33,7 @@ def host_ms(step: Step, rounds: int) -> float:
 
 def gpu_ms(step: Step, rounds: int, head_start_ms: float) -> float:
     """The GPU's time with a cold L2. It spins first, so that it never waits for the host."""
-    flush, times = torch.empty(2**28, dtype=torch.int8, device=DEVICE), []
+    flush, times = torch.empty(2**28 if REAL_GPU else 1, dtype=torch.int8, device=DEVICE), []
     for _ in range(rounds):
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         flush.zero_()
@@ -69,14 +70,14 @@ def _best_ms(step: Step) -> float:
 @cache
 def copy_bytes_per_ms() -> float:
     """Bytes read plus bytes written by a large copy."""
-    source = torch.empty(2**30 if ON_GPU else 2**20, dtype=torch.int8, device=DEVICE)
+    source = torch.empty(2**30 if REAL_GPU else 2**20, dtype=torch.int8, device=DEVICE)
     target = torch.empty_like(source)
     return 2 * source.nbytes / _best_ms(lambda: target.copy_(source))
 
 
 @cache
 def matrix_flops_per_ms() -> float:
-    size = 8192 if ON_GPU else 64
+    size = 8192 if REAL_GPU else 64
     square = torch.randn(size, size, dtype=torch.bfloat16, device=DEVICE)
     return 2 * size**3 / _best_ms(lambda: square @ square)
 

@@ -7,13 +7,17 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from .results import FOLDER
+from .results import FOLDER, SIMULATOR
 
 HEADER = """# Results
 
 `python -m benchmarks.report` writes this page from `benchmarks/results/`. The methods and the
 targets are in [benchmarks.md](benchmarks.md). "Relative" is a row's time over that of the case's
 first row, so a figure above 1 is a win for fastformer and one below 1 is a loss.
+"""
+SIMULATED = """\
+No GPU took part. These are counts, and the time that the host spends asking for the work, without a
+real driver's share. They say nothing about how long a GPU would take.
 """
 
 
@@ -99,7 +103,9 @@ def main() -> None:
             e["environment"]["device"] for cases in groups.values() for e in cases.values()
         )
         lines += [f"## {re.sub(r'[(](R|TM)[)]', '', device)}", ""]
-        if plot(groups, device, args.docs / f"{path.stem}.png"):
+        if path.stem == SIMULATOR:
+            lines += [SIMULATED]
+        elif plot(groups, device, args.docs / f"{path.stem}.png"):
             lines += [f"![Times on {device}]({path.stem}.png)", ""]
         for group, cases in groups.items():
             settings = dict.fromkeys(describe(entry["environment"]) for entry in cases.values())

@@ -11,7 +11,12 @@ from pathlib import Path
 
 import torch
 
+from .measuring import ON_GPU, SIMULATED
+
 FOLDER = Path(__file__).parent / "results"
+SIMULATOR = "simulator"  # the name of its file
+# Figures that hold a device's time, which the simulator does not model.
+DEVICE_TIMES = {"wall_ms", "gpu_ms", "share_of_matrix_rate", "share_of_copy_rate"}
 
 
 def _commit() -> str:
@@ -25,11 +30,12 @@ def _commit() -> str:
 def environment() -> dict:
     names = ("torch", "triton", "transformers", "liger-kernel", "flash-attn")
     versions = {name: d.version for name in names for d in metadata.distributions(name=name)}
-    if torch.cuda.is_available():
+    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    device = model[1] if model else platform.machine()
+    if SIMULATED:
+        device = "Simulated sm_{}{} on {}".format(*torch.cuda.get_device_capability(), device)
+    elif ON_GPU:
         device = torch.cuda.get_device_name()
-    else:
-        model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-        device = model[1] if model else platform.machine()
     return {
         "device": device,
         "threads": torch.get_num_threads(),
@@ -42,11 +48,13 @@ def environment() -> dict:
 class Results:
     def __init__(self, folder: Path) -> None:
         self.environment = environment()
-        name = self.environment["device"] if torch.cuda.is_available() else "cpu"
+        name = SIMULATOR if SIMULATED else self.environment["device"] if ON_GPU else "cpu"
         self.path = folder / f"{re.sub(r'[^a-z0-9]+', '-', name.lower())}.json"
 
     def add(self, group: str, case: str, implementation: str, row: dict) -> None:
         """Saved at once, so that a run which is cut short keeps what it measured."""
+        if SIMULATED and (times := DEVICE_TIMES & row.keys()):
+            raise ValueError(f"the simulator cannot measure {', '.join(sorted(times))}")
         groups = json.loads(self.path.read_text()) if self.path.exists() else {}
         cases = groups.setdefault(group, {})
         if cases.get(case, {}).get("environment") != self.environment:

@@ -20,7 +20,7 @@ from unittest import mock
 
 import torch
 
-from .measuring import DEVICE, ON_GPU, gpu_ms, host_ms
+from .measuring import DEVICE, ON_GPU, REAL_GPU, gpu_ms
 from .results import FOLDER, Results
 
 KERNELS = {
@@ -49,7 +49,7 @@ def measure(dim: int, length: int, tokens: int, timed: bool, job: tuple[str, tup
 
     from fastformer.kernels.attention import launch, tiles
 
-    (kernel, tile), batch, heads = job, tokens // length, 12 if ON_GPU else 1
+    (kernel, tile), batch, heads = job, tokens // length, 12 if REAL_GPU else 1
     q, k, v, out, d_out, *grads = (
         torch.randn(batch, length, heads, dim, dtype=torch.bfloat16, device=DEVICE).transpose(1, 2)
         for _ in range(8)
@@ -74,7 +74,8 @@ def measure(dim: int, length: int, tokens: int, timed: bool, job: tuple[str, tup
             step()
         except OutOfResources:
             return float("inf")
-        return 0.0 if not timed else gpu_ms(step, 10, 0.5) if ON_GPU else host_ms(step, 1)
+        milliseconds = gpu_ms(step, 10, 0.5) if timed else 0.0
+    return milliseconds if REAL_GPU else 0.0  # the simulator's time means nothing
 
 
 def main() -> None:
@@ -83,10 +84,8 @@ def main() -> None:
     parser.add_argument("--rehearse", action="store_true", help="one tiny row, to test this script")
     parser.add_argument("--results", type=Path, default=FOLDER)
     args, start = parser.parse_args(), time.monotonic()
-    if not ON_GPU:
-        if not args.rehearse:
-            parser.error("there is no GPU to time")
-        import tests.harness.device  # noqa: F401
+    if not (ON_GPU if args.rehearse else REAL_GPU):
+        parser.error("there is no GPU to time, and the simulator can only --rehearse")
     path = args.results / "sweeps" / Results(args.results).path.name
     path.parent.mkdir(parents=True, exist_ok=True)
     rows = [(64, 512), (64, 2048), (64, 128), (64, 32), (128, 2048), (128, 32)]
@@ -102,7 +101,7 @@ def main() -> None:
                 for k in KERNELS
                 for tile in candidates(k, length)[: 1 if args.rehearse else None]
             ]
-            if ON_GPU:
+            if REAL_GPU:
                 list(pool.map(partial(measure, dim, length, 2 * length, False), jobs))
             tokens = length if args.rehearse else 32768
             times = {job: measure(dim, length, tokens, True, job) for job in jobs}
