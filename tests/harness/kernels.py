@@ -1,5 +1,6 @@
 """Choosing the kernels or the reference, and proving which kernels ran."""
 
+import re
 from collections import Counter
 from contextlib import contextmanager, nullcontext
 
@@ -7,23 +8,49 @@ import pytest
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fastformer as ff
+from tests import simulator
 
-from .device import ON_GPU
-from .launchers import extension_calls, triton_launches
+from .device import ON_GPU, SIMULATED
+from .launchers import TRITON_NAMES, extension_calls, triton_launches
 
-EXTENSION = ("bias_activation_forward", "bias_activation_backward", "cached_attention", "beam_topk")
+# Each function of the extension, and the kernel that it launches exactly once.
+EXTENSION = {
+    "bias_activation_forward": r"bias_activation_kernel<.*, false>",
+    "bias_activation_backward": r"bias_activation_kernel<.*, true>",
+    "cached_attention": r"cached_attention_kernel<.*>",
+    "beam_topk": r"select_words_kernel<.*>",
+}
 
 
 @contextmanager
-def launches():
-    """Count our kernels launched inside the block, by name. The counts are there once it ends."""
+def launches_in_the_trace():
     counts = Counter()
-    if not ON_GPU:
+    with simulator.tracing() as events:
         yield counts
-        return
+    for kernel, count in events.names("launch", "capture").items():
+        if kernel in TRITON_NAMES:
+            counts[kernel] += count
+        for name, pattern in EXTENSION.items():
+            if re.fullmatch(pattern, kernel):
+                counts[name] += count
+
+
+@contextmanager
+def launches_at_the_launchers():
+    counts = Counter()
     with triton_launches() as kernels, extension_calls(EXTENSION) as calls:
         yield counts
     counts.update([*calls, *(kernel.name for kernel in kernels)])
+
+
+def launches():
+    """Count our kernels by name, at the last step before the device.
+
+    The counts are there once the block ends. A graph's launches count when they are captured.
+    """
+    if not ON_GPU:
+        return nullcontext(Counter())
+    return launches_in_the_trace() if SIMULATED else launches_at_the_launchers()
 
 
 @contextmanager

@@ -9,6 +9,9 @@ from unittest import mock
 
 from fastformer.kernels import extension
 
+# Those of our Triton kernels that were ever loaded. Torch has Triton kernels of its own.
+TRITON_NAMES = set()
+
 if find_spec("triton"):
     from triton.backends.nvidia.driver import CudaLauncher
 
@@ -18,17 +21,20 @@ if find_spec("triton"):
         """A launcher forgets which kernel it was made for."""
         _initialise(launcher, source, metadata)
         launcher.kernel_metadata = metadata
+        if hasattr(source, "fn") and source.fn.fn.__module__.startswith("fastformer"):
+            TRITON_NAMES.add(metadata.name)
 
     CudaLauncher.__init__ = _keeping_metadata
 
 
 @contextmanager
 def triton_launches():
-    """A list that receives the metadata (name, hash, shared, ...) of each launched kernel."""
+    """A list that receives the metadata (name, hash, shared, ...) of each launch of ours."""
     launched, call = [], CudaLauncher.__call__
 
     def watched(launcher, *args):
-        launched.append(launcher.kernel_metadata)
+        if launcher.kernel_metadata.name in TRITON_NAMES:
+            launched.append(launcher.kernel_metadata)
         return call(launcher, *args)
 
     with mock.patch.object(CudaLauncher, "__call__", watched):
