@@ -123,7 +123,7 @@ def test_export_keeps_the_kernels_and_a_dynamic_length(name):
         key: {1: torch.export.Dim.DYNAMIC} if torch.is_tensor(x) else None
         for key, x in example.items()
     }
-    with ff.backend("fused"):
+    with fused():
         program = torch.export.export(model, (), example, dynamic_shapes=free)
     other = inputs(7)
     with fused("attention_forward", "add_norm_forward"), torch.no_grad():

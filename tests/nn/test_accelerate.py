@@ -147,7 +147,7 @@ def test_explain_names_each_module_and_each_fallback():
     model, x = encoder(activation=torch.tanh), randn(1, 3, 16)
     assert "accelerate() was not called" in str(ff.explain(model, x))
     ff.accelerate(model).layers[1].norm2.register_forward_hook(lambda *args: None)
-    with ff.backend("fused"):
+    with fused():
         steps = ff.explain(model, x)
     assert steps[:3] == [
         ("layers.0.self_attn", "attention", "triton", ""),

@@ -89,7 +89,7 @@ def test_a_hooked_layer_sees_padded_tensors():
     assert shapes == {(4, 7, 16)}
 
 
-@pytest.mark.parametrize("backend", ["reference", "fused"])
+@pytest.mark.parametrize("backend", ["reference", pytest.param("fused", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("padding", [mask("xx.", "..."), mask("...", "...")], ids=["one", "all"])
 def test_empty_rows_keep_the_shape_and_nan_in_padding_goes_nowhere(backend, padding):
     encoder = models()[0].encoder

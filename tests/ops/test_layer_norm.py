@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fastformer.functional import dropout_add_layer_norm
-from fastformer.kernels import layer_norm as kernels
+from fastformer.kernels import layer_norm as launchers
 from fastformer.reference import layer_norm as reference
 from fastformer.reference.tolerance import widened
 from tests.harness.compare import (
@@ -43,7 +43,7 @@ def test_the_oracle_is_torchs_layer_norm():
         return F.layer_norm(residual + x + x_bias, (17,), weight, bias)
 
     inputs = widened(operands((3, 17), torch.float32))
-    ours = differentiate(lambda **x: reference.explicit(**x)[0], inputs)
+    ours = differentiate(normalized, inputs)
     torch.testing.assert_close(ours, differentiate(torchs, inputs))
 
 
@@ -54,13 +54,30 @@ def test_post_norm_and_pre_norm(dtype, return_sum):
     check(operands((3, 5, 768), dtype), return_sum)
 
 
-@pytest.mark.parametrize("width", [1, 3, 17, 1000, 16384])
+def beyond_torch(reason):
+    """Both paths of a case in which the fallback, `F.layer_norm`, misses the rule on most data."""
+    miss = pytest.mark.xfail(reason=reason, raises=AssertionError, strict=False)
+    return pytest.mark.parametrize(
+        "kernels", [pytest.param(None, marks=miss), NORM], ids=["torch", "kernels"]
+    )
+
+
+def normalized(**inputs):
+    return reference.explicit(**inputs)[0]
+
+
+@pytest.mark.parametrize("width", [3, 17, 1000, 16384])
 def test_widths(width):
     check(operands((3, width), torch.float32))
 
 
+@beyond_torch("torch's backward leaves about 1e-5 in gradients that are exactly zero")
+def test_a_width_of_one(kernels):
+    check_op(dropout_add_layer_norm, normalized, operands((3, 1), torch.float32), kernels)
+
+
 def test_programs_that_walk_over_many_blocks(monkeypatch):
-    monkeypatch.setattr(kernels, "processors", lambda device: 1)
+    monkeypatch.setattr(launchers, "processors", lambda device: 1)
     check(operands((41, 520), torch.bfloat16))
 
 
@@ -110,7 +127,7 @@ def test_only_the_sum_is_used():
 
 def test_no_rows():
     inputs = operands((0, 8), torch.float32)
-    check_op(dropout_add_layer_norm, lambda **x: reference.explicit(**x)[0], inputs, kernels=())
+    check_op(dropout_add_layer_norm, normalized, inputs, kernels=())
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
@@ -123,10 +140,11 @@ def test_a_constant_row_gives_the_bias(dtype):
         )
 
 
-def test_statistics_survive_a_large_mean():
+@beyond_torch("torch's backward does not centre the rows, and errs by up to 3 times the limit")
+def test_statistics_survive_a_large_mean(kernels):
     inputs = operands((8, 512), torch.float32) | {"residual": None, "x_bias": None}
     inputs["x"] += 10_000
-    check(inputs)
+    check_op(dropout_add_layer_norm, normalized, inputs, kernels)
 
 
 @pytest.mark.parametrize(
