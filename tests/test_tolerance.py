@@ -69,6 +69,19 @@ def test_an_exact_reference_leaves_two_roundings():
     assert passes(X + 2 * step, Erring(0.0)) and not passes(X + 3 * step, Erring(0.0))
 
 
+def test_an_exact_cancellation_leaves_the_rounding_of_its_terms_and_a_mask_leaves_nothing():
+    def explicit(x):
+        x = x.detach().requires_grad_()[:, None]
+        return {"centred": (x - x.mean(1, keepdim=True)) * 100, "masked": x * 0}
+
+    def verdicts(error):
+        actual = dict.fromkeys(("centred", "masked"), torch.full((3, 1), error))
+        return [verdict.ok for verdict in judge(actual, explicit, {"x": X})]
+
+    rounding = 400 * torch.finfo(X.dtype).eps / 2
+    assert verdicts(rounding) == [True, False] and verdicts(3 * rounding) == [False, False]
+
+
 def test_the_oracles_own_rounding_hides_nothing_in_small_data():
     small = X * 1e-25
     assert passes(small, Erring(0.0), small) and not passes(small * 1.01, Erring(0.0), small)

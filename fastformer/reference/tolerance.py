@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 OP, MODEL = 2.0, 4.0  # how many times the error of the explicit maths is allowed
 _FLOOR_ULPS = 2.0
@@ -41,7 +42,8 @@ def judge(
 
     One run can round luckily, so while a result is over its limit, `explicit` and the oracle run
     again on nudged inputs and weights, up to 32 times. Of those errors the second largest counts,
-    because a run in which a ReLU falls on the other side says nothing about rounding.
+    because a run in which a ReLU falls on the other side says nothing about rounding. A result
+    that `explicit` cancels to exactly zero on any input is sampled by rounding each step instead.
 
     `explicit` must be deterministic, and leave its inputs as they are.
     """
@@ -54,7 +56,12 @@ def judge(
     floors = _floors(plain, exact, inputs)
     rounding = {name: _error(plain[name], x) for name, x in exact.items()}
     largest = dict.fromkeys(exact, 0.0)
-    samples = _further_errors(explicit, inputs, _nudge_size(plain))
+    cancelled = {
+        name: plain[name].dtype
+        for name, x in exact.items()
+        if errors[name] > floors[name] and not (x.any() or plain[name].any())
+    }
+    samples = _further_errors(explicit, inputs, _nudge_size(plain), cancelled)
     while True:
         verdicts = [Verdict(n, errors[n], factor * rounding[n] + floors[n]) for n in exact]
         undecided = any(not v.ok and v.error < torch.inf for v in verdicts)
@@ -84,14 +91,47 @@ def _oracle(explicit: Callable[..., Results], inputs: Inputs) -> Results:
 
 
 def _further_errors(
-    explicit: Callable[..., Results], inputs: Inputs, size: float
+    explicit: Callable[..., Results],
+    inputs: Inputs,
+    size: float,
+    cancelled: Mapping[str, torch.dtype],
 ) -> Iterator[dict[str, float]]:
     rng = random.Random(0)  # torch's generator stays with the caller's data and dropout
     for _ in range(_SAMPLES):
         nudged = {name: _nudged(x, size, rng) for name, x in inputs.items()}
         plain, exact = explicit(**nudged), _oracle(explicit, nudged)
         torch.clear_autocast_cache()  # it would keep every sample's weights alive
-        yield {name: _error(plain[name], x) for name, x in exact.items()}
+        errors = {name: _error(plain[name], x) for name, x in exact.items()}
+        for dtype in dict.fromkeys(cancelled.values()):
+            with _RoundingEachStep(dtype, rng):
+                left = _oracle(explicit, inputs)
+            errors |= {name: _largest(left[name]) for name in cancelled if cancelled[name] == dtype}
+        yield errors
+
+
+class _RoundingEachStep(TorchFunctionMode):
+    """Moves each differentiable step's value, and so its gradient, by up to one rounding.
+
+    In x - mean(x) over one element both terms round alike whatever x is, so the explicit maths
+    shows no error. A kernel that fuses one of them into a multiply-add is left with a rounding.
+    """
+
+    def __init__(self, dtype: torch.dtype, rng: random.Random) -> None:
+        super().__init__()
+        self.size = torch.finfo(dtype).eps / 2
+        self.generator = torch.Generator().manual_seed(rng.getrandbits(32))
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        out = function(*args, **kwargs or {})
+        if not _is_float(out) or out.grad_fn is None:
+            return out
+        memory = {x.untyped_storage().data_ptr() for x in args if isinstance(x, Tensor)}
+        if out.untyped_storage().data_ptr() in memory:  # a view, or a change in place
+            return out
+        noise = torch.rand(out.shape, generator=self.generator, device="cpu").to(out) * 2 - 1
+        return out * (1 + self.size * noise)
 
 
 def _nudge_size(results: Results) -> float:

@@ -54,26 +54,13 @@ def test_post_norm_and_pre_norm(dtype, return_sum):
     check(operands((3, 5, 768), dtype), return_sum)
 
 
-def beyond_torch(reason):
-    """Both paths of a case in which the fallback, `F.layer_norm`, misses the rule on most data."""
-    miss = pytest.mark.xfail(reason=reason, raises=AssertionError, strict=False)
-    return pytest.mark.parametrize(
-        "kernels", [pytest.param(None, marks=miss), NORM], ids=["torch", "kernels"]
-    )
-
-
 def normalized(**inputs):
     return reference.explicit(**inputs)[0]
 
 
-@pytest.mark.parametrize("width", [3, 17, 1000, 16384])
+@pytest.mark.parametrize("width", [1, 3, 17, 1000, 16384])
 def test_widths(width):
     check(operands((3, width), torch.float32))
-
-
-@beyond_torch("torch's backward leaves about 1e-5 in gradients that are exactly zero")
-def test_a_width_of_one(kernels):
-    check_op(dropout_add_layer_norm, normalized, operands((3, 1), torch.float32), kernels)
 
 
 def test_programs_that_walk_over_many_blocks(monkeypatch):
@@ -140,7 +127,16 @@ def test_a_constant_row_gives_the_bias(dtype):
         )
 
 
-@beyond_torch("torch's backward does not centre the rows, and errs by up to 3 times the limit")
+TORCH_MISSES = pytest.mark.xfail(
+    reason="F.layer_norm's backward does not centre the rows, and errs by up to 3 times the limit",
+    raises=AssertionError,
+    strict=False,
+)
+
+
+@pytest.mark.parametrize(
+    "kernels", [pytest.param(None, marks=TORCH_MISSES), NORM], ids=["torch", "kernels"]
+)
 def test_statistics_survive_a_large_mean(kernels):
     inputs = operands((8, 512), torch.float32) | {"residual": None, "x_bias": None}
     inputs["x"] += 10_000
