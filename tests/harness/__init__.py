@@ -1,1 +1,1 @@
-"""Stand-ins for a GPU, and the helpers that tests and benchmarks share."""
+"""The helpers that tests and benchmarks share."""

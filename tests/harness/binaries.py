@@ -24,7 +24,7 @@ class Report:
 
 def cuobjdump(*arguments: object) -> str:
     tool = package("triton") / "backends/nvidia/bin/cuobjdump"
-    return subprocess.check_output([tool, *arguments], text=True)
+    return subprocess.run([tool, *arguments], capture_output=True, text=True, check=True).stdout
 
 
 def report(metadata: Any, disassemble: bool = True) -> Report:

@@ -139,7 +139,7 @@ def test_float32_follows_torchs_matmul_precision():
 
 
 @pytest.mark.parametrize("dim", [64, 128])
-@pytest.mark.parametrize("length", [512, pytest.param(2048, marks=pytest.mark.huge)])
+@pytest.mark.parametrize("length", [512, 2048])
 def test_the_benchmarks_shapes(dim, length):
     inputs = {name: randn(2, 4, length, dim, dtype=torch.bfloat16) for name in "qkv"}
     padding = torch.arange(length, device="cuda") >= torch.tensor([[length], [300]], device="cuda")
