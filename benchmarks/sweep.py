@@ -13,7 +13,6 @@ import multiprocessing
 import os
 import time
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from unittest import mock
@@ -23,11 +22,7 @@ import torch
 from .measuring import DEVICE, ON_GPU, REAL_GPU, gpu_ms
 from .results import FOLDER, Results
 
-KERNELS = {
-    "forward": "attention_forward",
-    "query": "attention_backward_query",
-    "key_value": "attention_backward_key_value",
-}
+KERNELS = ("forward", "query", "key_value")
 
 
 def candidates(kernel: str, length: int) -> list[tuple[int, ...]]:
@@ -47,7 +42,7 @@ def measure(dim: int, length: int, tokens: int, timed: bool, job: tuple[str, tup
     """One kernel's milliseconds with padding and dropout. Infinite if the tile does not fit."""
     from triton.runtime.errors import OutOfResources
 
-    from fastformer.kernels.attention import launch, tiles
+    from fastformer.kernels.attention import ROW_TERMS, Problem, launch, tiles
 
     (kernel, tile), batch, heads = job, tokens // length, 12 if REAL_GPU else 1
     q, k, v, out, d_out, *grads = (
@@ -59,22 +54,26 @@ def measure(dim: int, length: int, tokens: int, timed: bool, job: tuple[str, tup
         torch.arange(length, device=DEVICE) >= kept[:, None],
         torch.tensor([1], device=DEVICE),
     )
-    problem = launch.Problem(q, k, v, None, padding, None, None, seed, 0.1, False, dim**-0.5)
+    strides = q.stride()
+    problem = Problem(
+        q.device, q.dtype, q.shape, v.shape, (strides,) * 3, None, length, None, 0.1, False, dim**-0.5
+    )  # fmt: skip
     stats = torch.ones(batch, heads, 2, length, device=DEVICE)
-    step = partial(launch.backward, problem, out, stats, d_out, tuple(grads), None)
-    if kernel == "forward":
-        step = partial(launch.forward, problem, out, stats)
-    with ExitStack() as stack:
-        stack.enter_context(
-            mock.patch.object(tiles, "choose", lambda *a, **k: tiles.Plan(tile, tile, tile))
-        )
-        for name in KERNELS.keys() - {kernel}:
-            stack.enter_context(mock.patch.object(launch, KERNELS[name], mock.MagicMock()))
-        try:
-            step()
-        except OutOfResources:
-            return float("inf")
-        milliseconds = gpu_ms(step, 10, 0.5) if timed else 0.0
+    row_terms = torch.ones(batch, heads, length, ROW_TERMS, device=DEVICE)
+    with mock.patch.object(tiles, "choose", lambda *a, **k: tiles.Plan(tile, tile, tile)):
+        forward = launch.forward_launch(problem, strides)
+        query, key_value = launch.backward_launches(problem, *[strides] * 5)
+    own = {
+        "forward": partial(forward, out, stats),
+        "query": partial(query, grads[0], None, out, stats, d_out, row_terms),
+        "key_value": partial(key_value, *grads[1:], d_out, row_terms),
+    }
+    step = partial(own[kernel], q, k, v, None, None, padding, None, seed)
+    try:
+        step()
+    except OutOfResources:
+        return float("inf")
+    milliseconds = gpu_ms(step, 10, 0.5) if timed else 0.0
     return milliseconds if REAL_GPU else 0.0  # the simulator's time means nothing
 
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import fastformer as ff
-from fastformer.memory import saved_bytes
+from fastformer.diagnostics.memory import saved_bytes
 
 from . import lengths
 from .measuring import DEVICE

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import fastformer as ff
+from fastformer.diagnostics.memory import saved_bytes
 from fastformer.graphs.buckets import bucket
-from fastformer.memory import saved_bytes
 from tests import simulator
 from tests.harness.launchers import triton_launches
 

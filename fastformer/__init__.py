@@ -1,7 +1,7 @@
 """Faster, leaner PyTorch Transformers with one changed line: `fastformer.accelerate(model)`."""
 
-from . import functional, models, nn
-from .explanation import explain
+from . import _old_names, functional, models, nn  # noqa: F401
+from .diagnostics.explanation import explain
 from .graphs import graphed
 from .integrations import accelerate
 from .ops.routing import backend

@@ -15,8 +15,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from . import __version__, accelerate
+from .diagnostics.memory import saved_bytes
 from .kernels import extension
-from .memory import saved_bytes
 from .ops import routing
 from .reference import tolerance
 from .selfcheck import check_ops

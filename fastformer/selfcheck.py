@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from . import functional
-from .explanation import explain
+from .diagnostics.explanation import explain
 from .reference import activation, attention, cross_entropy, decoding, layer_norm, tolerance
 
 

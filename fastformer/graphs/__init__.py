@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from .. import models
-from ..nn import packing
+from .._compat import STATE_ATTRIBUTES
+from ..engine.replay import replaying
 from .cache import GraphCache
 
 _ENTRY_POINTS = ("loss", "encode", "decode", "generate")
@@ -22,7 +22,7 @@ class Graphed(nn.Module):
 
     def __init__(self, model: nn.Module, max_graphs: int) -> None:
         super().__init__()
-        shared = ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set", "training")
+        shared = (*STATE_ATTRIBUTES, "training")
         vars(self).update({name: vars(model)[name] for name in shared}, _model=model)
         self._cache = GraphCache(max_graphs)
 
@@ -33,11 +33,8 @@ class Graphed(nn.Module):
     def _routed(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             return function(*args, **kwargs)
-        previous, packing.replay.runner = packing.replay.runner, self._cache.run
-        try:
+        with replaying(self._cache.run):
             return function(*args, **kwargs)
-        finally:
-            packing.replay.runner = previous
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self._routed(self._model, *args, **kwargs)
@@ -66,8 +63,7 @@ def graphed(model: nn.Module, *, max_graphs: int = 16) -> Graphed:
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
     if max_graphs < 1:
         raise ValueError(f"max_graphs must be at least 1, got {max_graphs}")
-    stacks = (models.EncoderDecoder, models.BertModel)
-    if not any(isinstance(m, stacks) or hasattr(m, "_skip_padding") for m in model.modules()):
+    if not any(hasattr(module, "_skip_padding") for module in model.modules()):
         found = f"fastformer found no stack to graph in {type(model).__name__}"
         warnings.warn(f"{found}: call accelerate() on it first", stacklevel=2)
     return Graphed(model, max_graphs)

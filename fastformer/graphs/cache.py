@@ -2,13 +2,17 @@
 
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from ..nn.packing import Packing
+from .._compat import in_saved_tensor_hooks
+from ..engine.context import Memory, Request
+from ..engine.layout import Layout
+from ..engine.run import run_eagerly
+from ..engine.spec import StackSpec
 from ..ops import routing
 from ..ops.arguments import autocast_dtype
 from ..ops.library import first_order
@@ -25,13 +29,13 @@ class _Ticket:
 
 class _Replay(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, program: Program, plans: Sequence[Packing], *tensors: Tensor) -> Tensor:
-        inputs = tensors[: len(plans)]
-        out = program.run(inputs, plans)
+    def forward(ctx: Any, program: Program, layouts: Sequence[Layout], *tensors: Tensor) -> Tensor:
+        inputs = tensors[: len(layouts)]
+        out = program.run(inputs, layouts)
         ctx.program, ctx.rows, ctx.replay = program, [len(x) for x in inputs], program.arena.replays
         ctx.ticket = _Ticket()
         program.arena.awaiting_backward = weakref.ref(ctx.ticket)
-        ctx.save_for_backward(*tensors[len(plans) :])
+        ctx.save_for_backward(*tensors[len(layouts) :])
         return out
 
     @staticmethod
@@ -61,53 +65,53 @@ class GraphCache:
         return GraphCache, (self.max_graphs,)  # a copy of the model captures its own graphs
 
     def run(
-        self,
-        roots: tuple[nn.Module, ...],
-        variant: Hashable,
-        function: Callable[..., Tensor],
-        inputs: Sequence[Tensor],
-        plans: Sequence[Packing],
+        self, spec: StackSpec, x: Tensor, layout: Layout, request: Request, memory: Memory | None
     ) -> Tensor:
-        result = self._replay(roots, variant, function, inputs, plans)
+        """`run_stack` on packed tokens."""
+        specs, inputs, layouts = [spec], [x], [layout]
+        if memory is not None:
+            specs += [] if memory.encoder is None else [memory.encoder]
+            inputs, layouts = [x, memory.x], [layout, memory.layout]
+        result: Tensor | str = "hidden states were asked for"
+        if request.states is None:
+            result = self._replay(specs, inputs, layouts)
         if isinstance(result, Tensor):
-            return result
+            return result if request.rows is None else result.index_select(0, request.rows)
         routing.note("graph", "eager", result)
-        return function(*inputs, *plans)
+        return run_eagerly(spec, x, layout, request, memory)
 
     def _replay(
-        self,
-        roots: tuple[nn.Module, ...],
-        variant: Hashable,
-        function: Callable[..., Tensor],
-        inputs: Sequence[Tensor],
-        plans: Sequence[Packing],
+        self, specs: Sequence[StackSpec], inputs: Sequence[Tensor], layouts: Sequence[Layout]
     ) -> Tensor | str:
         """The result, or why there is no graph for this call."""
-        x = inputs[0]
+        x, roots = inputs[0], tuple(spec.module for spec in specs)
         arena = self.arenas[roots, x.device]
-        if variant is None or torch._C._autograd._top_saved_tensors_default_hooks(True):
-            return "hidden states were asked for, or activation checkpointing is on"
+        if in_saved_tensor_hooks():
+            return "activation checkpointing or offloading is on"
         if not all(len(rows) for rows in inputs):
             return "the batch has no tokens"
         if arena.awaiting_backward() is not None:
             return "an earlier call still needs the graphs' memory for its backward pass"
-        if (state := fingerprint(roots)) is None:
-            return "a module has hooks, which a replay would skip"
+        if isinstance(state := fingerprint(specs), str):
+            return state
         training = torch.is_grad_enabled() and any(
             t.requires_grad for t in (*inputs, *state.parameters)
         )
         input_grads = tuple(rows.requires_grad for rows in inputs) if training else None
         buckets = tuple(bucket(len(rows)) for rows in inputs)
-        layout = tuple((r.dtype, r.shape[1:], p.hidden is None) for r, p in zip(inputs, plans))
+        kinds = tuple(
+            (rows.dtype, rows.shape[1:], layout.keys.padding is None, layout.keys.causal)
+            for rows, layout in zip(inputs, layouts)
+        )
         modes = (
             routing.current_backend(),
             autocast_dtype(x),
             torch.backends.cuda.matmul.fp32_precision,
         )
-        key = (roots, state.addresses, state.settings, variant, input_grads, buckets, layout, modes)
+        key = (roots, state.addresses, state.settings, input_grads, buckets, kinds, modes)
 
         program = self.programs.get(key)
-        sizes = (len(plans[0].starts) - 1, max(plan.longest for plan in plans))
+        sizes = (layouts[0].sentences, max(layout.longest for layout in layouts))
         if program is None or any(size > most for size, most in zip(sizes, program.capacity)):
             alive = {
                 k: p for k, p in self.programs.items()
@@ -121,11 +125,13 @@ class GraphCache:
             self.builds += 1
             arena.replays += 1
             with torch.inference_mode(False), torch.no_grad():
-                program = Program(arena, inputs, plans, buckets, self.capacity)
-                program.load(inputs, plans)
-                program.build(roots, function, state.parameters, input_grads)
+                program = Program(arena, inputs, layouts, buckets, self.capacity)
+                program.load(inputs, layouts)
+                program.build(specs, state, input_grads)
             self.programs = alive | {key: program}
         routing.note("graph", "replayed" if x.is_cuda else "uncaptured")
         if not training:
-            return program.run(inputs, plans)
-        return _Replay.apply(program, plans, *inputs, *(state.parameters[i] for i in program.used))
+            return program.run(inputs, layouts)
+        return _Replay.apply(
+            program, layouts, *inputs, *(state.parameters[i] for i in program.used)
+        )

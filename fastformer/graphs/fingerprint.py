@@ -1,19 +1,13 @@
-"""Everything about some modules that a captured graph would bake in."""
+"""Everything about some specs that a captured graph would bake in."""
 
-from collections.abc import Hashable, Sequence
-from typing import NamedTuple
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from ..nn.children import unobserved
+from .._compat import has_hooks
+from ..engine.spec import Called, StackSpec
 
-# Of these modules' attributes only a few change what they compute. Of others, any may.
-_KNOWN = (
-    "fastformer.",
-    "transformers.",
-    *(f"torch.nn.modules.{name}" for name in ("container", "dropout", "linear", "normalization")),
-)
-_SETTINGS = ("training", "p", "dropout", "eps", "activation", "norm_first")
 _BOOKKEEPING = vars(nn.Module()).keys()
 
 
@@ -21,31 +15,50 @@ class Fingerprint(NamedTuple):
     addresses: tuple[int, ...]  # a graph whose tensors have moved is dead
     settings: Hashable  # a graph with other settings may be wanted again, as after `train()`
     parameters: list[Tensor]
+    called: list[nn.Module]
 
 
-def _foreign_state(module: nn.Module) -> str:
-    """An adapter, say, is switched on and off through plain attributes."""
+def _state(module: nn.Module) -> str:
+    """Any attribute may matter in a module that is called: an adapter is switched through one."""
     own = [value for name, value in vars(module).items() if name not in _BOOKKEEPING]
     return repr([value.data_ptr() if isinstance(value, Tensor) else value for value in own])
 
 
-def fingerprint(roots: Sequence[nn.Module]) -> Fingerprint | None:
-    """None if there are hooks, which a replay would skip. It runs on every call, so it is flat."""
-    modules, parameters, buffers = [*roots], {}, []
+def fingerprint(specs: Sequence[StackSpec]) -> Fingerprint | str:
+    """Or why no graph can stand in for them. It runs on every call, so it is flat."""
+    if any(layer.call or layer.checkpoint for spec in specs for layer in spec.layers):
+        return "a layer is sharded or checkpointed"
+    parts: list[Any] = [*specs]
     settings: list[object] = []
-    for module in modules:
-        if not unobserved(module) and (module not in roots or not module._modules):
-            return None
-        own = vars(module)
-        modules += [child for child in own["_modules"].values() if child is not None]
-        for parameter in own["_parameters"].values():
-            if parameter is not None:
-                parameters[id(parameter)] = parameter
-        if own["_buffers"]:
-            buffers += [buffer for buffer in own["_buffers"].values() if buffer is not None]
-        settings += type(module), *map(own.get, _SETTINGS)
-        if not type(module).__module__.startswith(_KNOWN):
-            settings.append(_foreign_state(module))
-    tensors = [*parameters.values()]
-    settings += [tensor.requires_grad for tensor in tensors]
-    return Fingerprint(tuple(t.data_ptr() for t in tensors + buffers), tuple(settings), tensors)
+    tensors, called, buffers = {}, [], []
+    for part in parts:
+        if type(part) is Called and isinstance(part.module, nn.Module):
+            called.append(part.module)
+        if isinstance(part, tuple):
+            parts += part
+            settings.append(len(part))
+        elif isinstance(part, Tensor):
+            settings.append(tensors.setdefault(id(part), (len(tensors), part))[0])
+        else:
+            settings.append(part)
+    for module in (module for root in called for module in root.modules()):
+        if has_hooks(module):
+            return "a module has hooks, which a replay would skip"
+        settings += type(module), module.training, _state(module)
+        for parameter in module.parameters(recurse=False):
+            tensors.setdefault(id(parameter), (len(tensors), parameter))
+        buffers += module.buffers(recurse=False)
+    parameters = [tensor for _, tensor in tensors.values()]
+    if not all(isinstance(tensor, nn.Parameter) for tensor in parameters):
+        return "a weight is computed anew on each call"
+    settings += [tensor.requires_grad for tensor in parameters]
+    addresses = tuple(tensor.data_ptr() for tensor in parameters + buffers)
+    return Fingerprint(addresses, tuple(settings), parameters, [*dict.fromkeys(called)])
+
+
+def with_tensors(part: Any, replacements: Mapping[int, Tensor]) -> Any:
+    """A spec whose tensors are replaced, by their ids."""
+    if not isinstance(part, tuple):
+        return replacements.get(id(part), part)
+    members = [with_tensors(member, replacements) for member in part]
+    return tuple(members) if type(part) is tuple else type(part)(*members)

@@ -1,14 +1,19 @@
 """A packed stack at fixed sizes: its static buffers, and its forward and backward graphs."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._utils import _unflatten_dense_tensors
 
-from ..nn.packing import Packing
-from ..ops.capture import Pool
+from .._compat import unflatten_like
+from ..engine.context import Memory
+from ..engine.layout import Layout
+from ..engine.run import run_eagerly
+from ..engine.spec import StackSpec
+from .capture import Pool
+from .fingerprint import Fingerprint, with_tensors
 
 
 class Arena:
@@ -27,9 +32,24 @@ class Arena:
         return self.gradients[key]
 
 
-class _Region(nn.ModuleList):
-    def forward(self, function: Callable[..., Tensor], *args: Any) -> Tensor:
-        return function(*args)
+class _CalledParts(nn.ModuleList):
+    """Lets `functional_call` reach the parameters that a spec does not hold."""
+
+    def forward(self, work: Callable[[], Tensor]) -> Tensor:
+        return work()
+
+
+def _run(specs: Sequence[StackSpec], inputs: Sequence[Tensor], layouts: Sequence[Layout]) -> Tensor:
+    memory = Memory(inputs[1], layouts[1], *specs[1:]) if len(inputs) > 1 else None
+    return run_eagerly(specs[0], inputs[0], layouts[0], memory=memory)
+
+
+def _static(layout: Any, size: int, capacity: tuple[int, int]) -> Layout:
+    """The same kind of layout in buffers of its own, which `Program.load` fills."""
+    (sentences, longest), padding = capacity, layout.keys.padding
+    keys = layout.keys._replace(padding=None if padding is None else padding.new_zeros(1, size))
+    starts, longest = layout.starts.new_zeros(sentences + 1), min(longest, size)
+    return Layout(sentences, longest, keys=keys, starts=starts, longest=longest, static=True)
 
 
 def _fill(buffer: Tensor, rows: Tensor) -> None:
@@ -46,41 +66,33 @@ class Program:
         self,
         arena: Arena,
         inputs: Sequence[Tensor],
-        plans: Sequence[Packing],
+        layouts: Sequence[Layout],
         buckets: Sequence[int],
         capacity: tuple[int, int],
     ) -> None:
         self.arena, self.capacity = arena, capacity
         self.inputs = [x.new_zeros(size, *x.shape[1:]) for x, size in zip(inputs, buckets)]
-        self.plans = [
-            plan._replace(
-                starts=plan.starts.new_zeros(capacity[0] + 1),
-                longest=min(capacity[1], size),
-                hidden=None if plan.hidden is None else plan.hidden.new_zeros(1, size),
-                static=True,
-            )
-            for plan, size in zip(plans, buckets)
-        ]
+        self.layouts = [_static(layout, size, capacity) for layout, size in zip(layouts, buckets)]
         self.used: list[int] = []  # the parameters that get a gradient
         self.d_weights: list[tuple[Tensor, list[Tensor]]] = []  # flat, and what it is shaped like
 
-    def load(self, inputs: Sequence[Tensor], plans: Sequence[Packing]) -> None:
-        for buffer, static, x, plan in zip(self.inputs, self.plans, inputs, plans):
+    def load(self, inputs: Sequence[Tensor], layouts: Sequence[Layout]) -> None:
+        pairs: Any = zip(self.layouts, layouts)
+        for buffer, x, (static, layout) in zip(self.inputs, inputs, pairs):
             _fill(buffer, x.detach())
-            static.starts.fill_(len(x))[: len(plan.starts)].copy_(plan.starts)
-            if static.hidden is not None and plan.hidden is not None:
-                _fill(static.hidden[0], plan.hidden[0])
+            static.starts.fill_(len(x))[: len(layout.starts)].copy_(layout.starts)
+            if layout.keys.padding is not None:
+                _fill(static.keys.padding[0], layout.keys.padding[0])
 
     def build(
-        self,
-        roots: Sequence[nn.Module],
-        function: Callable[..., Tensor],
-        parameters: list[Tensor],
-        input_grads: Sequence[bool] | None,
+        self, specs: Sequence[StackSpec], state: Fingerprint, input_grads: Sequence[bool] | None
     ) -> None:
         """Run once on the loaded batch, and on a GPU capture. `input_grads=None` is inference."""
-        region, device = _Region(roots), self.inputs[0].device
-        names = {id(parameter): name for name, parameter in region.named_parameters()}
+        parameters, called, device = (
+            state.parameters,
+            _CalledParts(state.called),
+            self.inputs[0].device,
+        )
         kind, training = device.type, input_grads is not None
         autocast = (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind), False)
 
@@ -91,11 +103,11 @@ class Program:
             wanted = input_grads or [False] * len(self.inputs)
             leaves = [x.detach().requires_grad_(needed) for x, needed in zip(self.inputs, wanted)]
             self.leaves = leaves + weights
-            swapped = {names[id(real)]: leaf for real, leaf in zip(parameters, weights)}
+            fresh = {id(real): leaf for real, leaf in zip(parameters, weights)}
+            swapped = {name: fresh[id(real)] for name, real in called.named_parameters()}
+            work = partial(_run, with_tensors(tuple(specs), fresh), leaves, self.layouts)
             with torch.set_grad_enabled(training), torch.autocast(*autocast):
-                self.out = torch.func.functional_call(
-                    region, swapped, (function, *leaves, *self.plans)
-                )
+                self.out = torch.func.functional_call(called, swapped, (work,))
 
         def backward() -> None:
             wanted = [leaf for leaf in self.leaves if leaf.requires_grad]
@@ -135,9 +147,9 @@ class Program:
             # Dropping the autograd graph returns its activations to the pool, for the next capture.
             self.out = self.out.detach()
 
-    def run(self, inputs: Sequence[Tensor], plans: Sequence[Packing]) -> Tensor:
+    def run(self, inputs: Sequence[Tensor], layouts: Sequence[Layout]) -> Tensor:
         self.arena.replays += 1
-        self.load(inputs, plans)
+        self.load(inputs, layouts)
         self.forward()
         return self.out.detach()[: len(inputs[0])].clone()
 
@@ -147,5 +159,5 @@ class Program:
         self.backward()
         grads = [d if d is None else d[:count].clone() for d, count in zip(self.d_inputs, rows)]
         for flat, like in self.d_weights:
-            grads += _unflatten_dense_tensors(flat.clone(), like)
+            grads += unflatten_like(flat.clone(), like)
         return grads

@@ -11,7 +11,7 @@ DROP_INS: dict[type[nn.Module], type[nn.Module]] = {
 }
 
 
-def _drop_in(stock: type[nn.Module]) -> type:
+def drop_in(stock: type[nn.Module]) -> type:
     return DROP_INS[stock]
 
 
@@ -24,7 +24,7 @@ def convert(module: nn.Module, skip_padding: bool) -> bool:
             module.__class__ = fast
         # Removing a parametrisation restores the class's first base, so that must not change.
         elif type(module).forward is stock.forward and not is_parametrized(module):
-            module.__class__ = subclass(type(module), _drop_in, stock)
+            module.__class__ = subclass(type(module), drop_in, stock)
         if skip_padding and type(module).forward is fast.forward and hasattr(fast, "_skip_padding"):
             module._skip_padding = True  # type: ignore[assignment]
         return isinstance(module, fast)

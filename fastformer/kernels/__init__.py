@@ -1,1 +1,15 @@
-"""Triton kernels with their launchers, and the loader of the CUDA extension."""
+"""The kernels and their launchers. Those that need Triton are imported when first named."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from . import attention, cross_entropy, layer_norm
+
+__all__ = ["attention", "cross_entropy", "layer_norm"]
+
+
+def __getattr__(name: str) -> object:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return importlib.import_module(f"{__name__}.{name}")

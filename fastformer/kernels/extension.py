@@ -7,13 +7,11 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
+from .. import _compat
 from .rates import dropout_constants
 
 ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu")  # in the order of csrc/api.h
 _DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
-
-# The same sources built for the CPU. Only the tests set it.
-host_build: ModuleType | None = None
 
 
 @cache
@@ -43,14 +41,12 @@ def device_error(index: int) -> str | None:
     return f"the CUDA extension cannot run here: {error}" if error else None
 
 
-def _build(tensor: Tensor) -> tuple[ModuleType, tuple[int, int]]:
-    """The module for a tensor's device, and the (device, stream) to launch on."""
-    if tensor.is_cuda:
-        index = tensor.device.index
-        return _cuda_build(), (index, torch._C._cuda_getCurrentRawStream(index))
-    if host_build is None:
+def _queue(tensor: Tensor) -> tuple[int, int]:
+    """The (device, stream) to launch on."""
+    if not tensor.is_cuda:
         raise RuntimeError(f"the CUDA extension needs CUDA tensors, got one on {tensor.device}")
-    return host_build, (0, 0)
+    device = tensor.get_device()
+    return device, _compat.current_stream(device)
 
 
 def _address(tensor: Tensor | None) -> int:
@@ -76,7 +72,7 @@ def bias_activation(
     grads: tuple[Tensor, Tensor, Tensor | None] | None = None,
 ) -> None:
     """Fill `y` if it is there. Given `grads` = (dy, dx, d_bias), fill the last two as well."""
-    module, queue = _build(x)
+    module, queue = _cuda_build(), _queue(x)
     width = x.shape[-1]
     rows = x.numel() // width
     x, x_stride = _matrix(x)
@@ -94,7 +90,7 @@ def bias_activation(
     dy, dy_stride = _matrix(dy)
     partials = None
     if d_bias is not None:
-        partials = x.new_empty((module.bias_activation_chunks(rows), width), dtype=torch.float32)
+        partials = _compat.empty_matrix(module.bias_activation_chunks(rows), width, torch.float32)
     module.bias_activation_backward(
         *problem, dy.data_ptr(), dy_stride, dx.data_ptr(), _address(partials), _address(d_bias)
     )
@@ -103,7 +99,7 @@ def bias_activation(
 def cached_attention(
     out: Tensor, qkv: Tensor, cache: Tensor, origins: Tensor, step: Tensor
 ) -> None:
-    module, queue = _build(qkv)
+    module, queue = _cuda_build(), _queue(qkv)
     rows, positions, _, heads, dim = cache.shape
     addresses = (tensor.data_ptr() for tensor in (qkv, cache, origins, step, out))
     module.cached_attention(queue, _DTYPES[qkv.dtype], rows, positions, heads, dim, *addresses)
@@ -112,7 +108,7 @@ def cached_attention(
 def beam_topk(
     outputs: tuple[Tensor, Tensor], logits: Tensor, scores: Tensor, k: int, banned: list[int]
 ) -> None:
-    module, queue = _build(logits)
+    module, queue = _cuda_build(), _queue(logits)
     candidates = scores.new_empty((*scores.shape, k), dtype=torch.int64)
     addresses = (tensor.data_ptr() for tensor in (logits, scores, candidates, *outputs))
     sizes = (*scores.shape, logits.shape[1], k, *[*banned, -1, -1][:2])

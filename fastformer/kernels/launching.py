@@ -1,31 +1,58 @@
-"""Launching a Triton kernel without working out its specialisation every time.
+"""Launching a Triton kernel without working out its arguments or its specialisation every time.
 
-The key holds each tensor's dtype and alignment and every other argument's exact value. That is more
-than Triton specialises on, so a hit is always the right binary. A new length misses once, in the
-first layer, and the other layers of the step hit.
+A binary is found by each tensor's dtype and alignment, and the exact value of every other argument
+that Triton may specialise on. That is more than Triton looks at, so a hit is always the right one.
 """
 
+from collections.abc import Callable
+from operator import itemgetter
 from typing import Any
 
 import torch
-import triton.language as tl
-from triton.runtime import driver
+
+from .. import _compat
 
 _MOST_KEYS = 8192
-# Asking whether something is a Tensor is several times slower than asking this.
-_PLAIN = frozenset({type(None), bool, int, float, str, tuple, torch.Size, tl.dtype})
-_compiled: dict[tuple[Any, ...], Any] = {}
+_compiled: dict[tuple[Any, ...], dict[tuple[Any, ...], Callable[..., None]]] = {}
+_signatures: dict[int, tuple[Callable[..., Any], list[bool]]] = {}
 
 
-def launch(kernel: Any, grid: tuple[int, int], *args: Any, warps: int = 4, stages: int = 3) -> None:
-    """`kernel[grid](*args)`. A tuple among the arguments must not hold tensors."""
-    device = getattr(driver.active, "get_current_device", int)()  # an interpreter has none
-    described = [(a.dtype, a.data_ptr() % 16) if type(a) not in _PLAIN else a for a in args]
-    key = (id(kernel), device, warps, stages, *described)
-    compiled = _compiled.get(key)
-    if compiled is not None:
-        compiled[(*grid, 1)](*args)
-        return
-    if len(_compiled) >= _MOST_KEYS:
-        _compiled.clear()
-    _compiled[key] = kernel[grid](*args, num_warps=warps, num_stages=stages)
+def _signature(kernel: Any) -> tuple[Callable[..., Any], list[bool]]:
+    """What puts the tensors and the scalars back in order, and which scalars are free sizes."""
+    is_tensor = [p.name[0].isupper() and not p.is_constexpr for p in kernel.params]
+    given = sorted(range(len(is_tensor)), key=lambda index: not is_tensor[index])
+    free = [p.do_not_specialize for p, tensor in zip(kernel.params, is_tensor) if not tensor]
+    return itemgetter(*map(given.index, range(len(given)))), free
+
+
+class Launch:
+    """A kernel with all its arguments but the tensors, whose names are capitalised.
+
+    The layers of a stack differ in their tensors alone, so one of these serves them all.
+    """
+
+    def __init__(
+        self, kernel: Any, grid: tuple[int, int], *scalars: Any, warps: int = 4, stages: int = 3
+    ) -> None:
+        if id(kernel) not in _signatures:
+            _signatures[id(kernel)] = _signature(kernel)
+        self.in_order, free = _signatures[id(kernel)]
+        self.kernel, self.grid, self.scalars = kernel, grid, scalars
+        self.options = {"num_warps": warps, "num_stages": stages}
+        self.device = torch.cuda.current_device()
+        # All that matters of a free size is whether it needs 64 bits.
+        settings = [x >= 2**31 if is_free else x for x, is_free in zip(scalars, free, strict=True)]
+        if len(_compiled) >= _MOST_KEYS:
+            _compiled.clear()
+        self.binaries = _compiled.setdefault(
+            (id(kernel), self.device, warps, stages, *settings), {}
+        )
+
+    def __call__(self, *tensors: Any) -> None:
+        key = tuple([t if t is None else (t.dtype, t.data_ptr() % 16) for t in tensors])
+        arguments = self.in_order(tensors + self.scalars)
+        if (launcher := self.binaries.get(key)) is not None:
+            launcher(self.grid, arguments)
+        else:
+            compiled = self.kernel[self.grid](*arguments, **self.options)
+            self.binaries[key] = _compat.triton_launcher(compiled, self.device)

@@ -11,10 +11,9 @@ gradients are added here at no extra pass.
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from .dropout import keep_rows, open_stream
-from .launching import launch
+from .launching import Launch
 from .rates import dropout_constants
 from .target import processors
 
@@ -32,7 +31,7 @@ def _load_vector(X, columns, WIDTH: tl.constexpr):
 
 @triton.jit(do_not_specialize=["n_rows", "threshold"], do_not_specialize_on_alignment=["Seed"])
 def add_norm_forward(
-    Y, Twin, Sum, Stats, X, x_strides, Residual, residual_strides, Weight, Bias, XBias,
+    Y, YCopy, Sum, Stats, X, x_strides, Residual, residual_strides, Weight, Bias, XBias,
     Seed, threshold, rescale, eps, n_rows,
     SUM_TYPE: tl.constexpr, WIDTH: tl.constexpr, COLUMNS: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
@@ -71,13 +70,13 @@ def add_norm_forward(
         if Bias is not None:
             y += _load_vector(Bias, columns, WIDTH)
         tl.store(Y + cells, y, mask=mask)
-        if Twin is not None:
-            tl.store(Twin + cells, y, mask=mask)
+        if YCopy is not None:
+            tl.store(YCopy + cells, y, mask=mask)
 
 
 @triton.jit(do_not_specialize=["n_rows", "threshold"], do_not_specialize_on_alignment=["Seed"])
 def add_norm_backward(
-    DX, DResidual, Partials, DY, dy_strides, DTwin, d_twin_strides, DSum, d_sum_strides,
+    DX, DResidual, Partials, DY, dy_strides, DYCopy, dy_copy_strides, DSum, d_sum_strides,
     Sum, sum_strides, Stats, Weight, Seed, threshold, rescale, n_rows,
     D_WEIGHT: tl.constexpr, D_BIAS: tl.constexpr, D_X_BIAS: tl.constexpr,
     WIDTH: tl.constexpr, COLUMNS: tl.constexpr, ROWS: tl.constexpr, STAGES: tl.constexpr,
@@ -98,8 +97,8 @@ def add_norm_backward(
         cells = rows[:, None] * WIDTH + columns[None, :]
         if DY is not None:
             dy = _load(DY, dy_strides, rows, columns, mask)
-            if DTwin is not None:
-                dy += _load(DTwin, d_twin_strides, rows, columns, mask)
+            if DYCopy is not None:
+                dy += _load(DYCopy, dy_copy_strides, rows, columns, mask)
             mean = tl.load(Stats + 2 * rows, mask=rows < n_rows, other=0.0)[:, None]
             rstd = tl.load(Stats + 2 * rows + 1, mask=rows < n_rows, other=0.0)[:, None]
             normed = tl.where(
@@ -164,66 +163,39 @@ def _shape(width: int, elements: int) -> tuple[int, int, int]:
     return columns, max(1, elements // columns), min(16, max(4, columns // 512))
 
 
-def _rows(tensor: Tensor | None, width: int) -> tuple[Tensor | None, tuple[int, ...] | None]:
-    """A tensor and its strides as a matrix. Only leading axes that do not merge cost a copy."""
-    if tensor is None:
-        return None, None
-    if tensor.is_contiguous():
-        return tensor, (width, 1)
-    tensor = tensor.reshape(-1, width)
-    return tensor, tensor.stride()
+Strides = tuple[int, ...] | None  # of a (rows, width) matrix, or None if it is absent
 
 
-def forward(
-    outputs: tuple[Tensor | None, ...],
-    x: Tensor,
-    residual: Tensor | None,
-    vectors: tuple[Tensor | None, ...],
-    seed: Tensor | None,
-    dropout_p: float,
-    eps: float,
-    sum_dtype: torch.dtype,
-) -> None:
-    """Fill `outputs` = (y, twin, sum, stats), given `vectors` = (weight, bias, x_bias)."""
-    width = x.shape[-1]
-    n_rows = x.numel() // width
+def forward_launch(
+    n_rows: int, width: int, x: Strides, residual: Strides,
+    dropout_p: float, eps: float, sum_dtype: torch.dtype,
+) -> Launch:  # fmt: skip
+    """Takes y, y_copy, sum and stats, which it fills; x, residual, weight, bias, x_bias, seed."""
     columns, rows, warps = _shape(width, 2048)
-    launch(
-        add_norm_forward, (-(-n_rows // rows), 1),
-        *outputs, *_rows(x, width), *_rows(residual, width), *vectors,
-        seed, *dropout_constants(dropout_p), eps, n_rows,
-        _TYPES[sum_dtype], width, columns, rows, warps=warps,
+    return Launch(
+        add_norm_forward, (-(-n_rows // rows), 1), x, residual, *dropout_constants(dropout_p),
+        float(eps), n_rows, _TYPES[sum_dtype], width, columns, rows, warps=warps,
     )  # fmt: skip
 
 
-def backward(
-    row_grads: tuple[Tensor | None, ...],
-    vector_grads: tuple[Tensor | None, ...],
-    incoming: tuple[Tensor | None, ...],
-    total: Tensor | None,
-    stats: Tensor | None,
-    weight: Tensor | None,
-    seed: Tensor | None,
-    dropout_p: float,
-) -> None:
-    """Fill (dx, d_residual) and (d_weight, d_bias, d_x_bias) from (dy, d_twin, d_sum)."""
-    dy, d_twin, d_sum = incoming
-    first = d_sum if dy is None else dy
-    assert first is not None
-    width = first.shape[-1]
-    n_rows = first.numel() // width
+def backward_launches(
+    device: torch.device, n_rows: int, width: int,
+    dy: Strides, dy_copy: Strides, d_sum: Strides, total: Strides,
+    dropout_p: float, vectors: tuple[bool, ...],
+) -> tuple[Launch, Launch | None, int]:  # fmt: skip
+    """Two launches, and the rows of the float32 (rows, 3, width) partial sums between them.
+
+    The first takes dx, d_residual, partials, dy, dy_copy, d_sum, sum, stats, weight and seed. The
+    second takes partials, d_weight, d_bias and d_x_bias, if `vectors` wants any of those three.
+    """
     columns, rows, warps = _shape(width, 2048)
     # Enough programs to keep the memory busy, and few enough for the partial sums to be small.
-    programs = min(-(-n_rows // rows), processors(first.device) * max(1, 12 // warps))
-    wanted = [grad is not None for grad in vector_grads]
-    partials = first.new_empty((programs, 3, width), dtype=torch.float32) if any(wanted) else None
+    programs = min(-(-n_rows // rows), processors(device) * max(1, 12 // warps))
     stages = 3 if columns <= 2048 else 1  # wider rows would not fit in shared memory
-    launch(
-        add_norm_backward, (programs, 1),
-        *row_grads, partials, *_rows(dy, width), *_rows(d_twin, width), *_rows(d_sum, width),
-        *_rows(total, width), stats, weight, seed, *dropout_constants(dropout_p), n_rows,
-        *wanted, width, columns, rows, stages, warps=warps,
+    launch = Launch(
+        add_norm_backward, (programs, 1), dy, dy_copy, d_sum, total, *dropout_constants(dropout_p),
+        n_rows, *vectors, width, columns, rows, stages, warps=warps,
     )  # fmt: skip
-    if partials is not None:
-        grid = (-(-width // 32), 3)
-        launch(add_norm_reduce, grid, partials, *vector_grads, programs, width, 32, 128)
+    if not any(vectors):
+        return launch, None, programs
+    return launch, Launch(add_norm_reduce, (-(-width // 32), 3), programs, width, 32, 128), programs

@@ -1,6 +1,9 @@
 """A dropout rate as the kernels take it."""
 
+from functools import lru_cache
 
+
+@lru_cache
 def dropout_constants(p: float) -> tuple[int, float]:
     """The 16-bit threshold below which an element is dropped, and the survivors' scale."""
     if p >= 1.0:

@@ -3,29 +3,18 @@
 from functools import cache
 
 import torch
-import triton
-
-_H100_PROCESSORS = 132
 
 
 @cache
-def _capability(device: torch.device) -> int:
+def architecture(device: torch.device) -> int:
+    """The compute capability, such as 90."""
     major, minor = torch.cuda.get_device_capability(device)
     return 10 * major + minor
-
-
-def architecture(device: torch.device) -> int:
-    """The compute capability, such as 90. For CPU tensors, that of the GPU's stand-in."""
-    if device.type == "cuda":
-        return _capability(device)
-    return int(triton.runtime.driver.active.get_current_target().arch)
 
 
 @cache
 def processors(device: torch.device) -> int:
     """The number of streaming multiprocessors."""
-    if device.type != "cuda":
-        return _H100_PROCESSORS
     return int(torch.cuda.get_device_properties(device).multi_processor_count)
 
 

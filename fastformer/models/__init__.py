@@ -1,7 +1,6 @@
 """Whole models: the encoder-decoder Transformer with its blocks, and BERT."""
 
-from .bert import BertForPreTraining, BertModel
-from .bert_config import BertConfig
+from .bert import BertConfig, BertForPreTraining, BertModel
 from .blocks import Decoder, DecoderLayer, Encoder, EncoderLayer, SublayerConnection
 from .encoder_decoder import EncoderDecoder, make_model
 from .parts import (

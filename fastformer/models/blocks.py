@@ -5,21 +5,25 @@ Masks reach a sublayer of the user's exactly as they were given.
 """
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
 
-from ..nn.children import plain
+from .._compat import has_hooks
+from ..engine import fusable, spec
+from ..engine.context import Context, Memory
+from ..engine.fusable import is_fusable
+from ..engine.layout import Layout
+from ..engine.run import hooked_layer, run_layer, run_stack
+from ..engine.spec import Branch, Called, Layer, StackSpec, Sublayer
 from ..nn.normalization import LayerNorm
-from ..nn.stacks import run_layers
-from ..nn.sublayers import Branch, Sublayer, run
-from .parts import MultiHeadedAttention, PositionwiseFeedForward, classic_masks
+from .parts import MultiHeadedAttention, PositionwiseFeedForward, classic_layout
 
 Attention = Callable[[Tensor, Tensor, Tensor, Any], Tensor]
 Function = Callable[[Tensor], Tensor]
-BranchFunction = Callable[[Tensor, Tensor | None], Branch]
+_UNMASKED = Layout(0, 0)  # for a layer whose attentions are all called, and read their own masks
 
 
 class SublayerConnection(nn.Module):
@@ -31,43 +35,59 @@ class SublayerConnection(nn.Module):
         self.dropout = nn.Dropout(dropout)
 
     def forward(self, x: Tensor, sublayer: Function) -> Tensor:
-        own = Sublayer(lambda hidden, seed: Branch(sublayer(hidden)), self.dropout, self.norm, True)
-        return run([own], x, self.training)
+        own = _connected(self, Called(lambda x, context: sublayer(x)))
+        return run_layer(fusable.layer(own), x, Context(_UNMASKED))
 
 
-def _attention(attention: Any, memory: Tensor | None, mask: Any) -> BranchFunction:
-    def branch(x: Tensor, seed: Tensor | None) -> Branch:
-        source = x if memory is None else memory
-        if plain(attention, MultiHeadedAttention):
-            return attention._branch(memory, classic_masks(mask, x, source), x, seed)
-        return Branch(attention(x, source, source, mask))
-
-    return branch
+def _connected(connection: Any, branch: Branch) -> Sublayer:
+    return Sublayer(
+        branch, fusable.dropout(connection.dropout), fusable.norm(connection.norm), True
+    )
 
 
-def _feed_forward(function: Any) -> BranchFunction:
-    if plain(function, PositionwiseFeedForward):
-        return function._branch
-    return lambda x, seed: Branch(function(x))
+def _attention(attention: Any, mask: Any, cross: bool) -> Branch:
+    if is_fusable(attention, MultiHeadedAttention):
+        return attention._describe(cross)
+    return Called(lambda x, context: attention(x, *[context.source(x, cross)] * 2, mask))
 
 
-def _connected(layer: Any, branches: list[BranchFunction]) -> list[Sublayer] | None:
-    """None if a connection has to be called."""
-    if not all(plain(connection, SublayerConnection) for connection in layer.sublayer):
+def _describe_layer(layer: Any, mask: Any = None, src_mask: Any = None) -> Layer | None:
+    """None if a connection has to be called. The masks are for attentions that have to be."""
+    if not all(is_fusable(connection, SublayerConnection) for connection in layer.sublayer):
         return None
-    return [Sublayer(b, c.dropout, c.norm, True) for b, c in zip(branches, layer.sublayer)]
+    branches, mix = [_attention(layer.self_attn, mask, False)], layer.feed_forward
+    if isinstance(layer, DecoderLayer):
+        branches.append(_attention(layer.src_attn, src_mask, True))
+    # A feed-forward of the user's may mix positions, as a convolution does.
+    fused = is_fusable(mix, PositionwiseFeedForward)
+    branches.append(mix._describe() if fused else Called(lambda x, context: mix(x)))
+    return fusable.layer(*[_connected(c, branch) for c, branch in zip(layer.sublayer, branches)])
 
 
-def _total(branch: BranchFunction, x: Tensor) -> Tensor:
-    return branch(x, None).total()
+def _context(layers: Sequence[Layer], x: Tensor, mask: Any, memory: Any, src_mask: Any) -> Context:
+    """A mask is read only if one of our attentions needs it. The user's may take anything."""
+    branches = [sublayer.branch for layer in layers for sublayer in layer.sublayers]
+    kinds = [branch.cross for branch in branches if isinstance(branch, spec.Attention)]
+    own = classic_layout(mask, x, x) if False in kinds else _UNMASKED
+    if True not in kinds:
+        return Context(own, None if memory is None else Memory(memory, _UNMASKED))
+    memory = memory.expand(x.shape[0], -1, -1) if memory.shape[:-2] == (1,) else memory
+    return Context(own, Memory(memory, classic_layout(src_mask, x, memory)))
 
 
-def _apply(layer: Any, x: Tensor, branches: list[BranchFunction]) -> Tensor:
-    if (sublayers := _connected(layer, branches)) is not None:
-        return run(sublayers, x, layer.training)
-    for connection, branch in zip(layer.sublayer, branches):
-        x = connection(x, partial(_total, branch))
-    return x
+def _run_alone(
+    layer: Any, x: Tensor, mask: Any, memory: Any = None, src_mask: Any = None
+) -> Tensor:
+    described = _describe_layer(layer, mask, src_mask)
+    if described is None:
+        x = layer.sublayer[0](x, lambda x: layer.self_attn(x, x, x, mask))
+        if isinstance(layer, DecoderLayer):
+            x = layer.sublayer[1](x, lambda x: layer.src_attn(x, memory, memory, src_mask))
+        return layer.sublayer[-1](x, layer.feed_forward)
+    given = src_mask if isinstance(layer, DecoderLayer) else mask
+    if isinstance(given, Context):
+        return run_layer(described, x, given, memory)
+    return run_layer(described, x, _context([described], x, mask, memory, src_mask))
 
 
 class EncoderLayer(nn.Module):
@@ -80,11 +100,8 @@ class EncoderLayer(nn.Module):
         self.size, self.self_attn, self.feed_forward = size, self_attn, feed_forward
         self.sublayer = nn.ModuleList(SublayerConnection(size, dropout) for _ in range(2))
 
-    def _branches(self, mask: Any) -> list[BranchFunction]:
-        return [_attention(self.self_attn, None, mask), _feed_forward(self.feed_forward)]
-
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
-        return _apply(self, x, self._branches(mask))
+        return _run_alone(self, x, mask)
 
 
 class DecoderLayer(nn.Module):
@@ -103,13 +120,6 @@ class DecoderLayer(nn.Module):
         self.feed_forward = feed_forward
         self.sublayer = nn.ModuleList(SublayerConnection(size, dropout) for _ in range(3))
 
-    def _branches(self, memory: Tensor, src_mask: Any, tgt_mask: Any) -> list[BranchFunction]:
-        return [
-            _attention(self.self_attn, None, tgt_mask),
-            _attention(self.src_attn, memory, src_mask),
-            _feed_forward(self.feed_forward),
-        ]
-
     def forward(
         self,
         x: Tensor,
@@ -117,14 +127,27 @@ class DecoderLayer(nn.Module):
         src_mask: Tensor | None = None,
         tgt_mask: Tensor | None = None,
     ) -> Tensor:
-        return _apply(self, x, self._branches(memory, src_mask, tgt_mask))
+        return _run_alone(self, x, tgt_mask, memory, src_mask)
 
 
-def layer_sublayers(layer: Any, *context: Any) -> list[Sublayer] | None:
-    """None if the layer has to be called."""
-    if not plain(layer, EncoderLayer, DecoderLayer):
-        return None
-    return _connected(layer, layer._branches(*context))
+def _call_layer(layer: Any, mask: Any, src_mask: Any, x: Tensor, context: Context) -> Tensor:
+    return layer(x, mask) if context.memory is None else layer(x, context.memory.x, src_mask, mask)
+
+
+def _layer(layer: Any, mask: Any, src_mask: Any) -> Layer:
+    ours = fusable.has_forward_of(layer, EncoderLayer, DecoderLayer)
+    if ours and not has_hooks(layer, beyond_fsdp=True):
+        described = _describe_layer(layer, mask, src_mask)
+        if described is not None and not has_hooks(layer):
+            return described
+        if described is not None and described.padded_reason is None:
+            return hooked_layer(layer, described)
+    return fusable.called_layer(partial(_call_layer, layer, mask, src_mask))
+
+
+def describe_stack(stack: Any, mask: Any = None, src_mask: Any = None) -> StackSpec:
+    layers = tuple([_layer(layer, mask, src_mask) for layer in stack.layers])
+    return StackSpec(stack, layers, None if stack.norm is None else fusable.norm(stack.norm))
 
 
 class _Stack(nn.Module):
@@ -133,10 +156,10 @@ class _Stack(nn.Module):
         self.layers = nn.ModuleList(copy.deepcopy(layer) for _ in range(N))
         self.norm = LayerNorm(layer.size)
 
-    def _run(self, x: Tensor, *context: Any) -> Tensor:
-        return run_layers(
-            self, x, lambda layer: layer_sublayers(layer, *context), lambda f, x: f(x, *context)
-        )
+    def _run(self, x: Tensor, mask: Any, memory: Any = None, src_mask: Any = None) -> Tensor:
+        described = describe_stack(self, mask, src_mask)
+        context = _context(described.layers, x, mask, memory, src_mask)
+        return run_stack(described, x, context.layout, memory=context.memory)
 
 
 class Encoder(_Stack):
@@ -156,19 +179,4 @@ class Decoder(_Stack):
         src_mask: Tensor | None = None,
         tgt_mask: Tensor | None = None,
     ) -> Tensor:
-        return self._run(x, memory, src_mask, tgt_mask)
-
-
-def padded_only(stack: Any) -> str | None:
-    """Why the stack must see padded tensors and the tutorial's masks, if it must."""
-    for layer in stack.layers:
-        if not (
-            plain(layer, EncoderLayer, DecoderLayer)
-            and all(plain(connection, SublayerConnection) for connection in layer.sublayer)
-            and plain(layer.self_attn, MultiHeadedAttention)
-            and plain(getattr(layer, "src_attn", layer.self_attn), MultiHeadedAttention)
-            # A feed-forward of the user's may mix positions, as a convolution does.
-            and plain(layer.feed_forward, PositionwiseFeedForward)
-        ):
-            return "a layer or sublayer is custom or has hooks, and expects padded tensors"
-    return None
+        return self._run(x, tgt_mask, memory, src_mask)

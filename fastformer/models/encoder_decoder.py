@@ -1,6 +1,7 @@
 """The whole encoder-decoder model: embeddings, stacks, loss, generation and checkpoints."""
 
 import os
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -8,16 +9,20 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .. import nn as drop_ins
-from ..nn.children import linear_parameters, plain
-from ..nn.packing import Packing, plan_packing, run_packed
+from ..engine import fusable
+from ..engine.context import Memory, Request
+from ..engine.layout import Batch, Layout, lay_out
+from ..engine.run import run_stack
+from ..engine.spec import Linear, StackSpec, padded_reason
+from ..generation import search
+from ..generation.cache import uncached_reason
+from ..generation.step import CachedDecoder, UncachedDecoder
 from ..ops import routing
 from ..ops.cross_entropy import projected_loss
 from ..ops.host import upload
-from . import checkpoint, search, stack_calls
-from .decoding import make_decoder
+from . import checkpoint, stack_calls
 from .parts import Embeddings, Generator, PositionalEncoding
-from .stack_calls import Keep
-from .token_masks import Side, on_device, read_sides
+from .token_masks import Side, read_sides, vocabulary
 
 FORMAT = "fastformer.EncoderDecoder"
 FORMAT_VERSION = 1
@@ -40,6 +45,8 @@ class EncoderDecoder(nn.Module):
     zero at padded positions. Around torch.nn stacks with `batch_first=False`, the embeddings are
     given (length, batch) ids, as they are in such a model.
     """
+
+    _skip_padding = True
 
     def __init__(
         self,
@@ -70,45 +77,31 @@ class EncoderDecoder(nn.Module):
     def _embed(self, embed: Any, ids: Tensor) -> Tensor:
         return embed(self._relaid(upload(ids, self._device(ids))))
 
-    def _plans(
-        self, stacks: list[Any], keeps: list[Keep], reason: str | None, x: Tensor
-    ) -> list[Packing] | None:
-        for stack in stacks:
-            reason = reason or stack_calls.padded_only(stack)
-        if any(keep.causal is None for keep in keeps):
-            reason = reason or "a mask says more than padding and causality"
-        if reason is not None:
-            routing.note("packing", "padded", reason)
-            return None
-        return [plan_packing(keep.real, x.device, self._batch_first) for keep in keeps]
+    def _read(self, sides: list[Side], like: Tensor) -> tuple[list[Batch], Tensor]:
+        return read_sides(sides, self.pad_id, self._batch_first, self._device(like))
 
-    def _zeroed(self, x: Tensor, keep: Keep) -> Tensor:
-        return self._relaid(x).masked_fill(~keep.real[..., None], 0)
+    def _read_pair(
+        self, src: Tensor, tgt: Tensor, src_mask: Any = None, tgt_mask: Any = None
+    ) -> tuple[list[StackSpec], list[Batch], Tensor]:
+        """The decoder and the encoder, their batches, and the target's ids as they were read."""
+        specs = [stack_calls.describe(self.decoder), stack_calls.describe(self.encoder)]
+        target = Side("tgt", tgt, tgt_mask, True, self.tgt_embed)
+        source = Side("src", src, src_mask, False, self.src_embed)
+        return specs, *self._read([target, source], src)
 
-    def _sides(
-        self, src: Tensor, src_mask: Any, tgt: Tensor, tgt_mask: Any
-    ) -> tuple[list[Keep], str | None]:
-        """The target's mask and the source's."""
-        sides = [
-            Side("tgt", tgt, tgt_mask, True, self.tgt_embed),
-            Side("src", src, src_mask, False, self.src_embed),
-        ]
-        return read_sides(sides, self.pad_id, self._device(src))
-
-    def _padded(self, y: Tensor, x: Tensor, keeps: list[Keep], maps: Any = (None, None)) -> Tensor:
-        own, source = (on_device(keep, x.device) for keep in keeps)
-        memory = stack_calls.encode_padded(self.encoder, x, source, maps[0])
-        return self._zeroed(
-            stack_calls.decode_padded(self.decoder, y, memory, own, source, maps[1]), own
-        )
-
-    def _packed(self, y: Tensor, x: Tensor, causal: bool, plans: list[Packing]) -> Tensor:
-        def both(y: Tensor, x: Tensor, own: Packing, source: Packing) -> Tensor:
-            memory = stack_calls.run_encoder(self.encoder, x, source.seeing(source))
-            masks = own.seeing(own, causal), own.seeing(source)
-            return stack_calls.run_decoder(self.decoder, y, memory, *masks)
-
-        return run_packed((self.encoder, self.decoder), causal, both, [y, x], plans)
+    def _run_pair(
+        self,
+        specs: list[StackSpec],
+        batches: list[Batch],
+        src: Tensor,
+        tgt: Tensor,
+        maps: list[Tensor] | None = None,
+    ) -> tuple[Tensor, Layout]:
+        decoder, encoder = specs
+        x, y = self._embed(self.src_embed, src), self._embed(self.tgt_embed, tgt)
+        own, source = lay_out(y, batches, padded_reason(encoder, maps) or padded_reason(decoder))
+        memory = Memory(source.pack(x), source, encoder)
+        return run_stack(decoder, own.pack(y), own, Request(maps=maps), memory), own
 
     def forward(
         self,
@@ -118,27 +111,16 @@ class EncoderDecoder(nn.Module):
         tgt_mask: Tensor | None = None,
     ) -> Tensor:
         """The decoder's hidden states, which `generator` turns into log-probabilities."""
-        keeps, reason = self._sides(src, src_mask, tgt, tgt_mask)
-        x, y = self._embed(self.src_embed, src), self._embed(self.tgt_embed, tgt)
-        plans = self._plans([self.encoder, self.decoder], keeps, reason, x)
-        if plans is None:
-            return self._padded(y, x, keeps)
-        return self._relaid(plans[0].unpack(self._packed(y, x, bool(keeps[0].causal), plans)))
+        specs, batches, _ = self._read_pair(src, tgt, src_mask, tgt_mask)
+        hidden, layout = self._run_pair(specs, batches, src, tgt)
+        return self._relaid(layout.output(hidden))
 
-    def _encode(self, src: Tensor, src_mask: Tensor | None) -> tuple[Tensor, Keep]:
-        side = Side("src", src, src_mask, False, self.src_embed)
-        keeps, reason = read_sides([side], self.pad_id, self._device(src))
+    def _encode(self, src: Tensor, src_mask: Tensor | None) -> tuple[Tensor, Batch]:
+        spec = stack_calls.describe(self.encoder)
+        batches, _ = self._read([Side("src", src, src_mask, False, self.src_embed)], src)
         x = self._embed(self.src_embed, src)
-        keep, plans = on_device(keeps[0], x.device), self._plans([self.encoder], keeps, reason, x)
-        if plans is None:
-            return self._zeroed(stack_calls.encode_padded(self.encoder, x, keep), keep), keep
-
-        def encode(x: Tensor, own: Packing) -> Tensor:
-            return stack_calls.run_encoder(self.encoder, x, own.seeing(own))
-
-        return self._relaid(
-            plans[0].unpack(run_packed((self.encoder,), False, encode, [x], plans))
-        ), keep
+        (layout,) = lay_out(x, batches, padded_reason(spec))
+        return self._relaid(layout.output(run_stack(spec, layout.pack(x), layout))), batches[0]
 
     def encode(self, src: Tensor, src_mask: Tensor | None = None) -> Tensor:
         return self._encode(src, src_mask)[0]
@@ -153,22 +135,12 @@ class EncoderDecoder(nn.Module):
         source = Side(
             "src", placeholder, memory.any(-1)[:, None] if src_mask is None else src_mask, False
         )
-        sides = [Side("tgt", tgt, tgt_mask, True, self.tgt_embed), source]
-        keeps, reason = read_sides(sides, self.pad_id, memory.device)
-        y, memory = self._embed(self.tgt_embed, tgt), self._relaid(memory)
-        plans = self._plans([self.decoder], keeps, reason, y)
-        if plans is None:
-            own, cross = (on_device(keep, y.device) for keep in keeps)
-            return self._zeroed(stack_calls.decode_padded(self.decoder, y, memory, own, cross), own)
-        causal = bool(keeps[0].causal)
-
-        def decode(y: Tensor, memory: Tensor, own: Packing, source: Packing) -> Tensor:
-            masks = own.seeing(own, causal), own.seeing(source)
-            return stack_calls.run_decoder(self.decoder, y, memory, *masks)
-
-        return self._relaid(
-            plans[0].unpack(run_packed((self.decoder,), causal, decode, [y, memory], plans))
-        )
+        spec = stack_calls.describe(self.decoder)
+        batches, _ = self._read([Side("tgt", tgt, tgt_mask, True, self.tgt_embed), source], memory)
+        y = self._embed(self.tgt_embed, tgt)
+        own, keys = lay_out(y, batches, padded_reason(spec))
+        encoded = Memory(keys.pack(self._relaid(memory)), keys)
+        return self._relaid(own.output(run_stack(spec, own.pack(y), own, memory=encoded)))
 
     def loss(
         self, src: Tensor, tgt: Tensor, *, label_smoothing: float = 0.1, reduction: str = "mean"
@@ -179,44 +151,78 @@ class EncoderDecoder(nn.Module):
         """
         if reduction not in ("mean", "sum"):
             raise ValueError(f"reduction must be 'mean' or 'sum', got {reduction!r}")
-        (whole, source), reason = self._sides(src, None, tgt, None)
-        scored = whole.real[:, :-1] & whole.real[:, 1:]
+        specs, (whole, source), ids = self._read_pair(src, tgt)
+        real = ids != self.pad_id
+        scored = real[:, :-1] & real[:, 1:]
         # A token after the last scored one, such as EOS, changes no loss.
-        real = whole.real[:, :-1] & (scored.flip(1).cumsum(1) > 0).flip(1)
-        keeps = [Keep(whole.mask[:, :-1, :-1], real, True), source]
-        x, y = self._embed(self.src_embed, src), self._embed(self.tgt_embed, tgt[:, :-1])
-        labels = upload(tgt[:, 1:], x.device).masked_fill(~upload(scored, x.device), -100).long()
-        plans = self._plans([self.encoder, self.decoder], keeps, reason, x)
-        if plans is None:
-            hidden = self._padded(y, x, keeps)
-        else:
-            hidden, labels = self._packed(y, x, True, plans), plans[0].pack(self._relaid(labels))
-        head = linear_parameters(self._head())
-        if head is None:
-            logits = self.generator(hidden).flatten(0, -2)
-            options: Any = {"label_smoothing": label_smoothing, "reduction": reduction}
-            return F.cross_entropy(logits, labels.flatten(), **options)
-        select = plans is None
-        return projected_loss(
-            hidden, head[0], labels, head[1], -100, label_smoothing, reduction, select
+        needed = real[:, :-1] & (scored.flip(1).cumsum(1) > 0).flip(1)
+        target = whole._replace(length=needed.shape[1], padding=~needed)
+        hidden, layout = self._run_pair(specs, [target, source], src, tgt[:, :-1])
+        labels = layout.pack_labels(ids[:, 1:].masked_fill(~scored, -100).long())
+        if layout.rows is None:
+            hidden = self._relaid(layout.output(hidden))
+        head = fusable.linear(self._head())
+        if isinstance(head, Linear):
+            options = (-100, label_smoothing, reduction)
+            return projected_loss(hidden, head.weight, labels, head.bias, *options, select=True)
+        logits, labels = (
+            self.generator(hidden).flatten(0, -2),
+            upload(labels, hidden.device).flatten(),
         )
+        return F.cross_entropy(logits, labels, label_smoothing=label_smoothing, reduction=reduction)
 
     def _head(self) -> Any:
         """What gives the logits, or log-probabilities, which serve as well."""
-        return self.generator.proj if plain(self.generator, Generator) else self.generator
+        return (
+            self.generator.proj if fusable.is_fusable(self.generator, Generator) else self.generator
+        )
 
     def attention_maps(self, src: Tensor, tgt: Tensor) -> AttentionMaps:
         """The attention weights of every layer and head for `forward(src, tgt)`."""
-        if reason := stack_calls.padded_only(self.encoder) or stack_calls.padded_only(self.decoder):
+        specs, batches, _ = self._read_pair(src, tgt)
+        if reason := padded_reason(specs[1]) or padded_reason(specs[0]):
             raise RuntimeError(f"the attention weights are out of reach: {reason}")
-        keeps, _ = self._sides(src, None, tgt, None)
-        maps: tuple[list[Tensor], list[Tensor]] = ([], [])
-        self._padded(
-            self._embed(self.tgt_embed, tgt), self._embed(self.src_embed, src), keeps, maps
-        )
-        own, source = (upload(keep.real, maps[0][0].device)[:, None, :, None] for keep in keeps)
-        kinds = ((maps[0], source), (maps[1][0::2], own), (maps[1][1::2], own))
-        return AttentionMaps(*(torch.stack(weights) * real for weights, real in kinds))
+        maps: list[Tensor] = []
+        self._run_pair(specs, batches, src, tgt, maps)
+        count = len(specs[1].layers)
+        kinds = ((maps[:count], src), (maps[count::2], tgt), (maps[count + 1 :: 2], tgt))
+        return AttentionMaps(*(
+            torch.stack(weights) * upload(ids != self.pad_id, maps[0].device)[:, None, :, None]
+            for weights, ids in kinds
+        ))  # fmt: skip
+
+    def _embed_step(self, most: int) -> Callable[[Tensor, Tensor], Tensor]:
+        """What embeds position `step` of a search's tokens."""
+        embed = self.tgt_embed
+        if (
+            fusable.is_fusable(embed, nn.Sequential)
+            and len(embed) == 2
+            and fusable.is_fusable(embed[0], Embeddings)
+            and fusable.is_fusable(embed[1], PositionalEncoding)
+        ):
+            embed[1].check_length(most)
+            return lambda tokens, step: (
+                embed[0](tokens.index_select(1, step)) + embed[1].pe.index_select(1, step)
+            )[:, 0]
+
+        # Any other embedding knows positions only by where a token stands, so it sees them all.
+        def through_all(tokens: Tensor, step: Tensor) -> Tensor:
+            return self._relaid(embed(self._relaid(tokens[:, :-1]))).index_select(1, step)[:, 0]
+
+        return through_all
+
+    def _step_decoder(
+        self, memory: Tensor, source: Any, options: search.Options
+    ) -> search.StepDecoder:
+        if words := vocabulary(self.tgt_embed):
+            options.check_vocabulary(words)
+        spec, padding = stack_calls.describe(self.decoder), upload(source.padding, memory.device)
+        if reason := uncached_reason(spec):
+            routing.note("search", "uncached", reason)
+            return UncachedDecoder(self.decode, self._head(), memory, padding, options)
+        routing.note("search", "cached")
+        embed = self._embed_step(options.max_new_tokens)
+        return CachedDecoder(spec, embed, self._head(), memory, padding, options)
 
     @torch.no_grad()
     def generate(
@@ -245,10 +251,9 @@ class EncoderDecoder(nn.Module):
         training = [module for module in self.modules() if module.training]
         try:
             self.eval()
-            memory, keep = self._encode(src, src_mask)
-            tokens, scores = search.search(
-                make_decoder(self, memory, keep, options), memory, options
-            )
+            memory, source = self._encode(src, src_mask)
+            decoder = self._step_decoder(memory, source, options)
+            tokens, scores = search.search(decoder, memory, options)
         finally:
             for module in training:
                 module.training = True

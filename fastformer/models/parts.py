@@ -3,23 +3,21 @@
 import math
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..nn.attention import attend_heads, project_separately
-from ..nn.masks import Masks
-from ..nn.sublayers import Branch, feed_forward, project_out
-from ..ops.attention import Visibility
-from ..ops.host import upload
+from ..engine import fusable, stepwise
+from ..engine.layout import Batch, Layout, padded
+from ..engine.spec import Attention, FeedForward
 
 
-def classic_masks(mask: Tensor | Masks | None, query: Tensor, key: Tensor) -> Masks:
-    """From the tutorial's form, where nonzero keeps. It broadcasts to (batch, queries, keys)."""
-    if isinstance(mask, Masks):
-        return mask
-    if mask is None:
-        return Masks(Visibility())
+def classic_layout(mask: Tensor | None, query: Tensor, key: Tensor) -> Layout:
+    """From the tutorial's mask, where nonzero keeps. It broadcasts to (batch, queries, keys)."""
+    shapes = [tuple(x.shape) for x in (query, key)]
+    if query.dim() != 3 or key.dim() != 3 or query.shape[0] != key.shape[0]:
+        raise ValueError(f"queries and keys must be (batch, length, d_model), got {shapes}")
     batch, queries, keys = query.shape[0], query.shape[1], key.shape[1]
+    if mask is None:
+        return Layout(batch, keys)
     shape = tuple(mask.shape)
     if (
         len(shape) != 3
@@ -29,10 +27,12 @@ def classic_masks(mask: Tensor | Masks | None, query: Tensor, key: Tensor) -> Ma
         raise ValueError(
             f"mask has shape {shape}, expected ({batch}, 1, {keys}) or ({batch}, {queries}, {keys})"
         )
-    keep = upload(mask.bool(), query.device)
+    hidden = mask == 0
     if shape[1] == 1:
-        return Masks(Visibility(padding=~keep[:, 0].expand(batch, keys)))
-    return Masks(Visibility(mask=keep[:, None]))
+        described = Batch(batch, keys, padding=hidden[:, 0].expand(batch, keys), read=True)
+    else:
+        described = Batch(batch, keys, mask=hidden[:, None])
+    return padded(described, query.device)
 
 
 class MultiHeadedAttention(nn.Module):
@@ -46,18 +46,10 @@ class MultiHeadedAttention(nn.Module):
         self.linears = nn.ModuleList(nn.Linear(d_model, d_model) for _ in range(4))
         self.dropout = nn.Dropout(dropout)
 
-    def _heads(
-        self, query: Tensor, key: Tensor, value: Tensor, masks: Masks, seed: Tensor | None = None
-    ) -> Tensor:
-        projections = project_separately([*self.linears][:3], query, key, value)
+    def _describe(self, cross: bool = False) -> Attention:
+        *inputs, out = [fusable.linear(linear) for linear in self.linears]
         p = self.dropout.p if self.dropout.training else 0.0
-        return attend_heads(projections, masks, self.h, 0, p, seed)
-
-    def _branch(
-        self, memory: Tensor | None, masks: Masks, x: Tensor, seed: Tensor | None
-    ) -> Branch:
-        source = x if memory is None else memory
-        return project_out(self.linears[3], self._heads(x, source, source, masks, seed))
+        return Attention(self, tuple(inputs), out, self.h, p, None, cross)
 
     def forward(
         self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None
@@ -65,7 +57,9 @@ class MultiHeadedAttention(nn.Module):
         shapes = [tuple(x.shape) for x in (query, key, value)]
         if len(shapes[0]) != 3 or shapes[1] != shapes[2] or shapes[0][::2] != shapes[1][::2]:
             raise ValueError(f"query, key and value must be (batch, length, d_model), got {shapes}")
-        return self.linears[3](self._heads(query, key, value, classic_masks(mask, query, key)))
+        attention, keys = self._describe(), classic_layout(mask, query, key).keys
+        projected = stepwise.project_inputs(attention, query, key, value)
+        return self.linears[3](stepwise.attend_heads(attention, projected, keys, True))
 
 
 class PositionwiseFeedForward(nn.Module):
@@ -77,11 +71,12 @@ class PositionwiseFeedForward(nn.Module):
         self.w_2 = nn.Linear(d_ff, d_model)
         self.dropout = nn.Dropout(dropout)
 
-    def _branch(self, x: Tensor, seed: Tensor | None = None) -> Branch:
-        return feed_forward(self.w_1, F.relu, self.dropout, self.w_2, x, seed)
+    def _describe(self) -> FeedForward:
+        up, out = fusable.linear(self.w_1), fusable.linear(self.w_2)
+        return FeedForward(self.w_1, up, "relu", fusable.dropout(self.dropout), out)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self._branch(x).total()
+        return stepwise.feed_forward(self._describe(), x, None, leave_bias=False)[0]
 
 
 class Embeddings(nn.Module):

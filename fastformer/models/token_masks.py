@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ..engine.layout import Batch
 from ..ops.arguments import check_tensor
 from ..ops.host import check_ids, download, read_obstacle, upload
-from .stack_calls import Keep
 
 
 class Side(NamedTuple):
@@ -43,43 +43,37 @@ def vocabulary(embed: Any) -> int | None:
     return tables[0].num_embeddings if len(tables) == 1 else None
 
 
-def _keep(ids: Tensor, mask: Tensor | None, causal: bool, pad_id: int, readable: bool) -> Keep:
-    batch, length = ids.shape
-
-    def with_causality(real: Tensor) -> Tensor:
-        return (
-            real[:, None] & torch.ones(length, length, dtype=torch.bool, device=real.device).tril()
-        )
-
+def _batch(ids: Tensor, mask: Any, causal: bool, pad_id: int, first: bool, readable: bool) -> Batch:
+    sentences, length = ids.shape
     if mask is None:
-        real = ids != pad_id
-        return Keep(with_causality(real) if causal else real[:, None], real, causal)
-    mask = mask.bool()
-    if mask.shape[1] == 1:
-        return Keep(mask, mask[:, 0].expand(batch, length), False)
-    real = mask.any(1) | (ids != pad_id)
-    return Keep(mask, real, True if readable and (mask == with_causality(real)).all() else None)
+        return Batch(sentences, length, first, ids == pad_id, None, causal)
+    hidden = mask == 0
+    if hidden.shape[1] == 1:
+        return Batch(sentences, length, first, hidden[:, 0].expand(sentences, length))
+    padding = hidden.all(1) & (ids == pad_id)
+    future = torch.ones(length, length, dtype=torch.bool, device=padding.device).triu(1)
+    if readable and (hidden == padding[:, None] | future).all():
+        return Batch(sentences, length, first, padding, None, True)
+    return Batch(sentences, length, first, padding, hidden[:, None])
 
 
 def read_sides(
-    sides: list[Side], pad_id: int, device: torch.device
-) -> tuple[list[Keep], str | None]:
-    """The sides' masks, and why they could not be read. Those that were read are on the CPU."""
+    sides: list[Side], pad_id: int, batch_first: bool, device: torch.device
+) -> tuple[list[Batch], Tensor]:
+    """The sides' masks, and the first side's ids. All are on the CPU if they can be read."""
     for side in sides:
         side.check()
     if any(side.ids.shape[0] != sides[0].ids.shape[0] for side in sides):
         raise ValueError(f"src and tgt differ in batch size: {[len(side.ids) for side in sides]}")
-    tensors = [x for side in sides for x in (side.ids, side.mask) if x is not None]
-    reason = read_obstacle(sides[0].ids)
-    moved = iter([upload(x, device) for x in tensors] if reason else download(*tensors))
-    keeps = []
-    for side in sides:
-        ids, mask = next(moved), None if side.mask is None else next(moved)
-        if reason is None and (count := vocabulary(side.embed)):
+    tensors = [x for side in sides for x in (side.ids, side.mask)]
+    readable = read_obstacle(sides[0].ids) is None
+    moved = (
+        download(*tensors) if readable else [x if x is None else upload(x, device) for x in tensors]
+    )
+    batches = []
+    for side, ids, mask in zip(sides, moved[::2], moved[1::2]):
+        if readable and (count := vocabulary(side.embed)):
             check_ids(side.name, ids, count, "words in the vocabulary")
-        keeps.append(_keep(ids, mask, side.causal, pad_id, reason is None))
-    return keeps, reason
-
-
-def on_device(keep: Keep, device: torch.device) -> Keep:
-    return Keep(upload(keep.mask, device), upload(keep.real, device), keep.causal)
+        batches.append(_batch(ids, mask, side.causal, pad_id, batch_first, readable))
+    first: Any = moved[0]
+    return batches, first

@@ -1,18 +1,23 @@
-"""The encoder and decoder layer drop-ins. Each only lists its sublayers."""
+"""The encoder and decoder layer drop-ins, and their description."""
 
 from functools import partial
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
+from .._compat import children, overrides_blocks
+from ..engine import fusable
+from ..engine.context import Context, Memory
+from ..engine.layout import padded
+from ..engine.run import run_layer
+from ..engine.spec import Attention, Called, FeedForward, Layer, Sublayer
 from ..ops import routing
-from .attention import MultiheadAttention, attention_branch, plain_attention
-from .children import linear_parameters
-from .masks import Masks, read_masks
+from .attention import MultiheadAttention, describe_attention, has_extra_keys
+from .masks import ATTENTION, MEMORY, NO_MASKS, SOURCE, TARGET, Masks, describe_batch
 from .normalization import LayerNorm
-from .sublayers import Sublayer, feed_forward, run
 
 _Class = TypeVar("_Class", bound=type[Any])
+_DROPOUTS, _NORMS = ("dropout1", "dropout2", "dropout3"), ("norm1", "norm2", "norm3")
 
 
 def torchs_signature(cls: _Class) -> _Class:
@@ -31,49 +36,44 @@ def adopt_children(module: nn.Module) -> None:
 
 
 def keeps_blocks(layer: nn.Module) -> bool:
-    """False for a layer that replaces one of torch's private steps, as subclasses often do."""
-    base = (
-        nn.TransformerDecoderLayer if hasattr(layer, "_mha_block") else nn.TransformerEncoderLayer
-    )
-    return all(
-        getattr(type(layer), name, None) is getattr(base, name, None) and name not in layer.__dict__
-        for name in ("_sa_block", "_mha_block", "_ff_block")
-    )
+    decodes = isinstance(layer, nn.TransformerDecoderLayer)
+    base = nn.TransformerDecoderLayer if decodes else nn.TransformerEncoderLayer
+    return not overrides_blocks(layer, base)
 
 
-def _attention(
-    layer: Any,
-    module: Any,
-    memory: Tensor | None,
-    masks: Masks,
-    dropout: nn.Module,
-    norm: nn.Module,
-) -> Sublayer:
-    branch = partial(attention_branch, module, memory, masks)
-    return Sublayer(branch, dropout, norm, layer.norm_first, plain_attention(module))
+def _call_attention(module: Any, masks: Masks, cross: bool, x: Tensor, context: Context) -> Tensor:
+    extra = isinstance(module, nn.MultiheadAttention) and has_extra_keys(module)
+    reason = "add_bias_kv or add_zero_attn is set" if extra else "it is custom or has hooks"
+    routing.note("attention", "module", reason)
+    source = context.source(x, cross)
+    return module(x, source, source, need_weights=False, **masks.keywords(ATTENTION, x.device))[0]
 
 
-def _feed_forward(layer: Any, dropout: nn.Module, norm: nn.Module) -> Sublayer:
-    linear1 = layer.linear1
-    branch = partial(feed_forward, linear1, layer.activation, layer.dropout, layer.linear2)
-    return Sublayer(branch, dropout, norm, layer.norm_first, linear_parameters(linear1) is not None)
+def _attention(module: Any, masks: Masks, cross: bool) -> Attention | Called:
+    fused = fusable.is_fusable(module, MultiheadAttention, nn.MultiheadAttention)
+    if fused and not has_extra_keys(module):
+        return describe_attention(module, cross)
+    return Called(partial(_call_attention, module, masks, cross))
 
 
-def encoder_sublayers(layer: Any, masks: Masks) -> list[Sublayer]:
-    return [
-        _attention(layer, layer.self_attn, None, masks, layer.dropout1, layer.norm1),
-        _feed_forward(layer, layer.dropout2, layer.norm2),
+def describe_layer(layer: Any, masks: Masks = NO_MASKS, memory_masks: Masks = NO_MASKS) -> Layer:
+    """The masks are for an attention module that has to be called."""
+    parts, first = children(layer), layer.norm_first
+
+    def child(name: str) -> Any:
+        return parts[name] if name in parts and name not in layer.__dict__ else getattr(layer, name)
+
+    branches: list[Any] = [_attention(child("self_attn"), masks, False)]
+    if isinstance(layer, nn.TransformerDecoderLayer):
+        branches.append(_attention(child("multihead_attn"), memory_masks, True))
+    up, out = child("linear1"), fusable.linear(child("linear2"))
+    activation, dropout = fusable.activation(layer.activation), fusable.dropout(child("dropout"))
+    branches.append(FeedForward(up, fusable.linear(up), activation, dropout, out))
+    sublayers = [
+        Sublayer(branch, fusable.dropout(child(dropout)), fusable.norm(child(norm)), first)
+        for branch, dropout, norm in zip(branches, _DROPOUTS, _NORMS)
     ]
-
-
-def decoder_sublayers(
-    layer: Any, masks: Masks, memory: Tensor, memory_masks: Masks
-) -> list[Sublayer]:
-    return [
-        _attention(layer, layer.self_attn, None, masks, layer.dropout1, layer.norm1),
-        _attention(layer, layer.multihead_attn, memory, memory_masks, layer.dropout2, layer.norm2),
-        _feed_forward(layer, layer.dropout3, layer.norm3),
-    ]
+    return fusable.layer(*sublayers)
 
 
 def _needs_torch(layer: nn.Module, x: Tensor) -> bool:
@@ -103,15 +103,13 @@ class TransformerEncoderLayer(nn.TransformerEncoderLayer):
         src_key_padding_mask: Tensor | None = None,
         is_causal: bool = False,
     ) -> Tensor:
+        if isinstance(src_mask, Context):
+            return run_layer(describe_layer(self), src, src_mask)
         if _needs_torch(self, src):
             return super().forward(src, src_mask, src_key_padding_mask, is_causal)
-        names, batch_first = ("src_mask", "src_key_padding_mask"), self.self_attn.batch_first
-        masks = read_masks(src_mask, src_key_padding_mask, is_causal, src, src, batch_first, names)
-        return run(encoder_sublayers(self, masks), src, self.training)
-
-
-TARGET_MASKS = ("tgt_mask", "tgt_key_padding_mask")
-MEMORY_MASKS = ("memory_mask", "memory_key_padding_mask")
+        masks = Masks(src_mask, src_key_padding_mask, is_causal)
+        batch = describe_batch(masks, SOURCE, src, src, self.self_attn.batch_first)
+        return run_layer(describe_layer(self, masks), src, Context(padded(batch, src.device)))
 
 
 @torchs_signature
@@ -133,16 +131,17 @@ class TransformerDecoderLayer(nn.TransformerDecoderLayer):
         tgt_is_causal: bool = False,
         memory_is_causal: bool = False,
     ) -> Tensor:
+        if isinstance(tgt_mask, Context):
+            return run_layer(describe_layer(self), tgt, tgt_mask, memory)
         if _needs_torch(self, tgt):
             return super().forward(
                 tgt, memory, tgt_mask, memory_mask, tgt_key_padding_mask, memory_key_padding_mask,
                 tgt_is_causal, memory_is_causal,
             )  # fmt: skip
+        masks = Masks(tgt_mask, tgt_key_padding_mask, tgt_is_causal)
+        memory_masks = Masks(memory_mask, memory_key_padding_mask, memory_is_causal)
         first = self.self_attn.batch_first
-        own = read_masks(
-            tgt_mask, tgt_key_padding_mask, tgt_is_causal, tgt, tgt, first, TARGET_MASKS
-        )
-        cross = read_masks(
-            memory_mask, memory_key_padding_mask, memory_is_causal, tgt, memory, first, MEMORY_MASKS
-        )
-        return run(decoder_sublayers(self, own, memory, cross), tgt, self.training)
+        own = padded(describe_batch(masks, TARGET, tgt, tgt, first), tgt.device)
+        source = padded(describe_batch(memory_masks, MEMORY, tgt, memory, first), tgt.device)
+        context = Context(own, Memory(memory, source))
+        return run_layer(describe_layer(self, masks, memory_masks), tgt, context)

@@ -2,6 +2,7 @@
 
 from torch import Tensor, nn
 
+from ..engine.fusable import LAYER_NORMS
 from ..ops.layer_norm import Norm, add_norm
 
 
@@ -19,3 +20,6 @@ class LayerNorm(nn.LayerNorm):
         weight, bias = (None if t is None else t.flatten() for t in (self.weight, self.bias))
         rows = input.flatten(-len(shape))
         return add_norm(rows, None, Norm(weight, bias, self.eps))[0].view(input.shape)
+
+
+LAYER_NORMS.append(LayerNorm)

@@ -1,22 +1,25 @@
-"""Running the layers of a torch.nn encoder or decoder."""
+"""Describing and running a torch.nn encoder or decoder."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
 
-from .attention import has_extra_keys, plain_attention
-from .children import plain
+from .._compat import has_hooks
+from ..engine import fusable
+from ..engine.context import Context, Memory
+from ..engine.layout import Batch, lay_out
+from ..engine.run import hooked_layer, run_stack
+from ..engine.spec import Layer, StackSpec, padded_reason
 from .layers import (
     TransformerDecoderLayer,
     TransformerEncoderLayer,
     adopt_children,
-    decoder_sublayers,
-    encoder_sublayers,
+    describe_layer,
     keeps_blocks,
 )
-from .masks import Masks
-from .sublayers import Sublayer, run
+from .masks import MEMORY, NO_MASKS, SOURCE, TARGET, Masks
 
 _LAYERS: dict[type, type[nn.Module]] = {
     nn.TransformerEncoderLayer: TransformerEncoderLayer,
@@ -31,67 +34,40 @@ def adopt_layers(stack: Any) -> None:
             adopt_children(layer)
 
 
-def _plain_layer(layer: nn.Module) -> bool:
-    return plain(
-        layer, TransformerEncoderLayer, TransformerDecoderLayer, *_LAYERS
-    ) and keeps_blocks(layer)
-
-
-def padded_only(stack: Any) -> str | None:
-    """Why the stack's attention must see padded tensors and torch's masks, if it must."""
-    for layer in stack.layers:
-        if not _plain_layer(layer):
-            return "a layer is custom or has hooks, and expects padded tensors"
-        for attention in (layer.self_attn, layer._modules.get("multihead_attn", layer.self_attn)):
-            if not plain_attention(attention):
-                return "an attention module is custom or has hooks, and expects padded tensors"
-            if has_extra_keys(attention):
-                return "add_bias_kv or add_zero_attn is set"
-    return None
-
-
-def run_layers(
-    stack: Any,
-    x: Tensor,
-    sublayers: Callable[[Any], list[Sublayer] | None],
-    call: Callable[[nn.Module, Tensor], Tensor],
+def _call_layer(
+    layer: Any, masks: Masks, memory_masks: Masks, x: Tensor, context: Context
 ) -> Tensor:
-    """Neighbouring layers run as one list of sublayers. One that has none to give is called."""
-    pending: list[Sublayer] = []
-    for layer in stack.layers:
-        own = sublayers(layer)
-        if own is None:
-            x, pending = call(layer, run(pending, x, stack.training)), []
-        else:
-            pending += own
-    return run(pending, x, stack.training, stack.norm)
+    if context.memory is None:
+        return layer(x, **masks.keywords(SOURCE, x.device))
+    keywords = masks.keywords(TARGET, x.device) | memory_masks.keywords(MEMORY, x.device)
+    return layer(x, context.memory.x, **keywords)
 
 
-def run_encoder(stack: Any, x: Tensor, masks: Masks) -> Tensor:
-    def sublayers(layer: nn.Module) -> list[Sublayer] | None:
-        return encoder_sublayers(layer, masks) if _plain_layer(layer) else None
-
-    def call(layer: nn.Module, x: Tensor) -> Tensor:
-        mask, padding, causal = masks.originals(x.device)
-        return layer(x, src_mask=mask, src_key_padding_mask=padding, is_causal=causal)
-
-    return run_layers(stack, x, sublayers, call)
-
-
-def decoder_arguments(own: Masks, cross: Masks, x: Tensor) -> dict[str, Any]:
-    """The masks as keyword arguments of torch's decoder and its layers."""
-    return {
-        f"{side}_{name}": value
-        for side, masks in (("tgt", own), ("memory", cross))
-        for name, value in zip(("mask", "key_padding_mask", "is_causal"), masks.originals(x.device))
-    }
+def _layer(layer: Any, masks: Masks, memory_masks: Masks) -> Layer:
+    ours = fusable.has_forward_of(layer, TransformerEncoderLayer, TransformerDecoderLayer)
+    stock = not ours and fusable.has_forward_of(layer, *_LAYERS)
+    if (ours or stock) and keeps_blocks(layer) and not has_hooks(layer, beyond_fsdp=ours):
+        described = describe_layer(layer, masks, memory_masks)
+        if not has_hooks(layer):
+            return described
+        if described.padded_reason is None:
+            return hooked_layer(layer, described)
+    return fusable.called_layer(partial(_call_layer, layer, masks, memory_masks))
 
 
-def run_decoder(stack: Any, x: Tensor, memory: Tensor, own: Masks, cross: Masks) -> Tensor:
-    def sublayers(layer: nn.Module) -> list[Sublayer] | None:
-        return decoder_sublayers(layer, own, memory, cross) if _plain_layer(layer) else None
+def describe_stack(
+    stack: Any, masks: Masks = NO_MASKS, memory_masks: Masks = NO_MASKS
+) -> StackSpec:
+    """The masks are for whatever has to be called."""
+    layers = tuple([_layer(layer, masks, memory_masks) for layer in stack.layers])
+    return StackSpec(stack, layers, None if stack.norm is None else fusable.norm(stack.norm))
 
-    def call(layer: nn.Module, x: Tensor) -> Tensor:
-        return layer(x, memory, **decoder_arguments(own, cross, x))
 
-    return run_layers(stack, x, sublayers, call)
+def run(
+    spec: StackSpec, x: Tensor, batches: Sequence[Batch], skip: bool, memory: Tensor | None = None
+) -> Tensor:
+    """From padded tensors to a padded result. `batches` describe `x` and any `memory`."""
+    batches = [batches[0]._replace(read=not skip), *[b._replace(read=False) for b in batches[1:]]]
+    own, *source = lay_out(x, batches, padded_reason(spec), skip)
+    keys = None if memory is None else Memory(source[0].pack(memory), source[0])
+    return own.output(run_stack(spec, own.pack(x), own, memory=keys))

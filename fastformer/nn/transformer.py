@@ -4,14 +4,32 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ..engine.fusable import is_fusable
+from ..engine.layout import hidden_by, may_pack, read_on_host
+from ..engine.spec import calls_foreign_code, padded_reason
 from ..ops import routing
-from . import skipping
-from .layers import MEMORY_MASKS, TARGET_MASKS, adopt_children, torchs_signature
-from .masks import batch_and_length, read_masks
-from .packing import Packing, run_packed
-from .stacks import adopt_layers, run_decoder, run_encoder
+from ..ops.host import download, read_obstacle
+from .layers import adopt_children, torchs_signature
+from .masks import MEMORY, TARGET, Masks, batch_and_length, describe_batch
+from .stacks import adopt_layers, describe_stack, run
 
-SOURCE_MASKS = ("mask", "src_key_padding_mask")
+_SOURCE = ("mask", "src_key_padding_mask")
+
+
+def _reads_padding(src_padding: Tensor | None, memory_padding: Tensor | None) -> bool:
+    """Whether the decoder may attend to a position that the encoder's mask calls padding."""
+    if src_padding is None or src_padding is memory_padding:
+        return False
+    if memory_padding is None or src_padding.shape != memory_padding.shape:
+        return True
+    if read_obstacle(src_padding):
+        return True
+    source, memory = map(hidden_by, download(src_padding, memory_padding))
+    return bool((source & ~memory).any())
+
+
+def _note_read_padding() -> None:
+    routing.note("packing", "padded", "the decoder attends to the source's padding")
 
 
 @torchs_signature
@@ -35,21 +53,12 @@ class TransformerEncoder(nn.TransformerEncoder):
     ) -> Tensor:
         if src.is_nested:
             return super().forward(src, mask, src_key_padding_mask, is_causal)
-        padding, first = src_key_padding_mask, self.layers[0].self_attn.batch_first
-        masks = read_masks(mask, padding, is_causal, src, src, first, SOURCE_MASKS)
+        masks = Masks(mask, src_key_padding_mask, is_causal)
+        batch = describe_batch(masks, _SOURCE, src, src, self.layers[0].self_attn.batch_first)
         if _padding_is_read:
-            routing.note("packing", "padded", "the decoder attends to the source's padding")
+            _note_read_padding()
         skip = self._skip_padding and not _padding_is_read
-        plans = skipping.plan(self, masks, [(src, padding)], first, skip)
-        if plans is None:
-            out = run_encoder(self, src, masks)
-            return skipping.zero_padding(out, padding, first) if skip else out
-        causal = masks.visibility.causal or mask is not None
-
-        def encode(x: Tensor, own: Packing) -> Tensor:
-            return run_encoder(self, x, own.seeing(own, causal))
-
-        return plans[0].unpack(run_packed((self,), causal, encode, [src], plans))
+        return run(describe_stack(self, masks), src, [batch], skip)
 
 
 @torchs_signature
@@ -73,22 +82,43 @@ class TransformerDecoder(nn.TransformerDecoder):
         tgt_is_causal: bool | None = None,
         memory_is_causal: bool = False,
     ) -> Tensor:
-        padding, first = tgt_key_padding_mask, self.layers[0].self_attn.batch_first
-        masks = read_masks(tgt_mask, padding, tgt_is_causal, tgt, tgt, first, TARGET_MASKS)
-        cross = read_masks(
-            memory_mask, memory_key_padding_mask, memory_is_causal, tgt, memory, first, MEMORY_MASKS
-        )
-        inputs = [(tgt, padding), (memory, memory_key_padding_mask)]
-        plans = skipping.plan(self, masks, inputs, first, self._skip_padding, cross)
-        if plans is None:
-            out = run_decoder(self, tgt, memory, masks, cross)
-            return skipping.zero_padding(out, padding, first) if self._skip_padding else out
-        causal = masks.visibility.causal or tgt_mask is not None
+        masks = Masks(tgt_mask, tgt_key_padding_mask, tgt_is_causal)
+        memory_masks = Masks(memory_mask, memory_key_padding_mask, memory_is_causal)
+        first = self.layers[0].self_attn.batch_first
+        batches = [
+            describe_batch(masks, TARGET, tgt, tgt, first),
+            describe_batch(memory_masks, MEMORY, tgt, memory, first),
+        ]
+        spec = describe_stack(self, masks, memory_masks)
+        return run(spec, tgt, batches, self._skip_padding, memory)
 
-        def decode(x: Tensor, memory: Tensor, own: Packing, source: Packing) -> Tensor:
-            return run_decoder(self, x, memory, own.seeing(own, causal), own.seeing(source))
 
-        return plans[0].unpack(run_packed((self,), causal, decode, [tgt, memory], plans))
+def _run_together(
+    encoder: Any, decoder: Any, src: Tensor, tgt: Tensor, masks: tuple[Masks, Masks, Masks]
+) -> Tensor | None:
+    """Both stacks with one wait for the masks. None if they have to be called one by one."""
+    if not (is_fusable(encoder, TransformerEncoder) and is_fusable(decoder, TransformerDecoder)):
+        return None
+    specs = describe_stack(encoder), describe_stack(decoder)
+    if src.is_nested or padded_reason(specs[0]) or padded_reason(specs[1]):
+        return None
+    src_first, tgt_first = (stack.layers[0].self_attn.batch_first for stack in (encoder, decoder))
+    source = describe_batch(masks[0], _SOURCE, src, src, src_first)
+    target = describe_batch(masks[1], TARGET, tgt, tgt, tgt_first)
+    memory = describe_batch(masks[2], MEMORY, tgt, src, tgt_first)
+    skip = encoder._skip_padding
+    paddings = masks[0].key_padding_mask, masks[2].key_padding_mask
+    if read_obstacle(src) is None:
+        # Only the decoder sees the encoder's output, so its padding may be skipped unasked.
+        skip = skip or (memory.padding is not None and not any(map(calls_foreign_code, specs)))
+        if may_pack([source], skip) or may_pack([target, memory], decoder._skip_padding):
+            source, target, memory = read_on_host([source, target, memory])
+            paddings = source.padding, memory.padding
+    if skip and _reads_padding(*paddings):
+        _note_read_padding()
+        skip = False
+    encoded = run(specs[0], src, [source], skip)
+    return run(specs[1], tgt, [target, memory], decoder._skip_padding, encoded)
 
 
 @torchs_signature
@@ -125,9 +155,16 @@ class Transformer(nn.Transformer):
                 f"src {tuple(src.shape)} and tgt {tuple(tgt.shape)} must have one batch size "
                 f"(batch_first={first}) and the width d_model={self.d_model}"
             )
+        masks = (
+            Masks(src_mask, src_key_padding_mask, src_is_causal),
+            Masks(tgt_mask, tgt_key_padding_mask, tgt_is_causal),
+            Masks(memory_mask, memory_key_padding_mask, memory_is_causal),
+        )
+        if (out := _run_together(self.encoder, self.decoder, src, tgt, masks)) is not None:
+            return out
         options: dict[str, Any] = {"src_key_padding_mask": src_key_padding_mask}
         skips = isinstance(self.encoder, TransformerEncoder) and self.encoder._skip_padding
-        if skips and skipping.decoder_reads_padding(src_key_padding_mask, memory_key_padding_mask):
+        if skips and _reads_padding(src_key_padding_mask, memory_key_padding_mask):
             options["_padding_is_read"] = True
         return self.decoder(
             tgt,

@@ -10,54 +10,52 @@ from ..kernels import extension
 from ..reference import activation as reference
 from . import routing
 from .arguments import check_floating, check_like, check_rate, seed_for
-from .library import define, first_order, watched
+from .library import Gradients, define, first_order, needs_dispatcher, trains
 
 
-def _allocate(x: Tensor, *rest: Any) -> Tensor:
-    return x.new_empty(x.shape)
+def forward(
+    x: Tensor, bias: Tensor | None, seed: Tensor | None, activation: str, dropout_p: float,
+    launch: bool = True,
+) -> Tensor:  # fmt: skip
+    y = x.new_empty(x.shape)
+    if launch and x.numel():
+        extension.bias_activation(y, x, bias, seed, activation, dropout_p)
+    return y
 
 
-def _launch(y: Tensor, x: Tensor, *rest: Any) -> None:
-    if x.numel():
-        extension.bias_activation(y, x, *rest)
-
-
-def _allocate_grads(
-    dy: Tensor, bias_grad: bool, recompute: bool, x: Tensor, bias: Any, *rest: Any
-) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    d_bias = bias.new_empty(bias.shape) if bias_grad else None
-    return x.new_empty(x.shape), d_bias, x.new_empty(x.shape) if recompute else None
-
-
-def _launch_grads(
-    outputs: tuple[Any, ...], dy: Tensor, bias_grad: bool, recompute: bool, x: Tensor, *rest: Any
-) -> None:
-    dx, d_bias, y = outputs
-    bias, seed, activation, p = rest
-    if x.numel():
-        extension.bias_activation(y, x, bias, seed, activation, p, (dy, dx, d_bias))
-    elif bias_grad:
+def backward(
+    dy: Tensor, bias_grad: bool, recompute: bool,
+    x: Tensor, bias: Tensor | None, seed: Tensor | None, activation: str, dropout_p: float,
+    launch: bool = True,
+) -> tuple[Tensor, Tensor | None, Tensor | None]:  # fmt: skip
+    """Returns the gradients of `x` and `bias`, and with `recompute` the forward's result again."""
+    dx, y = x.new_empty(x.shape), x.new_empty(x.shape) if recompute else None
+    d_bias = bias.new_empty(bias.shape) if bias_grad and bias is not None else None
+    if launch and x.numel():
+        extension.bias_activation(y, x, bias, seed, activation, dropout_p, (dy, dx, d_bias))
+    elif launch and d_bias is not None:
         d_bias.zero_()
+    return dx, d_bias, y
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[:3])
-    ctx.options = inputs[3:]
+def _save(
+    ctx: Any, y: Tensor | None, x: Tensor, bias: Any, seed: Any, activation: str, dropout_p: float
+) -> None:
+    ctx.save_for_backward(x, bias, seed)
+    ctx.bias_grad, ctx.options = trains(bias), (activation, dropout_p)
 
 
-def _backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-    bias_grad = ctx.needs_input_grad[1]
-    dx, d_bias, _ = _activation_backward(dy, bias_grad, False, *ctx.saved_tensors, *ctx.options)
-    return dx, d_bias, None, None, None
+def _gradients(ctx: Any, dy: Tensor) -> Gradients:
+    dx, d_bias, _ = _backward_op(dy, ctx.bias_grad, False, *ctx.saved_tensors, *ctx.options)
+    return {"x": dx, "bias": d_bias}
 
 
 _INPUTS = "Tensor x, Tensor? bias, Tensor? seed, str activation, float dropout_p"
-_activation = define(f"bias_activation({_INPUTS}) -> Tensor", _allocate, _launch, _save, _backward)
-_activation_backward = define(
+_forward_op = define(f"bias_activation({_INPUTS}) -> Tensor", forward, _save, _gradients)
+_backward_op = define(
     f"bias_activation_backward(Tensor dy, bool bias_grad, bool recompute, {_INPUTS})"
     " -> (Tensor, Tensor?, Tensor?)",
-    _allocate_grads,
-    _launch_grads,
+    backward,
 )
 
 
@@ -68,22 +66,23 @@ class _ActivationLinear(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, weight: Tensor, x: Tensor, *rest: Any) -> Tensor:
-        if weight.dtype != x.dtype:  # autocast; autograd casts the gradient back
-            weight = weight.to(x.dtype)
-        ctx.save_for_backward(weight, x, *rest[:2])
-        ctx.options = rest[2:]
-        return F.linear(_activation(x, *rest), weight)
+    def forward(
+        ctx: Any, weight: Tensor, x: Tensor, bias: Any, seed: Any, activation: str, dropout_p: float
+    ) -> Tensor:
+        weight = weight.to(x.dtype)  # for autocast; autograd casts the gradient back
+        ctx.save_for_backward(weight, x, bias, seed)
+        ctx.options = (activation, dropout_p)
+        return F.linear(_forward_op(x, bias, seed, activation, dropout_p), weight)
 
     @staticmethod
     @first_order
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         weight, *inputs = ctx.saved_tensors
-        weight_grad, _, bias_grad = ctx.needs_input_grad[:3]
+        weight_grad, _, bias_grad, *_ = ctx.needs_input_grad
         d_out = d_out.reshape(-1, d_out.shape[-1])
         # With `out=`, an autocast block around the backward pass cannot change the dtype.
         dy = torch.mm(d_out, weight, out=d_out.new_empty(len(d_out), weight.shape[1]))
-        dx, d_bias, y = _activation_backward(dy, bias_grad, weight_grad, *inputs, *ctx.options)
+        dx, d_bias, y = _backward_op(dy, bias_grad, weight_grad, *inputs, *ctx.options)
         d_weight = d_out.T.mm(y.view(-1, y.shape[-1])) if weight_grad else None
         return d_weight, dx, d_bias, None, None, None
 
@@ -107,9 +106,9 @@ def activate(
         if bias is not None:
             bias = (bias if bias.dtype in (x.dtype, torch.float32) else bias.float()).contiguous()
         inputs = (x, bias, seed_for(dropout_p, seed, x.device), activation, float(dropout_p))
-        if weight is not None and not watched(x) and torch.is_grad_enabled():
+        if weight is not None and not needs_dispatcher(x) and torch.is_grad_enabled():
             return _ActivationLinear.apply(weight, *inputs)
-        y = _activation(*inputs)
+        y = _forward_op(*inputs)
     else:
         y = reference.fallback(x, bias, activation, dropout_p)
     return y if weight is None else F.linear(y, weight)

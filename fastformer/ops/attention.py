@@ -11,12 +11,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .. import kernels
 from ..reference import attention as reference
 from ..reference import packed_attention
 from ..reference.packed_attention import Sentences
 from . import routing
 from .arguments import autocast, check_rate, seed_for
-from .library import define
+from .library import Gradients, define, trains
 
 MAX_HEAD_DIM = 256
 
@@ -58,68 +59,100 @@ def split_inputs(
     return q, split_heads(k, heads, batch_axis), split_heads(v, heads, batch_axis)
 
 
-def _allocate(q: Tensor, k: Tensor | None, v: Tensor | None, *rest: Any) -> tuple[Tensor, Tensor]:
-    heads, batch_axis = rest[-2:]
+def mask_strides(mask: Tensor | None, heads: int) -> tuple[int, ...] | None:
+    """Of a mask that is broadcast to the scores."""
+    if mask is None:
+        return None
+    check_mask_heads(mask, heads)
+    strides = [0 if size == 1 else stride for size, stride in zip(mask.shape, mask.stride())]
+    return (0,) * (4 - mask.dim()) + tuple(strides)
+
+
+def check_mask_heads(mask: Tensor | None, heads: int) -> None:
+    if mask is not None and mask.dim() == 4 and mask.shape[1] not in (1, heads):
+        raise ValueError(f"a 3-D attention mask has {mask.shape[1]} heads, expected {heads}")
+
+
+def _problem(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, padding: Tensor | None,
+    starts: Tensor | None, dropout_p: float, causal: bool, scale: float,
+) -> Any:  # fmt: skip
+    return kernels.attention.Problem(
+        q.device, q.dtype, q.shape, v.shape, (q.stride(), k.stride(), v.stride()),
+        None if starts is None else len(starts) - 1, 0 if padding is None else padding.stride(0),
+        mask_strides(mask, q.shape[1]), dropout_p, causal, scale,
+    )  # fmt: skip
+
+
+def forward(
+    q: Tensor, k: Tensor | None, v: Tensor | None, mask: Tensor | None, padding: Tensor | None,
+    query_starts: Tensor | None, key_starts: Tensor | None, seed: Tensor | None,
+    dropout_p: float, causal: bool, scale: float, heads: int, batch_axis: int, launch: bool = True,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """Returns the output, and the softmax statistics that backward needs."""
+    inputs = split_inputs(q, k, v, heads, batch_axis)
+    batch, query_heads, rows, _ = inputs[0].shape
     if heads:
-        out = q.new_empty((*q.shape[:-1], q.shape[-1] // (3 if k is None else 1)))
-        batched = q.dim() == 3
-        batch, rows = (q.shape[batch_axis], q.shape[1 - batch_axis]) if batched else (1, q.shape[0])
+        out = q.new_empty((*q.shape[:-1], heads * inputs[2].shape[3]))
     else:
-        assert v is not None
-        batch, heads, rows, _ = q.shape
         # Like torch, follow the queries' memory order, which makes merging the heads a view.
         order = (0, 2, 1, 3) if q.stride(1) < q.stride(2) else (0, 1, 2, 3)
-        shape = (batch, heads, rows, v.shape[3])
+        shape = (batch, query_heads, rows, inputs[2].shape[3])
         out = torch.empty_permuted(shape, order, dtype=q.dtype, device=q.device)
-    return out, q.new_empty((batch, heads, 2, rows), dtype=torch.float32)
+    stats = q.new_empty((batch, query_heads, 2, rows), dtype=torch.float32)
+    if launch:
+        problem = _problem(*inputs, mask, padding, query_starts, dropout_p, causal, scale)
+        run = kernels.attention.forward_launch(
+            problem, split_heads(out, heads, batch_axis).stride()
+        )
+        run(out, stats, *inputs, query_starts, key_starts, padding, mask, seed)
+    return out, stats
 
 
-def _launch(outputs: tuple[Tensor, Tensor], q: Tensor, k: Any, v: Any, *rest: Any) -> None:
-    from ..kernels.attention import launch
-
-    *options, heads, batch_axis = rest
-    problem = launch.Problem(*split_inputs(q, k, v, heads, batch_axis), *options)
-    launch.forward(problem, split_heads(outputs[0], heads, batch_axis), outputs[1])
-
-
-def _allocate_grads(
-    d_out: Tensor, out: Tensor, stats: Tensor, mask_grad: bool, *inputs: Any
-) -> tuple[Tensor | None, ...]:
-    q, k, v, mask = inputs[:4]
-    grads = [None if x is None else torch.empty_like(x) for x in (q, k, v)]
+def backward(
+    d_out: Tensor, out: Tensor, stats: Tensor, mask_grad: bool,
+    q: Tensor, k: Tensor | None, v: Tensor | None, mask: Tensor | None, padding: Tensor | None,
+    query_starts: Tensor | None, key_starts: Tensor | None, seed: Tensor | None,
+    dropout_p: float, causal: bool, scale: float, heads: int, batch_axis: int, launch: bool = True,
+) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:  # fmt: skip
+    """Returns the gradients of `q`, `k` and `v`, and the mask's before any sum over broadcasts."""
+    inputs = split_inputs(q, k, v, heads, batch_axis)
+    dq, (dk, dv) = torch.empty_like(q), (x if x is None else torch.empty_like(x) for x in (k, v))
     d_mask = None
-    if mask_grad:
-        keys = split_inputs(q, k, v, *inputs[-2:])[1].shape[2]
-        d_mask = mask.new_zeros((*stats.shape[:2], stats.shape[3], keys))
-    return *grads, d_mask
+    if mask_grad and mask is not None:
+        d_mask = mask.new_zeros((*inputs[0].shape[:3], inputs[1].shape[2]))
+    if launch:
+        problem = _problem(*inputs, mask, padding, query_starts, dropout_p, causal, scale)
+        out, d_out = split_heads(out, heads, batch_axis), split_heads(d_out, heads, batch_axis)
+        grads = split_inputs(dq, dk, dv, heads, batch_axis)
+        strides = [x.stride() for x in (out, d_out, *grads)]
+        queries, keys_and_values = kernels.attention.backward_launches(problem, *strides)
+        row_terms = stats.new_empty((*out.shape[:3], kernels.attention.ROW_TERMS))
+        shared = (d_out, row_terms, *inputs, query_starts, key_starts, padding, mask, seed)
+        queries(grads[0], d_mask, out, stats, *shared)
+        keys_and_values(*grads[1:], *shared)
+    return dq, dk, dv, d_mask
 
 
-def _launch_grads(
-    grads: tuple[Any, ...], d_out: Tensor, out: Tensor, stats: Tensor, mask_grad: bool, *inputs: Any
-) -> None:
-    from ..kernels.attention import launch
-
-    q, k, v, *options, heads, batch_axis = inputs
-    problem = launch.Problem(*split_inputs(q, k, v, heads, batch_axis), *options)
-    out, d_out = split_heads(out, heads, batch_axis), split_heads(d_out, heads, batch_axis)
-    targets = split_inputs(grads[0], grads[1], grads[2], heads, batch_axis)
-    launch.backward(problem, out, stats, d_out, targets, grads[3])
-
-
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(*output, *inputs[:8])
-    ctx.options = inputs[8:]
-    ctx.mark_non_differentiable(output[1])
+def _save(
+    ctx: Any, outputs: tuple[Tensor, Tensor], q: Tensor, k: Any, v: Any, mask: Any, padding: Any,
+    query_starts: Any, key_starts: Any, seed: Any, *options: Any,
+) -> None:  # fmt: skip
+    out, stats = outputs
+    ctx.save_for_backward(out, stats, q, k, v, mask, padding, query_starts, key_starts, seed)
+    ctx.options, ctx.mask_shape = options, mask.shape if trains(mask) else None
+    ctx.mark_non_differentiable(stats)
     ctx.set_materialize_grads(False)
 
 
-def _backward(ctx: Any, d_out: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+def _gradients(ctx: Any, d_out: Tensor | None, _: None) -> Gradients:
     if d_out is None:
-        return (None,) * 13
-    out, stats, *tensors = ctx.saved_tensors
-    mask_grad = ctx.needs_input_grad[3]
-    *grads, d_mask = _attention_backward(d_out, out, stats, mask_grad, *tensors, *ctx.options)
-    return *grads, d_mask.sum_to_size(tensors[3].shape) if mask_grad else None, *(None,) * 9
+        return {}
+    out, stats, *inputs = ctx.saved_tensors
+    mask_grad = ctx.mask_shape is not None
+    dq, dk, dv, d_mask = _backward_op(d_out, out, stats, mask_grad, *inputs, *ctx.options)
+    d_mask = d_mask.sum_to_size(ctx.mask_shape) if mask_grad else None
+    return {"q": dq, "k": dk, "v": dv, "mask": d_mask}
 
 
 _INPUTS = (
@@ -127,14 +160,11 @@ _INPUTS = (
     "Tensor? key_starts, Tensor? seed, float dropout_p, bool causal, float scale, "
     "int heads, int batch_axis"
 )
-_attention = define(
-    f"attention({_INPUTS}) -> (Tensor, Tensor)", _allocate, _launch, _save, _backward
-)
-_attention_backward = define(
+_forward_op = define(f"attention({_INPUTS}) -> (Tensor, Tensor)", forward, _save, _gradients)
+_backward_op = define(
     f"attention_backward(Tensor d_out, Tensor out, Tensor stats, bool mask_grad, {_INPUTS})"
     " -> (Tensor, Tensor?, Tensor?, Tensor?)",
-    _allocate_grads,
-    _launch_grads,
+    backward,
 )
 
 
@@ -181,7 +211,7 @@ def attend(
 
     starts = (None, None) if sentences is None else sentences[:2]
     padding = None if padding is None else padding.contiguous()
-    return _attention(
+    return _forward_op(
         q, k, v, mask, padding, *starts, seed_for(dropout_p, seed, q.device),
         float(dropout_p), causal, float(scale), heads, batch_axis,
     )[0]  # fmt: skip

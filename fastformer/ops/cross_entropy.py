@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .. import kernels
 from ..reference import cross_entropy as reference
 from . import routing
 from .arguments import (
@@ -22,21 +23,10 @@ from .arguments import (
     check_tensor,
 )
 from .host import check_ids, download, read_obstacle, upload
-from .library import define
+from .library import Gradients, define, trains
 
 # Logits per chunk. A GPU needs tall chunks to keep its matrix products efficient.
 CHUNK_LOGITS = {"cuda": 2**26, "other": 2**23}
-
-
-def _allocate(
-    hidden: Tensor, weight: Tensor, bias: Any, target: Tensor, scales: Any, *options: Any
-) -> tuple[Tensor | None, ...]:
-    per_row, *wanted = options[-4:]
-    wide = torch.promote_types(hidden.dtype, torch.float32)
-    loss = hidden.new_empty(hidden.shape[:1] if per_row else (), dtype=wide)
-    return loss, *(
-        x.new_empty(x.shape) if w else None for x, w in zip((hidden, weight, bias), wanted)
-    )
 
 
 def _scored_rows(
@@ -49,11 +39,21 @@ def _scored_rows(
     return None if scored.all() else upload(scored.nonzero()[:, 0], device)
 
 
-def _launch(
-    outputs: tuple[Any, ...], hidden: Tensor, weight: Tensor, bias: Any, target: Tensor, *rest: Any
-) -> None:
-    scales, ignore_index, smoothing, fused, select, per_row, *wanted = rest
-    loss, d_hidden, d_weight, d_bias = outputs
+def _forward(
+    hidden: Tensor, weight: Tensor, bias: Any, target: Tensor, scales: Any,
+    ignore_index: int, smoothing: float, fused: bool, select: bool, per_row: bool,
+    hidden_grad: bool, weight_grad: bool, bias_grad: bool, launch: bool = True,
+) -> tuple[Any, ...]:  # fmt: skip
+    """Returns the loss, and the wanted gradients of its rows' sum under the weights `scales`."""
+    wanted = (hidden_grad, weight_grad, bias_grad)
+    wide = torch.promote_types(hidden.dtype, torch.float32)
+    loss = hidden.new_empty(hidden.shape[:1] if per_row else (), dtype=wide)
+    grads: list[Any] = [
+        x.new_empty(x.shape) if w else None for x, w in zip((hidden, weight, bias), wanted)
+    ]
+    if not launch:
+        return loss, *grads
+    d_hidden, d_weight, d_bias = grads
     words, device = len(weight), hidden.device
     kept = None
     if select and read_obstacle(hidden) is None:
@@ -62,18 +62,13 @@ def _launch(
     if any(wanted):
         scales = loss.new_ones(len(target)) if scales is None else scales.contiguous()
     if kept is not None:
-        hidden, target, scales = (
-            hidden[kept],
-            target[kept],
-            None if scales is None else scales[kept],
-        )
+        hidden, target = hidden[kept], target[kept]
+        scales = None if scales is None else scales[kept]
 
     chunk_rows, spare = reference.rows, 0
     if fused:
-        from ..kernels import cross_entropy
-
         # cuBLAS leaves its fastest kernels when rows are not aligned, as 30,522 words are not.
-        chunk_rows, spare = cross_entropy.rows, -words % 16
+        chunk_rows, spare = kernels.cross_entropy.rows, -words % 16
     weight, bias = weight.to(hidden.dtype), None if bias is None else bias.to(hidden.dtype)
     if spare:
         weight, bias = (
@@ -124,38 +119,42 @@ def _launch(
         loss.copy_(losses)
     else:
         loss.zero_().index_copy_(0, kept, losses)
+    return loss, *grads
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
-    per_row, *wanted = inputs[-4:]
-    needed = [x is not None and x.requires_grad for x in inputs[:3]]
-    ctx.ready = not per_row and inputs[4] is None and wanted == needed
-    ctx.save_for_backward(*(output[1:] if ctx.ready else inputs[:4]))
-    ctx.options = inputs[5:9]
-    ctx.mark_non_differentiable(*(grad for grad in output[1:] if grad is not None))
+def _save(
+    ctx: Any, outputs: tuple[Any, ...], hidden: Tensor, weight: Tensor, bias: Any, target: Tensor,
+    scales: Any, ignore_index: int, smoothing: float, fused: bool, select: bool, per_row: bool,
+    *computed: bool,
+) -> None:  # fmt: skip
+    _, *grads = outputs
+    ctx.wanted = (trains(hidden), trains(weight), trains(bias))
+    ctx.ready = not per_row and scales is None and computed == ctx.wanted
+    ctx.save_for_backward(*(grads if ctx.ready else (hidden, weight, bias, target)))
+    ctx.options = (ignore_index, smoothing, fused, select)
+    ctx.mark_non_differentiable(*(grad for grad in grads if grad is not None))
     ctx.set_materialize_grads(False)
 
 
-def _backward(ctx: Any, d_loss: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
+def _gradients(ctx: Any, d_loss: Tensor | None, *_: None) -> Gradients:
     saved = ctx.saved_tensors
     if d_loss is None:
-        return (None,) * 13
+        return {}
     if ctx.ready:
         grads = [None if grad is None else grad * d_loss for grad in saved]
     else:
         scales = d_loss.expand(saved[0].shape[0])
-        grads = _cross_entropy(*saved, scales, *ctx.options, False, *ctx.needs_input_grad[:3])[1:]
-    return *grads, *(None,) * 10
+        _, *grads = _cross_entropy(*saved, scales, *ctx.options, False, *ctx.wanted)
+    return dict(zip(("hidden", "weight", "bias"), grads))
 
 
 _cross_entropy = define(
     "linear_cross_entropy(Tensor hidden, Tensor weight, Tensor? bias, Tensor target, "
     "Tensor? scales, int ignore_index, float smoothing, bool fused, bool select, bool per_row, "
     "bool d_hidden, bool d_weight, bool d_bias) -> (Tensor, Tensor?, Tensor?, Tensor?)",
-    _allocate,
-    _launch,
+    _forward,
     _save,
-    _backward,
+    _gradients,
 )
 
 
@@ -199,7 +198,7 @@ def projected_loss(
     rows = hidden.reshape(target.numel(), hidden.shape[-1]).to(low or hidden.dtype)
     per_row = reduction == "none"
     early = torch.is_grad_enabled() and not per_row and rows.dtype != torch.float16
-    wanted = [early and x is not None and x.requires_grad for x in (rows, weight, bias)]
+    wanted = [early and trains(x) for x in (rows, weight, bias)]
     loss = _cross_entropy(
         rows, weight, bias, target.flatten().long(), None,
         ignore_index, float(label_smoothing), fused, select, per_row, *wanted,

@@ -1,7 +1,5 @@
 """The two CUDA ops of a decoding step. `reference.decoding` says what they compute."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -14,24 +12,30 @@ from .library import define
 MAX_CANDIDATES = 256  # selection takes one round per candidate, so a sort wins well before this
 
 
-def _allocate_attention(qkv: Tensor, *rest: Tensor) -> Tensor:
-    return qkv.new_empty(qkv.shape[0], qkv.shape[1] // 3)
+def _attend(
+    qkv: Tensor, cache: Tensor, origins: Tensor, step: Tensor, launch: bool = True
+) -> Tensor:
+    out = qkv.new_empty(qkv.shape[0], qkv.shape[1] // 3)
+    if launch:
+        extension.cached_attention(out, qkv, cache, origins, step)
+    return out
 
 
-def _allocate_topk(logits: Tensor, scores: Tensor, k: int, *rest: Any) -> tuple[Tensor, Tensor]:
+def _select(
+    logits: Tensor, scores: Tensor, k: int, banned: list[int], launch: bool = True
+) -> tuple[Tensor, Tensor]:
     shape = (scores.shape[0], k)
-    return scores.new_empty(shape), scores.new_empty(shape, dtype=torch.int64)
+    outputs = scores.new_empty(shape), scores.new_empty(shape, dtype=torch.int64)
+    if launch:
+        extension.beam_topk(outputs, logits, scores, k, banned)
+    return outputs
 
 
 _cached_attention = define(
-    "cached_attention(Tensor qkv, Tensor(a!) cache, Tensor origins, Tensor step) -> Tensor",
-    _allocate_attention,
-    extension.cached_attention,
+    "cached_attention(Tensor qkv, Tensor(a!) cache, Tensor origins, Tensor step) -> Tensor", _attend
 )
 _beam_topk = define(
-    "beam_topk(Tensor logits, Tensor scores, int k, int[] banned) -> (Tensor, Tensor)",
-    _allocate_topk,
-    extension.beam_topk,
+    "beam_topk(Tensor logits, Tensor scores, int k, int[] banned) -> (Tensor, Tensor)", _select
 )
 
 

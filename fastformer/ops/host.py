@@ -1,26 +1,30 @@
 """Reading values on the host, which belongs at a model's edge and is sometimes impossible."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
+
+from .. import _compat
 
 
 def read_obstacle(x: Tensor) -> str | None:
     """Why work on `x` cannot depend on any tensor's values now."""
     if torch.compiler.is_compiling() or torch.jit.is_tracing():
         return "the model is being compiled or traced, where shapes cannot depend on values"
-    if x.is_meta or type(x).__name__ == "FakeTensor":
+    if x.is_meta or _compat.is_tracer_tensor(x):
         return "the tensors have no values"
-    if torch._C._are_functorch_transforms_active():
+    if _compat.in_func_transform():
         return "a torch.func transform is active"
     if x.is_cuda and torch.cuda.is_current_stream_capturing():
         return "a CUDA graph is being captured"
     return None
 
 
-def download(*tensors: Tensor) -> list[Tensor]:
+def download(*tensors: Tensor | None) -> list[Any]:
     """Bring tensors to the CPU with one wait for the device, or none if they are there already."""
-    copies = [x.to("cpu", non_blocking=x.is_cuda) for x in tensors]
-    for device in {x.device for x in tensors if x.is_cuda}:
+    copies = [x if x is None else x.to("cpu", non_blocking=x.is_cuda) for x in tensors]
+    for device in {x.device for x in tensors if x is not None and x.is_cuda}:
         torch.cuda.current_stream(device).synchronize()
     return copies
 

@@ -5,67 +5,93 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .. import kernels
 from ..reference import layer_norm as reference
 from . import routing
 from .arguments import autocast_dtype, check_floating, check_like, check_rate, seed_for
-from .library import define, watched
+from .library import Gradients, define, needs_dispatcher, trains
 
 MAX_WIDTH = 16384
+DType = torch.dtype | None  # of a result. None leaves that result out.
 
 
 class Norm(NamedTuple):
     weight: Tensor | None
     bias: Tensor | None
     eps: float
+    module: torch.nn.Module | None = None  # whose name `explain` shows
 
 
 def _sum_dtype(x: Tensor, residual: Tensor | None) -> torch.dtype:
     return x.dtype if residual is None or residual.dtype == x.dtype else torch.float32
 
 
-def _allocate(x: Tensor, residual: Tensor | None, *rest: Any) -> tuple[Tensor | None, ...]:
-    y_dtype, twin_dtype, keep_sum = rest[-3:]
-    total = x.new_empty(x.shape, dtype=_sum_dtype(x, residual)) if keep_sum else None
-    if y_dtype is None:
-        return None, None, total, None
-    y = x.new_empty(x.shape, dtype=y_dtype)
-    twin = None
-    if twin_dtype is not None:
-        twin = y.detach() if twin_dtype == y_dtype else x.new_empty(x.shape, dtype=twin_dtype)
-    return y, twin, total, x.new_empty((*x.shape[:-1], 2), dtype=torch.float32)
+def _as_matrix(x: Tensor | None) -> tuple[Any, Any]:
+    """With its strides as a matrix. Only leading axes that do not merge cost a copy."""
+    if x is None:
+        return None, None
+    if x.is_contiguous():
+        return x, (x.shape[-1], 1)
+    x = x.reshape(-1, x.shape[-1])
+    return x, x.stride()
 
 
-def _launch(outputs: tuple[Any, ...], x: Tensor, residual: Tensor | None, *rest: Any) -> None:
-    from ..kernels import layer_norm
+def forward(
+    x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None,
+    x_bias: Tensor | None, seed: Tensor | None, dropout_p: float, eps: float,
+    y_dtype: DType, copy_dtype: DType, keep_sum: bool, launch: bool = True,
+) -> tuple[Any, Any, Any, Any]:  # fmt: skip
+    """Returns the normalised rows, a copy of them for the next residual add, the sum, and stats.
 
-    weight, bias, x_bias, seed, p, eps, y_dtype, twin_dtype, _ = rest
-    if twin_dtype == y_dtype:
-        outputs = (outputs[0], None, *outputs[2:])
-    if x.numel():
-        vectors = (weight, bias, x_bias)
-        layer_norm.forward(outputs, x, residual, vectors, seed, p, eps, _sum_dtype(x, residual))
-
-
-def _allocate_grads(grad: Tensor, *rest: Any) -> tuple[Tensor | None, ...]:
-    dtypes = rest[-5:]
-    shapes = (grad.shape,) * 2 + (grad.shape[-1:],) * 3
-    return tuple(None if t is None else grad.new_empty(s, dtype=t) for s, t in zip(shapes, dtypes))
-
-
-def _launch_grads(
-    grads: tuple[Any, ...], grad: Tensor, d_twin: Any, d_sum: Any, *rest: Any
-) -> None:
-    from ..kernels import layer_norm
-
-    total, stats, weight, seed, p = rest[:5]
-    incoming = (None, None, grad) if stats is None else (grad, d_twin, d_sum)
-    if grad.shape[-1]:
-        layer_norm.backward(grads[:2], grads[2:], incoming, total, stats, weight, seed, p)
+    A copy of the same dtype is an alias. It still gets a gradient of its own, which spares an add.
+    """
+    shape, sum_dtype = x.shape, _sum_dtype(x, residual)
+    total = x.new_empty(shape, dtype=sum_dtype) if keep_sum else None
+    y = y_copy = stats = None
+    if y_dtype is not None:
+        y = x.new_empty(shape, dtype=y_dtype)
+        stats = x.new_empty((*shape[:-1], 2), dtype=torch.float32)
+        if copy_dtype is not None and copy_dtype != y_dtype:
+            y_copy = x.new_empty(shape, dtype=copy_dtype)
+    if launch and x.numel():
+        (x, x_strides), (residual, strides) = _as_matrix(x), _as_matrix(residual)
+        sizes = (x.numel() // shape[-1], shape[-1], x_strides, strides)
+        run = kernels.layer_norm.forward_launch(*sizes, dropout_p, eps, sum_dtype)
+        run(y, y_copy, total, stats, x, residual, weight, bias, x_bias, seed)
+    return y, y.detach() if y is not None and copy_dtype == y_dtype else y_copy, total, stats
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
-    x, residual, weight, _, x_bias, seed, ctx.p = inputs[:7]
-    y, _, total, stats = output
+def backward(
+    grad: Tensor, dy_copy: Tensor | None, d_sum: Tensor | None, total: Tensor | None,
+    stats: Tensor | None, weight: Tensor | None, seed: Tensor | None, dropout_p: float,
+    x_dtype: DType, residual_dtype: DType, weight_dtype: DType, bias_dtype: DType,
+    x_bias_dtype: DType, launch: bool = True,
+) -> tuple[Any, ...]:  # fmt: skip
+    """Returns the five inputs' gradients. `grad` is that of `y`, or without `stats` the sum's."""
+    shape = grad.shape
+    rows = [t and grad.new_empty(shape, dtype=t) for t in (x_dtype, residual_dtype)]
+    vectors = [
+        t and grad.new_empty(shape[-1], dtype=t) for t in (weight_dtype, bias_dtype, x_bias_dtype)
+    ]
+    if launch and shape[-1]:
+        incoming = (None, None, grad) if stats is None else (grad, dy_copy, d_sum)
+        matrices, strides = zip(*map(_as_matrix, (*incoming, total)))
+        wanted = tuple(vector is not None for vector in vectors)
+        run, reduce, programs = kernels.layer_norm.backward_launches(
+            grad.device, grad.numel() // shape[-1], shape[-1], *strides, dropout_p, wanted
+        )
+        partials = reduce and grad.new_empty((programs, 3, shape[-1]), dtype=torch.float32)
+        run(*rows, partials, *matrices, stats, weight, seed)
+        if reduce is not None:
+            reduce(partials, *vectors)
+    return *rows, *vectors
+
+
+def _save(
+    ctx: Any, outputs: tuple[Any, ...], x: Tensor, residual: Any, weight: Any, bias: Any,
+    x_bias: Any, seed: Any, dropout_p: float, *_: Any,
+) -> None:  # fmt: skip
+    y, _, total, stats = outputs
     if y is None:
         total = None
     elif residual is None and x_bias is None and seed is None:
@@ -73,53 +99,47 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
     elif total is None:
         raise RuntimeError("add_norm needs keep_sum=True to be differentiated")
     ctx.save_for_backward(total, stats, weight, seed)
-    ctx.dtypes = [None if t is None else t.dtype for t in inputs[:5]]
+    ctx.dropout_p = dropout_p
+    ctx.dtypes = [t.dtype if trains(t) else None for t in (x, residual, weight, bias, x_bias)]
     ctx.set_materialize_grads(False)
     if stats is not None:
         ctx.mark_non_differentiable(stats)
 
 
-def _backward(ctx: Any, dy: Any, d_twin: Any, d_sum: Any, _: None) -> tuple[Tensor | None, ...]:
+def _gradients(ctx: Any, dy: Any, dy_copy: Any, d_sum: Any, _: None) -> Gradients:
     total, stats, weight, seed = ctx.saved_tensors
-    dtypes = [dtype if needed else None for dtype, needed in zip(ctx.dtypes, ctx.needs_input_grad)]
+    x_dtype, residual_dtype, weight_dtype, bias_dtype, x_bias_dtype = ctx.dtypes
     if dy is None:
-        dy, d_twin = d_twin, None
+        dy, dy_copy = dy_copy, None
     if dy is None:  # only the sum was used
         if d_sum is None:
-            return (None,) * 11
-        dy, d_sum, total, stats, weight = d_sum, None, None, None, None
-        dtypes[2] = dtypes[3] = None
-    shared = seed is None and dtypes[0] is not None and dtypes[0] == dtypes[1]
-    if shared:
-        dtypes[1] = None
-    dx, d_residual, *rest = _add_norm_backward(
-        dy, d_twin, d_sum, total, stats, weight, seed, ctx.p, *dtypes
-    )
-    return dx, dx if shared else d_residual, *rest, *(None,) * 6
+            return {}
+        dy = d_sum
+        d_sum = total = stats = weight = weight_dtype = bias_dtype = None
+    alike = seed is None and x_dtype == residual_dtype  # then one tensor is both gradients
+    dx, d_residual, d_weight, d_bias, d_x_bias = _backward_op(
+        dy, dy_copy, d_sum, total, stats, weight, seed, ctx.dropout_p,
+        x_dtype, None if alike else residual_dtype, weight_dtype, bias_dtype, x_bias_dtype,
+    )  # fmt: skip
+    d_residual = dx if alike else d_residual
+    return {"x": dx, "residual": d_residual, "weight": d_weight, "bias": d_bias, "x_bias": d_x_bias}
 
 
-_add_norm = define(
+_forward_op = define(
     "add_norm(Tensor x, Tensor? residual, Tensor? weight, Tensor? bias, Tensor? x_bias, "
     "Tensor? seed, float dropout_p, float eps, ScalarType? y_dtype, ScalarType? twin_dtype, "
     "bool keep_sum) -> (Tensor?, Tensor?, Tensor?, Tensor?)",
-    _allocate,
-    _launch,
+    forward,
     _save,
-    _backward,
+    _gradients,
 )
-_add_norm_backward = define(
+_backward_op = define(
     "add_norm_backward(Tensor grad, Tensor? d_twin, Tensor? d_sum, Tensor? total, Tensor? stats, "
     "Tensor? weight, Tensor? seed, float dropout_p, ScalarType? dx, ScalarType? d_residual, "
     "ScalarType? d_weight, ScalarType? d_bias, ScalarType? d_x_bias)"
     " -> (Tensor?, Tensor?, Tensor?, Tensor?, Tensor?)",
-    _allocate_grads,
-    _launch_grads,
+    backward,
 )
-
-
-def norm_autocasts_to_float32(device: torch.device) -> bool:
-    """CUDA's autocast runs LayerNorm in float32, and the CPU's leaves it alone."""
-    return device.type == "cuda"
 
 
 def add_norm(
@@ -139,7 +159,7 @@ def add_norm(
     and else equals the first. `for_matmul` promises that only matrix products read the first, so
     it may come in autocast's dtype.
     """
-    weight, bias, eps = norm or (None, None, 0.0)
+    weight, bias, eps, _ = norm or (None, None, 0.0, None)
     check_floating("x", x)
     check_rate(dropout_p)
     device, width = x.device, x.shape[-1:]
@@ -157,30 +177,30 @@ def add_norm(
         y = total if norm is None else reference.normalize(total, weight, bias, eps)
         return y, total if pre_norm else y
 
-    y_dtype = twin_dtype = None
+    y_dtype = copy_dtype = None
     keep_sum = True
     if norm is not None:
         low = autocast_dtype(x)
-        widened = low is not None and norm_autocasts_to_float32(device)
-        y_dtype = full = torch.float32 if widened else _sum_dtype(x, residual)
+        # CUDA's autocast runs LayerNorm in float32.
+        y_dtype = full = _sum_dtype(x, residual) if low is None else torch.float32
         training = torch.is_grad_enabled() or torch.compiler.is_exporting()
         if for_matmul:
             y_dtype = low or full
-            # A twin of the same dtype is an alias, which a registered op must not return.
-            if not pre_norm and (y_dtype != full or (training and not watched(x))):
-                twin_dtype = full
+            # A registered op must not return an alias.
+            if not pre_norm and (y_dtype != full or (training and not needs_dispatcher(x))):
+                copy_dtype = full
         bare = residual is None and x_bias is None and not dropout_p
         keep_sum = not bare and (pre_norm or training)
     weight, bias, x_bias = (t if t is None else t.contiguous() for t in (weight, bias, x_bias))
-    y, twin, total, _ = _add_norm(
+    y, y_copy, total, _ = _forward_op(
         x, residual, weight, bias, x_bias, seed_for(dropout_p, seed, device),
-        float(dropout_p), float(eps), y_dtype, twin_dtype, keep_sum,
+        float(dropout_p), float(eps), y_dtype, copy_dtype, keep_sum,
     )  # fmt: skip
     if y is None:
         return total, total
     if pre_norm:
         return y, x if total is None else total
-    return y, y if twin is None else twin
+    return y, y if y_copy is None else y_copy
 
 
 def dropout_add_layer_norm(

@@ -1,74 +1,85 @@
 """Registration with torch.library, and a way around the dispatcher when nothing is watching it."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .. import _compat
+
 _LIBRARY = torch.library.Library("fastformer", "DEF")
+Gradients = dict[str, Tensor | None]
 
 
-def watched(x: Tensor) -> bool:
-    """Whether a compiler, a tracer or a dispatch mode needs to see the op."""
+def needs_dispatcher(x: Tensor) -> bool:
+    """Whether a compiler, a tracer or a dispatch mode has to see each op."""
     return (
         torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack() > 0
+        or _compat.in_dispatch_mode()
         or type(x) not in (Tensor, torch.nn.Parameter)
-        or x.is_meta
     )
 
 
 def define(
     schema: str,
-    allocate: Callable[..., Any],
-    launch: Callable[..., None],
+    raw: Callable[..., Any],
     save: Callable[..., None] | None = None,
-    backward: Callable[..., Any] | None = None,
+    backward: Callable[..., Gradients] | None = None,
 ) -> Callable[..., Any]:
     """Register `fastformer::<name>`, and return the cheapest way to call it.
 
-    `allocate(*args)` makes the outputs, for real and fake tensors alike, so that their strides
-    cannot disagree. `launch(outputs, *args)` fills them. `save` and `backward` are those of
-    `torch.library.register_autograd`. The first argument must be a tensor.
+    `raw(*args, launch=True)` allocates the outputs and fills them. With `launch=False` it serves
+    fake tensors, so their strides cannot disagree. Its first argument is a tensor.
+    `save(ctx, outputs, *args)` keeps what `backward(ctx, *grads)` needs, and that returns gradients
+    under the names of `raw`'s arguments. Exported programs hold the schema, so it never changes.
     """
     name = schema.partition("(")[0]
+    arguments = [argument for argument in inspect.signature(raw).parameters if argument != "launch"]
 
     def run(*args: Any) -> Any:
-        outputs = allocate(*args)
-        device = args[0].device
-        if device.type == "cuda" and device.index != torch.cuda.current_device():
-            with torch.cuda.device(device):
-                launch(outputs, *args)
-        else:
-            launch(outputs, *args)
-        return outputs
+        device = args[0].get_device()
+        if device < 0 or device == torch.cuda.current_device():
+            return raw(*args)
+        with torch.cuda.device(device):
+            return raw(*args)
 
     _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
     _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
     op = getattr(torch.ops.fastformer, name).default
-    torch.library.register_fake(op, allocate, lib=_LIBRARY)
+    torch.library.register_fake(op, lambda *args: raw(*args, launch=False), lib=_LIBRARY)
     differentiable = run
     if save is not None and backward is not None:
-        backward = first_order(backward)
-        torch.library.register_autograd(op, backward, setup_context=save, lib=_LIBRARY)
+
+        def set_up(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+            save(ctx, output, *inputs)
 
         # A Function with its own setup_context would bind the signature on every call.
         def forward(ctx: Any, *args: Any) -> Any:
             outputs = run(*args)
-            save(ctx, args, outputs)
+            save(ctx, outputs, *args)
             return outputs
 
-        methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+        @first_order
+        def in_order(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+            return tuple(map(backward(ctx, *grads).get, arguments))
+
+        torch.library.register_autograd(op, in_order, setup_context=set_up, lib=_LIBRARY)
+        methods = {"forward": staticmethod(forward), "backward": staticmethod(in_order)}
         node: Any = type(name.title().replace("_", ""), (torch.autograd.Function,), methods)
         differentiable = node.apply
 
     def call(*args: Any) -> Any:
-        if watched(args[0]):
+        if needs_dispatcher(args[0]):
             return op(*args)
         return differentiable(*args) if torch.is_grad_enabled() else run(*args)
 
     return call
+
+
+def trains(tensor: Tensor | None) -> bool:
+    return tensor is not None and tensor.requires_grad
 
 
 def first_order(backward: Callable[..., Any]) -> Callable[..., Any]:

@@ -9,15 +9,15 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import Literal
 
 import torch
 from torch import Tensor
 
+from .. import _compat
 from ..kernels import extension
 
 KERNEL_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
-_Function = TypeVar("_Function", bound=Callable[..., object])
 
 
 def _checked(name: str, source: str) -> str:
@@ -58,12 +58,6 @@ def note(op: str, path: str, reason: str = "") -> None:
         observer(op, path, reason)
 
 
-def _constant(function: _Function) -> _Function:
-    """`torch.compiler.assume_constant_result`, without the seconds that importing Dynamo takes."""
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return function
-
-
 @cache
 def _gpu_error(index: int) -> str | None:
     if torch.version.hip:
@@ -88,24 +82,11 @@ def _triton_error() -> str | None:
     return reason
 
 
-def _stand_in_error(kind: str) -> str | None:
-    """The tests give Triton a driver that interprets or only compiles. No one else has one."""
-    from triton.runtime import driver
-
-    try:
-        driver.active  # noqa: B018
-    except RuntimeError:
-        return f"the tensors are on {kind}, and there is no GPU"
-    return None
-
-
-@_constant
-def _platform_obstacle(kind: str, index: int, cuda_cpp: bool, forced: bool) -> str | None:
-    if kind == "cuda":
-        return _gpu_error(index) or (extension.device_error(index) if cuda_cpp else _triton_error())
-    if not forced or (cuda_cpp and (kind != "cpu" or extension.host_build is None)):
+@_compat.constant_when_compiled
+def _platform_obstacle(kind: str, index: int, cuda_cpp: bool) -> str | None:
+    if kind != "cuda":
         return f"the tensors are on {kind}, and the kernels need an NVIDIA GPU"
-    return None if cuda_cpp else _triton_error() or _stand_in_error(kind)
+    return _gpu_error(index) or (extension.device_error(index) if cuda_cpp else _triton_error())
 
 
 def is_ordinary(tensor: Tensor) -> bool:
@@ -113,7 +94,7 @@ def is_ordinary(tensor: Tensor) -> bool:
     return (
         type(tensor) in (Tensor, torch.nn.Parameter)
         or torch.compiler.is_compiling()
-        or type(tensor).__module__.startswith("torch._subclasses")
+        or _compat.is_tracer_tensor(tensor)
     )
 
 
@@ -122,7 +103,7 @@ def obstacle(x: Tensor, cuda_cpp: bool = False) -> str | None:
     if _backend == "reference":
         return "the back end is 'reference'"
     device = x.device
-    if reason := _platform_obstacle(device.type, device.index, cuda_cpp, _backend == "fused"):
+    if reason := _platform_obstacle(device.type, device.index, cuda_cpp):
         return reason
     if x.dtype not in KERNEL_DTYPES:
         return f"the kernels do not take {x.dtype}"
@@ -135,7 +116,7 @@ def transform_obstacle() -> str | None:
     """What is active that understands torch's own ops only."""
     if torch.compiler.is_dynamo_compiling():
         return None
-    if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
+    if _compat.in_func_transform() or _compat.in_forward_mode():
         return "the kernels do not support torch.func or forward-mode differentiation"
     if torch.jit.is_tracing() or (torch.compiler.is_exporting() and torch.onnx.is_in_onnx_export()):
         return "a TorchScript trace or an ONNX export is under way"
@@ -148,7 +129,7 @@ def use_kernel(op: str, x: Tensor, limit: str | None = None, cuda_cpp: bool = Fa
     if reason is None:
         note(op, "cuda" if cuda_cpp else "triton")
         return True
-    if _backend == "fused" and (x.is_cuda or not cuda_cpp or extension.host_build is not None):
+    if _backend == "fused":
         raise RuntimeError(f"the back end is 'fused', but no {op} kernel covers this: {reason}")
     note(op, "reference", reason)
     return False

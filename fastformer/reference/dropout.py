@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .. import _compat
 from ..kernels.rates import dropout_constants
 
 
@@ -13,7 +14,7 @@ def draws_cheaply(x: Tensor) -> bool:
         x.device.type == "cpu"
         and not torch.compiler.is_compiling()
         and not torch.jit.is_tracing()
-        and not torch._C._are_functorch_transforms_active()
+        and not _compat.in_func_transform()
     )
 
 

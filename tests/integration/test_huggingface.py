@@ -68,7 +68,7 @@ def test_a_classifier_finishes_only_position_0_unless_someone_sees_more(family):
     last = [module for module in ours.base_model.modules() if type(module) is torch.nn.LayerNorm][
         -1
     ]
-    last.register_forward_hook(lambda module, args, out: rows.append(len(out)))
+    last.register_forward_hook(lambda module, args, out: rows.append(out.numel() // 16))
     torch.testing.assert_close(ours(IDS).logits, stock(IDS).logits)
     ours.base_model(IDS)
     ours.base_model.register_forward_hook(lambda module, args, out: states.append(out[0]))

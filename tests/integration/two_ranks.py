@@ -4,6 +4,7 @@ import copy
 
 import torch
 import torch.distributed as dist
+import transformers
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -44,6 +45,20 @@ class Bert(nn.Module):
         return self.model(ids, ids != 0, **labels).loss
 
 
+class Classifier(nn.Module):
+    def __init__(self):
+        super().__init__()
+        sizes = {"hidden_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2}
+        config = transformers.BertConfig(vocab_size=11, intermediate_size=8, **sizes)
+        self.model = ff.accelerate(transformers.BertForSequenceClassification(config))
+
+    def layers(self):
+        return [*self.model.bert.encoder.layer]
+
+    def forward(self, rows):
+        return self.model(SRC[rows], SRC[rows] != 0, labels=SRC[rows, 0] % 2).loss
+
+
 def shard(module):
     mesh = init_device_mesh("cpu", (2,))
     for part in (*module.layers(), module):
@@ -62,11 +77,11 @@ WRAPPERS = {
     "DDP, graphed": lambda module: nn.parallel.DistributedDataParallel(ff.graphed(module)),
     "FSDP2": shard,
 }
-for build in (Translation, Bert):
+for build in (Translation, Bert, Classifier):
     for name, wrap in WRAPPERS.items():
         torch.manual_seed(0)
-        # Masks follow the layout of the rows, which only plain DDP leaves as one process has it.
-        alone = build().double().train(name == "DDP")
+        # Masks follow the layout of the rows, which graphs do not leave as one process has it.
+        alone = build().double().train(name != "DDP, graphed")
         wrapped = wrap(copy.deepcopy(alone))
         for _ in range(2):  # the second step accumulates
             backward(wrapped, dist.get_rank())
@@ -74,6 +89,8 @@ for build in (Translation, Bert):
             backward(alone, 1)
         grads = [p.grad.full_tensor() if name == "FSDP2" else p.grad for p in wrapped.parameters()]
         torch.testing.assert_close(grads, [p.grad / 2 for p in alone.parameters()])
+        with torch.no_grad():
+            assert ff.explain(wrapped, slice(0, 3))[0].path == "packed"
         if dist.get_rank() == 0:
             print(f"{build.__name__} under {name} agrees", flush=True)
 dist.destroy_process_group()

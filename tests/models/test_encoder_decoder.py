@@ -32,7 +32,7 @@ class PlainAttention(models.MultiHeadedAttention):
             for linear, x in zip(self.linears, (query, key, value))
         )
         scores = (q @ k.mT / math.sqrt(self.d_k)).masked_fill(mask[:, None] == 0, -1e9)
-        return self.linears[3]((scores.softmax(-1) @ v).transpose(1, 2).flatten(2))
+        return self.linears[3]((self.dropout(scores.softmax(-1)) @ v).transpose(1, 2).flatten(2))
 
 
 def classic(attention=models.MultiHeadedAttention):
@@ -60,17 +60,23 @@ def plain_classic(model, src, tgt, src_mask=SRC_MASK, tgt_mask=TGT_MASK):
     def embed(modules, ids):
         x = modules[0].lut(ids) * 4
         angles = torch.arange(ids.shape[1])[:, None] / 1e4 ** (torch.arange(0, 16, 2).double() / 16)
-        return x + torch.stack([angles.sin(), angles.cos()], -1).flatten(1).to(x)
+        return modules[1].dropout(
+            x + torch.stack([angles.sin(), angles.cos()], -1).flatten(1).to(x)
+        )
 
     def stack(module, x, mask, memory=None):
         for layer in module.layers:
             h = norm(layer.sublayer[0].norm, x)
-            x = x + PlainAttention.forward(layer.self_attn, h, h, h, mask)
+            x = x + layer.sublayer[0].dropout(
+                PlainAttention.forward(layer.self_attn, h, h, h, mask)
+            )
             if memory is not None:
                 h = norm(layer.sublayer[1].norm, x)
-                x = x + PlainAttention.forward(layer.src_attn, h, memory, memory, src_mask)
+                attended = PlainAttention.forward(layer.src_attn, h, memory, memory, src_mask)
+                x = x + layer.sublayer[1].dropout(attended)
             h = norm(layer.sublayer[-1].norm, x)
-            x = x + layer.feed_forward.w_2(layer.feed_forward.w_1(h).relu())
+            mix = layer.feed_forward
+            x = x + layer.sublayer[-1].dropout(mix.w_2(mix.dropout(mix.w_1(h).relu())))
         return norm(module.norm, x)
 
     memory = stack(model.encoder, embed(model.src_embed, src), src_mask)

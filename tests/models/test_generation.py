@@ -7,6 +7,7 @@ from torch import nn
 
 import fastformer as ff
 from fastformer import models
+from fastformer.generation import search
 from tests.harness.compare import randomized
 from tests.harness.device import DEVICE, ON_GPU
 from tests.harness.host_reads import forbid_host_reads
@@ -121,13 +122,13 @@ def test_a_stock_transformer_with_the_users_own_embeddings():
 
 
 def test_a_step_reads_nothing_on_the_host(monkeypatch):
-    advance, steps = models.search._Search.advance, []
+    advance, steps = search._Search.advance, []
 
     def guarded(state):
         with forbid_host_reads():
             steps.append(advance(state))
 
-    monkeypatch.setattr(models.search._Search, "advance", guarded)
+    monkeypatch.setattr(search._Search, "advance", guarded)
     small().generate(SRC, **IDS, max_new_tokens=3, beams=2)
     assert len(steps) == 3
 

@@ -1,5 +1,6 @@
 """Published checkpoints against transformers. They are downloaded, so this runs on request only."""
 
+import copy
 import os
 
 import pytest
@@ -74,3 +75,20 @@ def test_a_short_batch_through_the_kernels():
     with fused(*(name for name in EVERYTHING if name.endswith("forward")), *LOSS):
         actual = results(ours)
     assert_within_tolerance(actual, results, {"model": stock}, tolerance.MODEL)
+
+
+def test_an_accelerated_classifier_gives_the_stock_logits_on_the_kernels():
+    name = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+    texts = ["A charming film.", "It is slow, dull and far too long.", "Fine."]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    inputs = tokenizer(texts, padding=True, return_tensors="pt").to(DEVICE)
+    stock = transformers.AutoModelForSequenceClassification.from_pretrained(name).to(DEVICE)
+
+    @torch.no_grad()
+    def results(model):
+        return {"logits": model(**inputs).logits}
+
+    with fused(*(name for name in EVERYTHING if name.endswith("forward"))):
+        actual = results(ff.accelerate(copy.deepcopy(stock)))
+    assert_within_tolerance(actual, results, {"model": stock}, tolerance.MODEL)
+    assert actual["logits"].argmax(1).tolist() == [1, 0, 1]

@@ -1,11 +1,15 @@
-"""Launchers of the attention kernels, on (batch, heads, rows, dim) views with any strides."""
+"""Launches of the attention kernels, on (batch, heads, rows, dim) operands with any strides.
+
+Each takes its own tensors and then the inputs: q, k, v, the int32 starts of packed queries and of
+packed keys, the padding, the mask and the seed. All but the first three may be None.
+"""
 
 import math
 from typing import Any, NamedTuple
 
-from torch import Tensor
+import torch
 
-from ..launching import launch
+from ..launching import Launch
 from ..rates import dropout_constants
 from ..target import architecture, dot_precision
 from . import tiles
@@ -13,95 +17,82 @@ from .backward_key_value import attention_backward_key_value
 from .backward_query import attention_backward_query
 from .forward import attention_forward
 
+Sizes = tuple[int, ...]
+ROW_TERMS = 4  # float32 numbers that the dQ kernel leaves for each query
+
 
 class Problem(NamedTuple):
     """What the forward and backward kernels must agree on."""
 
-    q: Tensor
-    k: Tensor
-    v: Tensor
-    mask: Tensor | None  # broadcasts to the scores; True keeps, a float is added
-    padding: Tensor | None  # (batch, keys), unit stride; True hides
-    query_starts: Tensor | None  # int32, for packed sentences
-    key_starts: Tensor | None
-    seed: Tensor | None
+    device: torch.device
+    dtype: torch.dtype
+    q_shape: Sizes
+    v_shape: Sizes
+    strides: tuple[Sizes, Sizes, Sizes]  # of q, k and v
+    sentences: int | None  # how many, if they are packed
+    padding_stride: int  # of the contiguous (batch, keys) padding, in which True hides
+    mask_strides: Sizes | None  # broadcast to the scores; True keeps, a float is added
     dropout_p: float
     causal: bool
     scale: float
 
 
-def _shared_arguments(problem: Problem, *others: Tensor) -> tuple[tuple[Any, ...], tiles.Plan]:
-    q, k, v, mask, padding, query_starts, key_starts, seed, p, causal, scale = problem
-    batch, heads, n_queries, dim = q.shape
-    _, key_heads, n_keys, value_dim = v.shape
+def _shared_arguments(problem: Problem, *others: Sizes) -> tuple[tuple[Any, ...], tiles.Plan]:
+    batch, heads, n_queries, dim = problem.q_shape
+    _, key_heads, n_keys, value_dim = problem.v_shape
     # Multiples of 16 need no hint, and looking no further saves host time in the usual case.
     align = 1
     if (dim | value_dim) % 16:
-        align = math.gcd(8, *(s for t in (q, k, v, *others) for s in t.stride()[:3]))
-    mask_strides = (0, 0, 0, 1)
-    if mask is not None:
-        mask = mask.expand(batch, heads, n_queries, n_keys)
-        mask_strides = mask.stride()
+        align = math.gcd(8, *(s for strides in (*problem.strides, *others) for s in strides[:3]))
     length = max(n_queries, n_keys)
-    if query_starts is not None:
+    if problem.sentences is not None:
         # The longest sentence is no guide, since most are far shorter. Most tokens lie in
         # sentences of up to about one and a half times the mean.
-        batch = len(query_starts) - 1
+        batch = problem.sentences
         length = min(length, 3 * length // max(2 * batch, 1))
     arguments = (
-        q, q.stride(), k, k.stride(), v, v.stride(),
-        query_starts, key_starts, batch, heads, heads // key_heads, n_queries, n_keys,
-        padding, 0 if padding is None else padding.stride(0),
-        mask, *mask_strides,
-        seed, *dropout_constants(p), scale,
-        dim, value_dim, align, causal, dot_precision(q.dtype),
+        *problem.strides, batch, heads, heads // key_heads, n_queries, n_keys,
+        problem.padding_stride, *(problem.mask_strides or (0, 0, 0, 1)),
+        *dropout_constants(problem.dropout_p), problem.scale,
+        dim, value_dim, align, problem.causal, dot_precision(problem.dtype),
     )  # fmt: skip
+    dense = problem.mask_strides is not None
     plan = tiles.choose(
-        architecture(q.device), q.dtype, (dim, value_dim), length, dense_mask=mask is not None
+        architecture(problem.device), problem.dtype, (dim, value_dim), length, dense
     )
     return arguments, plan
 
 
-def _grid(owned: Tensor, starts: Tensor | None, block: int) -> tuple[int, int]:
-    """One axis, because the other two stop at 65,535. `addressing.locate` is its inverse."""
-    batch, heads, rows, _ = owned.shape
-    if starts is None:
-        return batch * heads * -(-rows // block), 1
-    return heads * (rows // block + starts.shape[0]), 1
+def _launch(
+    kernel: Any, problem: Problem, tile: tiles.Tile, owns_keys: bool, *scalars: Any
+) -> Launch:
+    """The grid has one axis, as the other two stop at 65,535. `addressing.locate` inverts it."""
+    batch, heads, rows, _ = problem.v_shape if owns_keys else problem.q_shape
+    block = tile.keys if owns_keys else tile.queries
+    programs = batch * heads * -(-rows // block)
+    if problem.sentences is not None:
+        programs = heads * (rows // block + problem.sentences + 1)
+    return Launch(kernel, (programs, 1), *scalars, *tile[:2], warps=tile.warps, stages=tile.stages)
 
 
-def forward(problem: Problem, out: Tensor, stats: Tensor) -> None:
-    """Fill `out`, and the contiguous (batch, heads, 2, queries) softmax statistics."""
+def forward_launch(problem: Problem, out: Sizes) -> Launch:
+    """Takes the output, with the strides `out`, and contiguous (batch, heads, 2, queries) stats."""
     shared, plan = _shared_arguments(problem, out)
-    queries, keys, warps, stages = plan.forward
-    launch(
-        attention_forward, _grid(problem.q, problem.query_starts, queries),
-        out, out.stride(), stats, *shared, queries, keys, warps=warps, stages=stages,
-    )  # fmt: skip
+    return _launch(attention_forward, problem, plan.forward, False, out, *shared)
 
 
-def backward(
-    problem: Problem,
-    out: Tensor,
-    stats: Tensor,
-    d_out: Tensor,
-    grads: tuple[Tensor, Tensor, Tensor],
-    d_mask: Tensor | None,
-) -> None:
-    """Fill `grads`, and add to the zeroed, contiguous (batch, heads, queries, keys) `d_mask`."""
-    dq, dk, dv = grads
-    shared, plan = _shared_arguments(problem, out, d_out, *grads)
-    row_terms = stats.new_empty((*dq.shape[:3], 4))
-    incoming = (d_out, d_out.stride(), row_terms)
-    queries, keys, warps, stages = plan.query
-    launch(
-        attention_backward_query, _grid(dq, problem.query_starts, queries),
-        dq, dq.stride(), d_mask, out, out.stride(), stats, *incoming, *shared, queries, keys,
-        warps=warps, stages=stages,
-    )  # fmt: skip
-    queries, keys, warps, stages = plan.key_value
-    launch(
-        attention_backward_key_value, _grid(dk, problem.key_starts, keys),
-        dk, dk.stride(), dv, dv.stride(), *incoming, *shared, queries, keys,
-        warps=warps, stages=stages,
-    )  # fmt: skip
+def backward_launches(
+    problem: Problem, out: Sizes, d_out: Sizes, dq: Sizes, dk: Sizes, dv: Sizes
+) -> tuple[Launch, Launch]:
+    """From those tensors' strides, two launches to be made in order.
+
+    The first takes dq, d_mask, out, stats, d_out and row_terms, and adds to the zeroed, contiguous
+    (batch, heads, queries, keys) d_mask if there is one. The second takes dk, dv, d_out, row_terms.
+    """
+    shared, plan = _shared_arguments(problem, out, d_out, dq, dk, dv)
+    return (
+        _launch(attention_backward_query, problem, plan.query, False, dq, out, d_out, *shared),
+        _launch(
+            attention_backward_key_value, problem, plan.key_value, True, dk, dv, d_out, *shared
+        ),
+    )

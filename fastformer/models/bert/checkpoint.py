@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
-from . import checkpoint
-from .bert_config import BertConfig, as_config
+from .. import checkpoint
+from .config import BertConfig, as_config
 
 Model = TypeVar("Model", bound="Pretrained")
 

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from .integrations.torch_nn import DROP_INS
-from .ops import routing
+from ..integrations.torch_nn import DROP_INS
+from ..ops import routing
 
 
 class Step(NamedTuple):
@@ -30,11 +30,16 @@ class Explanation(list[Step]):
 
 
 def _caller(frame: FrameType | None, names: dict[int, str]) -> str:
-    """The module that the innermost function takes first. Hooks would switch fusion off."""
+    """The module, or part of a spec, that the innermost function takes first.
+
+    Hooks would find it too, but they switch fusion off.
+    """
     while frame is not None:
         code = frame.f_code
-        if code.co_argcount and (first := id(frame.f_locals.get(code.co_varnames[0]))) in names:
-            return names[first]
+        first = frame.f_locals.get(code.co_varnames[0]) if code.co_argcount else None
+        module = getattr(first, "module", None) if isinstance(first, tuple) else first
+        if id(module) in names:
+            return names[id(module)]
         frame = frame.f_back
     return ""
 

@@ -8,6 +8,8 @@ from functools import cache
 
 import torch
 
+from .. import _compat
+
 _ONE_AT_A_TIME = threading.Lock()
 
 
@@ -24,11 +26,11 @@ def _undisturbed() -> Iterator[None]:
         gc.disable()
         # As in Inductor, cuBLAS's workspace becomes a temporary of each graph. A cached one can be
         # freed under a live graph, which torch 2.14 does whenever any other graph dies.
-        torch._C._cuda_clearCublasWorkspaces()
+        _compat.clear_cublas_workspaces()
         try:
             yield
         finally:
-            torch._C._cuda_clearCublasWorkspaces()
+            _compat.clear_cublas_workspaces()
             if collecting:
                 gc.enable()
 

@@ -1,4 +1,4 @@
-"""BERT on packed tokens. Arguments, outputs and checkpoints follow transformers."""
+"""BERT on packed tokens."""
 
 from typing import Any, NamedTuple
 
@@ -6,14 +6,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..nn.bert_encoder import Encoded, Tokens, encode
-from ..nn.children import linear_parameters, plain
-from ..ops.arguments import check_tensor
-from ..ops.cross_entropy import projected_loss
-from ..ops.host import check_ids, download, read_obstacle, upload
-from .bert_checkpoint import Pretrained
-from .bert_config import ACTIVATIONS, BertConfig, as_config
-from .bert_modules import Group, Layer, initialise, norm
+from ..._compat import has_hooks
+from ...engine import fusable, spec
+from ...engine.context import Request
+from ...engine.layout import Batch, Layout, lay_out
+from ...engine.run import hooked_layer, run_stack
+from ...ops.arguments import check_tensor
+from ...ops.cross_entropy import projected_loss
+from ...ops.host import check_ids, download, read_obstacle, upload
+from ...reference.activation import FUNCTIONS
+from .checkpoint import Pretrained
+from .config import ACTIVATIONS, BertConfig, as_config
+from .modules import Group, Layer, initialise, norm
 
 IGNORE = -100
 
@@ -37,7 +41,7 @@ class PreTrainingOutput(NamedTuple):
     nsp_loss: Tensor | None = None
 
 
-def _read(config: BertConfig, given: dict[str, Any]) -> tuple[dict[str, Tensor], str | None]:
+def _read(config: BertConfig, given: dict[str, Any]) -> dict[str, Tensor]:
     """Check the inputs, and bring them to the CPU in one go unless something is in the way."""
     ids, inputs = given["input_ids"], {name: x for name, x in given.items() if x is not None}
     for name, x in ({"input_ids": ids} | inputs).items():
@@ -62,18 +66,34 @@ def _read(config: BertConfig, given: dict[str, Any]) -> tuple[dict[str, Tensor],
             raise ValueError(f"{name} has shape {tuple(x.shape)}, expected {tuple(shape)}")
         if name in ranges and x.dtype not in (torch.int64, torch.int32):
             raise TypeError(f"{name} must hold integers, got {x.dtype}")
-    if reason := read_obstacle(ids):
-        return inputs, reason
+    if read_obstacle(ids):
+        return inputs
     inputs = dict(zip(inputs, download(*inputs.values())))
     for name in inputs.keys() & ranges.keys():
         check_ids(name, inputs[name], *ranges[name])
     if "attention_mask" in inputs and (inputs["attention_mask"] < 0).any():
         raise ValueError("attention_mask must be 1 for tokens and 0 for padding, not additive")
-    return inputs, None
+    return inputs
+
+
+def _describe(layer: Any) -> spec.Layer:
+    if not fusable.has_forward_of(layer, Layer):  # a wrapper, which hands its arguments on
+        return fusable.called_layer(layer)
+    return hooked_layer(layer, layer.describe()) if has_hooks(layer) else layer.describe()
+
+
+class _Encoded(NamedTuple):
+    hidden: Tensor  # laid out as `layout` says
+    layout: Layout
+    states: tuple[Tensor, ...] | None
+    maps: tuple[Tensor, ...] | None
+    inputs: dict[str, Tensor]  # as they were read
 
 
 class BertModel(Pretrained):
     """Embeddings, encoder and pooler. Hidden states are zero where `attention_mask` is 0."""
+
+    _skip_padding = True
 
     def __init__(self, config: Any, add_pooling_layer: bool = True) -> None:
         super().__init__()
@@ -92,11 +112,9 @@ class BertModel(Pretrained):
         self.pooler = Group(dense=nn.Linear(width, width)) if add_pooling_layer else None
         initialise(self, config)
 
-    def _encode(
-        self, given: dict[str, Any], want_states: bool, want_maps: bool
-    ) -> tuple[Encoded, dict[str, Tensor]]:
-        """Also returns the inputs as they were read."""
-        read, reason = _read(self.config, given)
+    def _encode(self, given: dict[str, Any], want_states: bool, want_maps: bool) -> _Encoded:
+        stack = spec.StackSpec(self.encoder, tuple([_describe(one) for one in self.encoder.layer]))
+        read = _read(self.config, given)
         tables, device = self.embeddings, next(self.parameters()).device
         ids = upload(given["input_ids"], device)
         types, positions = given["token_type_ids"], given["position_ids"]
@@ -108,23 +126,21 @@ class BertModel(Pretrained):
             if positions is None
             else upload(positions, device)
         )
-        real = needed = None
+        batch = Batch(ids.shape[0], ids.shape[1], pooled=self.pooler is not None)
         if "attention_mask" in read:
-            real = read["attention_mask"] != 0
-            needed = read["labels"].to(real.device) != IGNORE if "labels" in read else None
-        encoded = encode(
-            self.encoder,
-            [layer.parts() if plain(layer, Layer) else layer for layer in self.encoder.layer],
-            x,
-            Tokens(real, needed, self.pooler is not None, True, reason),
-            want_states,
-            want_maps,
-            (tables.LayerNorm, tables.dropout),
-        )
-        return encoded, read
+            labelled = "labels" in read and read["labels"] != IGNORE
+            batch = batch._replace(padding=read["attention_mask"] == 0, read=labelled)
+        request = Request(None, [] if want_states else None, [] if want_maps else None)
+        (layout,) = lay_out(x, [batch], spec.padded_reason(stack, request.maps))
+        x = tables.dropout(tables.LayerNorm(layout.pack(x)))
+        hidden = run_stack(stack, x, layout, request)
+        states, maps = (None if found is None else tuple(found) for found in request[1:])
+        return _Encoded(hidden, layout, states, maps, read)
 
-    def _pool(self, encoded: Encoded) -> Tensor | None:
-        return None if self.pooler is None else self.pooler.dense(encoded.first()[:, 0]).tanh()
+    def _pool(self, encoded: _Encoded) -> Tensor | None:
+        if self.pooler is None:
+            return None
+        return self.pooler.dense(encoded.layout.first(encoded.hidden)[:, 0]).tanh()
 
     def forward(
         self,
@@ -142,9 +158,9 @@ class BertModel(Pretrained):
             "token_type_ids": token_type_ids,
             "position_ids": position_ids,
         }
-        encoded, _ = self._encode(given, output_hidden_states, output_attentions)
+        encoded = self._encode(given, output_hidden_states, output_attentions)
         return BertOutput(
-            encoded.shown(encoded.last), self._pool(encoded), encoded.states, encoded.maps
+            encoded.layout.output(encoded.hidden), self._pool(encoded), encoded.states, encoded.maps
         )
 
 
@@ -166,26 +182,27 @@ class BertForPreTraining(Pretrained):
 
     def _transform(self, hidden: Tensor) -> Tensor:
         transform = self.cls.predictions.transform
-        return transform.LayerNorm(ACTIVATIONS[self.config.hidden_act](transform.dense(hidden)))
+        activation = FUNCTIONS[ACTIVATIONS[self.config.hidden_act]]
+        return transform.LayerNorm(activation(transform.dense(hidden)))
 
     def mlm_logits(self, hidden: Tensor) -> Tensor:
         """The vocabulary logits of any selection of `last_hidden_state`'s rows."""
         return self.cls.predictions.decoder(self._transform(hidden))
 
-    def _mlm_loss(self, encoded: Encoded, labels: Tensor) -> Tensor:
-        hidden, plan = encoded[:2]
+    def _mlm_loss(self, encoded: _Encoded) -> Tensor:
+        hidden, labels = encoded.hidden, encoded.inputs["labels"]
         readable = read_obstacle(hidden) is None
         if readable:  # the labels are on the CPU, so choosing the rows costs no wait
-            scored = labels != IGNORE
-            rows = (scored.flatten() if plan is None else scored[plan.kept]).nonzero()[:, 0]
+            labels = encoded.layout.pack_labels(labels).flatten()
+            rows = (labels != IGNORE).nonzero()[:, 0]
             hidden = hidden.flatten(0, -2).index_select(0, upload(rows, hidden.device))
-            labels = labels[scored]
+            labels = labels[rows]
         labels = upload(labels.long(), hidden.device)
-        head = linear_parameters(self.cls.predictions.decoder)
-        if head is None:
+        head = fusable.linear(self.cls.predictions.decoder)
+        if isinstance(head, spec.Called):
             return F.cross_entropy(self.mlm_logits(hidden).flatten(0, -2), labels.flatten())
-        hidden = self._transform(hidden)
-        return projected_loss(hidden, head[0], labels, head[1], IGNORE, 0.0, "mean", not readable)
+        hidden, options = self._transform(hidden), (IGNORE, 0.0, "mean")
+        return projected_loss(hidden, head.weight, labels, head.bias, *options, select=not readable)
 
     def forward(
         self,
@@ -208,13 +225,13 @@ class BertForPreTraining(Pretrained):
             "labels": labels,
             "next_sentence_label": next_sentence_label,
         }
-        encoded, read = self.bert._encode(given, output_hidden_states, output_attentions)
+        encoded = self.bert._encode(given, output_hidden_states, output_attentions)
         relationship = self.cls.seq_relationship(self.bert._pool(encoded))
         logits = mlm = nsp = None
         if labels is not None:
-            mlm = self._mlm_loss(encoded, read["labels"])
+            mlm = self._mlm_loss(encoded)
         else:
-            logits = encoded.shown(self.mlm_logits(encoded.last))
+            logits = encoded.layout.output(self.mlm_logits(encoded.hidden))
         if next_sentence_label is not None:
             nsp = F.cross_entropy(
                 relationship, upload(next_sentence_label.long(), relationship.device)

@@ -4,10 +4,37 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from torch import Tensor, nn
 
-from ..nn.bert_encoder import BertLayer, bert_layer, run_layer
-from ..nn.masks import Masks
-from ..nn.normalization import LayerNorm
-from .bert_config import ACTIVATIONS, BertConfig
+from ..._compat import children
+from ...engine import fusable, spec
+from ...engine.context import Context
+from ...engine.run import run_layer
+from ...engine.spec import Attention, Called, FeedForward, Sublayer
+from ...nn.normalization import LayerNorm
+from .config import ACTIVATIONS, BertConfig
+
+
+def bert_sublayers(
+    layer: Any, heads: int, scale: float | None, activation: str | Called
+) -> tuple[Sublayer, Sublayer]:
+    """Of our layer, or of one of transformers."""
+    parts = children(layer)
+    attention, up = children(parts["attention"]), children(parts["intermediate"])["dense"]
+    owner, first, second = (
+        attention["self"],
+        children(attention["output"]),
+        children(parts["output"]),
+    )
+    own, linear = children(owner), fusable.linear
+    inputs = (linear(own["query"]), linear(own["key"]), linear(own["value"]))
+    p = own["dropout"].p if owner.training else 0.0
+    attend = Attention(owner, inputs, linear(first["dense"]), heads, p, scale)
+    mix = FeedForward(up, linear(up), activation, 0.0, linear(second["dense"]))
+    return (
+        Sublayer(
+            attend, fusable.dropout(first["dropout"]), fusable.norm(first["LayerNorm"]), False
+        ),
+        Sublayer(mix, fusable.dropout(second["dropout"]), fusable.norm(second["LayerNorm"]), False),
+    )
 
 
 class Group(nn.Module):
@@ -25,7 +52,7 @@ class Group(nn.Module):
     def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise TypeError(
             "this module only groups others and is never called, so a hook on it would not fire: "
-            f"hook a whole layer, or one of {[*self._modules]}"
+            f"hook a whole layer, or one of {[*children(self)]}"
         )
 
     register_forward_hook = register_forward_pre_hook = _refuse
@@ -55,11 +82,12 @@ class Layer(nn.Module):
         self.output = output(inner)
         self.activation = config.hidden_act
 
-    def parts(self) -> BertLayer:
-        return bert_layer(self, ACTIVATIONS[self.activation])
+    def describe(self) -> spec.Layer:
+        heads = self.attention.self.num_attention_heads
+        return fusable.layer(*bert_sublayers(self, heads, None, ACTIVATIONS[self.activation]))
 
-    def forward(self, x: Tensor, masks: Masks) -> Tensor:
-        return run_layer(self.parts(), x, masks)
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        return run_layer(self.describe(), x, context)
 
 
 def initialise(model: nn.Module, config: BertConfig) -> None:

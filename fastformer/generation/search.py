@@ -11,8 +11,8 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from ..graphs.capture import Pool
 from ..ops import routing
-from ..ops.capture import Pool
 from ..ops.decoding import beam_topk
 
 _STEPS_PER_CHECK = 4  # on a GPU, how often the host asks whether every sentence is done

@@ -4,15 +4,14 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
-from ..reference.activation import FUNCTIONS
-
+# Transformers' names, and the kernel's.
 ACTIVATIONS = {
-    "gelu": FUNCTIONS["gelu"],
-    "gelu_new": FUNCTIONS["gelu_tanh"],
-    "gelu_pytorch_tanh": FUNCTIONS["gelu_tanh"],
-    "relu": FUNCTIONS["relu"],
-    "silu": FUNCTIONS["silu"],
-    "swish": FUNCTIONS["silu"],
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "relu": "relu",
+    "silu": "silu",
+    "swish": "silu",
 }
 _REQUIRED = {
     "model_type": "bert",

@@ -1,0 +1,92 @@
+"""The steps whose cost to the host is measured and counted: base sizes, bf16, inputs on the GPU."""
+
+from itertools import cycle
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import fastformer as ff
+
+from . import lengths
+
+WORDS = 8000
+
+
+def _prepared(model, name):
+    if name.startswith("fastformer"):
+        ff.accelerate(model, skip_padding="skip" in name)
+    return model
+
+
+def _training(model, loss, batches):
+    optimizer, batches = torch.optim.AdamW(model.parameters(), 1e-5, fused=True), cycle(batches)
+
+    def step():
+        with torch.autocast("cuda", torch.bfloat16):
+            value = loss(next(batches))
+        value.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+def _bert(head, name, layers, device="cuda"):
+    import transformers
+
+    config = transformers.BertConfig(num_hidden_layers=layers, attn_implementation="sdpa")
+    with torch.device(device):
+        return _prepared(getattr(transformers, head)(config), name)
+
+
+def fine_tuning(name, count, layers=12):
+    """BERT with fused AdamW under autocast, over `count` batches of 32 with SST-2's lengths."""
+    model = _bert("BertForSequenceClassification", name, layers)
+    batches = [
+        {key: batch[key].cuda() for key in ("input_ids", "attention_mask")}
+        | {"labels": batch["next_sentence_label"].cuda()}
+        for batch in lengths.bert_batches("sst2", 32, count)
+    ]
+    return _training(model, lambda batch: model(**batch).loss, batches)
+
+
+def inference(name, count, layers=12, head="BertModel", length=128, device="cuda"):
+    """One sentence with its mask. The weights are bf16 on a GPU, and float32 on the CPU."""
+    model = _bert(head, name, layers, device).eval()
+    model = model.bfloat16() if device == "cuda" else model
+    ids = torch.randint(3, 1000, (1, length)).to(device)
+    mask = torch.ones_like(ids)
+    return torch.inference_mode()(lambda: model(ids, mask))
+
+
+class _Translator(nn.Module):
+    def __init__(self, layers):
+        super().__init__()
+        self.embed, self.head = nn.Embedding(WORDS, 512), nn.Linear(512, WORDS)
+        self.transformer = nn.Transformer(512, 8, layers, layers, batch_first=True)
+
+    def forward(self, src, tgt):
+        given, source = tgt[:, :-1], src == 0
+        future = torch.ones(given.shape[1], given.shape[1], dtype=torch.bool, device=src.device)
+        hidden = self.transformer(
+            self.embed(src),
+            self.embed(given),
+            tgt_mask=future.triu(1),
+            src_key_padding_mask=source,
+            tgt_key_padding_mask=given == 0,
+            memory_key_padding_mask=source,
+            tgt_is_causal=True,
+        )
+        logits = self.head(hidden).flatten(0, 1)
+        return F.cross_entropy(logits, tgt[:, 1:].flatten(), ignore_index=0)
+
+
+def translation(name, count, layers=6):
+    """`nn.Transformer`, trained like BERT, over batches of 32 with Multi30k's lengths."""
+    with torch.device("cuda"):
+        model = _prepared(_Translator(layers), name)
+    batches = [
+        [ids.cuda() for ids in pair] for pair in lengths.translation_batches(32, count, WORDS)
+    ]
+    return _training(model, lambda batch: model(*batch), batches)

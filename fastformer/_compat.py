@@ -1,0 +1,148 @@
+"""Every private name of torch, Triton and transformers that the package relies on.
+
+Each has a canary in tests/test_compat.py, so that a release which changes one fails there by name.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch._utils import _unflatten_dense_tensors as unflatten_like
+from torch.nn.modules import module as _global
+
+__all__ = ["unflatten_like"]
+_guards: Any = torch._C._dynamo.guards
+PLAIN_LINEARS = (nn.Linear, nn.modules.linear.NonDynamicallyQuantizableLinear)
+_PLAIN = (*PLAIN_LINEARS, nn.LayerNorm)
+_ABOVE_THE_KERNELS = torch._C.DispatchKeySet(torch._C.DispatchKey.ADInplaceOrView)
+for _key in ("AutogradFunctionality", "AutocastCUDA"):
+    _ABOVE_THE_KERNELS = _ABOVE_THE_KERNELS.add(getattr(torch._C.DispatchKey, _key))
+_Function = TypeVar("_Function", bound=Callable[..., object])
+
+# The entries of a module's `__dict__` that hold its state dict.
+STATE_ATTRIBUTES = ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set")
+
+
+def children(module: Any) -> dict[str, Any]:
+    """By name. Reading one as an attribute takes ten times as long."""
+    return module._modules
+
+
+def weight_and_bias(module: Any) -> tuple[Any, Any]:
+    """The two attributes, without `Module.__getattr__` where that cannot make a difference."""
+    state = module.__dict__
+    if type(module) in _PLAIN and "weight" not in state and "bias" not in state:
+        own = module._parameters
+        if "weight" in own and "bias" in own:
+            return own["weight"], own["bias"]
+    return module.weight, module.bias
+
+
+def has_hooks(module: Any, beyond_fsdp: bool = False) -> bool:
+    """Whether a call runs anything but its class's `forward`. `beyond_fsdp` excuses FSDP2."""
+    state = module.__dict__
+    if state["_forward_hooks"] or state["_forward_pre_hooks"]:
+        for hook in (*module._forward_hooks.values(), *module._forward_pre_hooks.values()):
+            # Transformers leaves these behind. They act only inside its own models' `forward`.
+            idle = getattr(hook, "__name__", "") == "output_capturing_hook"
+            home = getattr(hook, "__module__", None) or ""
+            if not (idle or (beyond_fsdp and home.startswith("torch.distributed.fsdp."))):
+                return True
+    if state["_backward_hooks"] or state["_backward_pre_hooks"] or "forward" in state:
+        return True
+    return bool(
+        _global._global_forward_hooks
+        or _global._global_forward_pre_hooks
+        or _global._global_backward_hooks
+        or _global._global_backward_pre_hooks
+    )
+
+
+def overrides_blocks(layer: nn.Module, base: type) -> bool:
+    """Whether a layer replaces one of the steps of torch's `forward`, as subclasses often do."""
+    kind, own = type(layer), layer.__dict__
+    for name in ("_sa_block", "_mha_block", "_ff_block"):
+        if name in own or getattr(kind, name, None) is not getattr(base, name, None):
+            return True
+    return False
+
+
+def checkpoint_function(layer: Any) -> Callable[..., Tensor] | None:
+    """What a layer of transformers would checkpoint this call with."""
+    if layer.gradient_checkpointing and layer.training and torch.is_grad_enabled():
+        return layer._gradient_checkpointing_func
+    return None
+
+
+def constant_when_compiled(function: _Function) -> _Function:
+    """`torch.compiler.assume_constant_result`, without the seconds that importing Dynamo takes."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def is_tracer_tensor(tensor: Tensor) -> bool:
+    """A fake or functional tensor, which stands for an ordinary one."""
+    return type(tensor).__module__.startswith("torch._subclasses")
+
+
+def in_dispatch_mode() -> bool:
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
+def in_func_transform() -> bool:
+    return torch._C._are_functorch_transforms_active()
+
+
+def in_forward_mode() -> bool:
+    return torch.autograd.forward_ad._current_level >= 0
+
+
+def in_saved_tensor_hooks() -> bool:
+    """As inside activation checkpointing and `save_on_cpu`."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def empty_matrix(rows: int, width: int, dtype: torch.dtype) -> Tensor:
+    """On the current GPU, as Inductor allocates: in a third of the time that `new_empty` takes."""
+    return _guards._empty_strided_cuda((rows, width), (width, 1), dtype)
+
+
+def empty_vector(size: int, dtype: torch.dtype) -> Tensor:
+    return _guards._empty_strided_cuda((size,), (1,), dtype)
+
+
+def below_autograd() -> Any:
+    """A block in which ops skip autograd, autocast and the tracking of views, and cost less."""
+    return torch._C._ExcludeDispatchKeyGuard(_ABOVE_THE_KERNELS)
+
+
+def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
+    """On a GPU, as one multi-tensor kernel."""
+    torch._foreach_copy_(targets, sources)
+
+
+def clear_cublas_workspaces() -> None:
+    torch._C._cuda_clearCublasWorkspaces()
+
+
+def current_stream(device: int) -> int:
+    """Its handle, without the cost of a `Stream` object."""
+    return torch._C._cuda_getCurrentRawStream(device)
+
+
+def triton_launcher(compiled: Any, device: int) -> Callable[[tuple[int, int], Any], None]:
+    """What launches a compiled kernel, given a grid and all the kernel's arguments."""
+    from triton import knobs
+
+    function, metadata = compiled.function, compiled.packed_metadata
+
+    def launch(grid: tuple[int, int], args: Any) -> None:
+        hook = knobs.runtime.launch_enter_hook
+        if getattr(hook, "calls", hook):  # a profiler is listening
+            compiled[(*grid, 1)](*args)
+        else:
+            stream = current_stream(device)
+            compiled.run(*grid, 1, stream, function, metadata, None, None, None, *args)
+
+    return launch

@@ -1,0 +1,1 @@
+"""Finding out what a model does: `explain`, the self-check, and memory."""

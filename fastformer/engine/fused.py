@@ -1,0 +1,284 @@
+"""Running each layer as one autograd node, which is what keeps the host ahead of the GPU.
+
+A node for the whole stack would be cheaper still, but DDP could then start no reduction before the
+last gradient. Between steps travel `residual`, and `hidden` for the next product: that is in
+autocast's dtype, and has a gradient of its own, which the norm's backward kernel adds for free.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._compat import below_autograd
+from ..ops import routing
+from ..ops.arguments import autocast_dtype
+from ..ops.layer_norm import Norm
+from ..ops.library import first_order, needs_dispatcher, trains
+from . import fused_parts as parts
+from .context import Context
+from .fused_parts import Run, Wanted
+from .spec import Attention, Operands, input_projections
+from .steps import Step, draw_step_seeds
+from .weights import join
+
+_NO_NORM = Norm(None, None, 0.0)
+
+
+def product_dtype(operands: Operands | None, x: Tensor, context: Context) -> torch.dtype | None:
+    """The dtype of the matrix products, if layers with these operands can take this route."""
+    if operands is None or context.maps is not None or context.cache is not None:
+        return None
+    memory = context.source(x, cross=True)
+    if needs_dispatcher(x) or routing.obstacle(x) or routing.obstacle(memory, cuda_cpp=True):
+        return None
+    if not (x.numel() and memory.numel() and x.shape[-1] == operands.width):
+        return None
+    if not x.device == memory.device == operands.device:
+        return None
+    if trains(context.keys(False).mask) or trains(context.keys(True).mask):
+        return None
+    low = autocast_dtype(x)
+    if low is None:
+        return x.dtype if x.dtype is memory.dtype is operands.dtype else None
+    if low is torch.float16 and torch.backends.cuda.matmul.allow_fp16_accumulation:
+        return None  # cuBLAS then refuses to write float32
+    return low if operands.dtype in (low, torch.float32) else None
+
+
+class _Inputs(NamedTuple):
+    """What the layers of a run read. Backward holds none of it, and has the saved tensors."""
+
+    run: Run
+    full: torch.dtype  # of a norm's output
+    weights: Any  # an iterator over each branch's weight, bias and output weight, in `run.dtype`
+    seeds: Any  # an iterator over each step's seeds
+    keys: list[Any]  # of self-attention and of cross-attention, from `split_visibility`
+    memory: Tensor | None  # as a matrix in `run.dtype`
+
+
+class _Record(NamedTuple):
+    """What backward has to know of a step, beyond its saved tensors."""
+
+    step: Step
+    keys: Any
+    count: int  # of the tensors that its branch saved
+    wanted: Any
+    hidden_was_given: bool
+    shape: Any
+    out_dtype: Any  # of the gradient of the norm kernel's input, or None if none is needed
+    residual_dtype: Any
+    vectors: tuple[bool, bool, bool]  # whether the norm's weight and bias and the last bias train
+
+
+def _parameters(step: Any) -> tuple[Any, ...]:
+    """In the order in which `_backward` gives their gradients."""
+    weight, bias, _, _ = step.norm or _NO_NORM
+    if step.branch is None:
+        return weight, bias
+    weights, biases = zip(*input_projections(step.branch))
+    return *weights, *biases, *step.branch.out, weight, bias
+
+
+def _forward(
+    inputs: _Inputs, steps: Any, shape: Any, hidden: Any, residual: Any, ctx: Any = None
+) -> tuple[Tensor | None, Tensor]:
+    """`shape` is that of the stack's output, for the last layer. With `ctx`, it saves."""
+    run, full, weights, seeds, all_keys, all_memory = inputs
+    training, records, saved = ctx is not None, [], []
+    if training:
+        _, _, _, hidden_needs, residual_needs, memory_needs, *needs = ctx.needs_input_grad
+        upstream = hidden_needs or residual_needs  # whether anything before a step wants gradients
+    for step, (branch_seed, seed) in zip(steps, seeds):
+        branch, p, norm, pre_norm, following, rows = step
+        keys = memory = bias = added = None
+        out, kept, seed = residual, (), seed if p else None
+        if branch is not None:
+            x = residual.to(run.dtype) if hidden is None else hidden
+            weight, first_bias, out_weight = next(weights), next(weights), next(weights)
+            branch_seed = branch_seed if branch.dropout else None
+            if type(branch) is Attention:
+                (keys, masks), memory = all_keys[branch.cross], all_memory if branch.cross else None
+                out, kept = parts.attention_forward(
+                    run, branch, keys, masks, weight, first_bias, out_weight, x, memory, rows,
+                    branch_seed,
+                )  # fmt: skip
+            else:
+                out, kept = parts.feed_forward_forward(
+                    run, branch, weight, out_weight, x, branch_seed
+                )
+            bias = branch.out.bias
+            added = residual if rows is None else residual.index_select(0, rows)
+
+        y_dtype = None if norm is None else full if following is None else run.dtype
+        copy_dtype = None if pre_norm or y_dtype in (None, full) else full
+        keep_sum = added is not None and (training or pre_norm or norm is None)
+        y, y_copy, total, stats = parts.add_norm_forward(
+            run, out, bias, p, seed, added, norm or _NO_NORM, y_dtype, copy_dtype, keep_sum
+        )
+        total = residual if added is None else total
+
+        if training:
+            wanted, into_branch, out_bias_needs = None, upstream, False
+            if branch is not None:
+                n = len(input_projections(branch))
+                first, first_bias = True in needs[:n], True in needs[n : 2 * n]
+                out_weight_needs, out_bias_needs, *needs = needs[2 * n :]
+                cross = memory_needs and memory is not None
+                wanted = Wanted(upstream, cross, first, first_bias, out_weight_needs)
+                kept = ((x, memory) if first else (None, None)) + kept
+                into_branch = True in wanted
+            weight_needs, bias_needs, *needs = needs
+            vectors = (weight_needs, bias_needs, out_bias_needs)
+            records.append(_Record(
+                step, keys, len(kept), wanted, hidden is not None, out.shape,
+                out.dtype if into_branch else None,
+                added.dtype if upstream and added is not None else None, vectors,
+            ))  # fmt: skip
+            saved += (*kept, *((None,) * 3 if y is None else (total, stats, norm.weight)), seed)
+            upstream = into_branch or True in vectors
+
+        hidden = None if following is None else y
+        if pre_norm or y is None:
+            residual = total
+        elif y_copy is None:  # an alias still gets a gradient of its own
+            residual = y.detach() if training and hidden is not None else y
+        else:
+            residual = y_copy
+    if training:
+        ctx.run, ctx.records = run, records
+        ctx.save_for_backward(*saved)
+    # Here autograd does not see the view. FSDP would object to one as a layer's output.
+    return hidden, residual if shape is None else residual.view(shape)
+
+
+def _backward(
+    ctx: Any, saved: list[Any], d_hidden: Any, d_residual: Any
+) -> tuple[Tensor | None, ...]:
+    run, d_memory, grads = ctx.run, None, ()
+    d_residual = d_residual.contiguous()
+    for record in reversed(ctx.records):
+        step, keys, count, wanted, hidden_was_given, shape, out_dtype, residual_dtype, vectors = (
+            record
+        )
+        branch, p, norm, pre_norm, following, rows = step
+        kept, norm_saved = saved[-count - 4 : -4], saved[-4:]
+        del saved[-count - 4 :]
+        if following is not None:
+            incoming = (d_hidden, None, d_residual) if pre_norm else (d_hidden, d_residual, None)
+        else:
+            incoming = (None, None, d_residual) if norm is None else (d_residual, None, None)
+        d_out = d_hidden = d_residual = d_weight = d_bias = d_out_bias = None
+        if out_dtype is not None or True in vectors:
+            d_out, d_residual, d_weight, d_bias, d_out_bias = parts.add_norm_backward(
+                run, shape, incoming, norm_saved, p, out_dtype, residual_dtype, vectors
+            )
+        if branch is None:
+            d_residual, grads = d_out, (d_weight, d_bias, *grads)
+            continue
+
+        own: Any = (None,) * 5
+        if d_out is not None and keys is None:
+            own = parts.feed_forward_backward(run, branch, wanted, kept, d_out)
+        elif d_out is not None:
+            own = parts.attention_backward(run, branch, keys, wanted, kept, d_out)
+        dx, d_source, d_first, d_first_bias, d_out_weight = own
+        if d_source is not None:
+            d_memory = d_source if d_memory is None else d_memory + d_source
+        if dx is not None and rows is not None:
+            d_residual = d_residual.new_zeros(dx.shape).index_copy_(0, rows, d_residual)
+        if hidden_was_given:
+            d_hidden = dx
+        elif dx is not None:
+            d_residual = d_residual + dx
+        firsts = (d_first, d_first_bias)
+        if keys is not None and len(branch.inputs) == 3:
+            firsts = (*_thirds(d_first), *_thirds(d_first_bias))
+        grads = (*firsts, d_out_weight, d_out_bias, d_weight, d_bias, *grads)
+    return None, None, None, d_hidden, d_residual, d_memory, *grads
+
+
+def _thirds(grad: Tensor | None) -> Sequence[Tensor | None]:
+    return (None,) * 3 if grad is None else grad.split_with_sizes([grad.shape[0] // 3] * 3)
+
+
+class FusedLayer(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, inputs: _Inputs, steps: Sequence[Step], shape: Any,
+        hidden: Tensor | None, residual: Tensor, memory: Tensor | None, *parameters: Tensor | None,
+    ) -> tuple[Tensor | None, Tensor]:  # fmt: skip
+        with below_autograd():
+            return _forward(inputs, steps, shape, hidden, residual, ctx)
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, d_hidden: Any, d_residual: Tensor) -> tuple[Tensor | None, ...]:
+        saved = [*ctx.saved_tensors]  # under checkpointing, this runs the forward pass again
+        with below_autograd():
+            return _backward(ctx, saved, d_hidden, d_residual)
+
+
+def _note(part: Any, op: str, path: str) -> None:
+    """`explain` finds the module through this frame's first argument."""
+    routing.note(op, path)
+
+
+def _explain(steps: Sequence[Step]) -> None:
+    for step in steps:
+        if type(step.branch) is Attention:
+            _note(step.branch, "attention", "triton")
+        elif step.branch is not None:
+            _note(step.branch, "bias_activation", "cuda")
+        _note(step.norm, "add_norm", "triton")
+
+
+def _product_weights(steps: Sequence[Any], cast: torch.dtype | None) -> list[Tensor | None]:
+    groups: list[Sequence[Any]] = []
+    for step in steps:
+        if type(step.branch) is Attention:
+            groups += *zip(*step.branch.inputs), (step.branch.out.weight,)
+        elif step.branch is not None:  # the activation's kernel reads its bias as it is stored
+            groups += (step.branch.up.weight,), (None,), (step.branch.out.weight,)
+    return join(groups, cast)
+
+
+def run_layers(
+    layers: Sequence[Sequence[Step]], x: Tensor, context: Context, dtype: Any, operands: Any
+) -> Tensor:
+    """Given the dtype that `product_dtype` found for the layers' `operands`."""
+    if x.get_device() != torch.cuda.current_device():
+        with torch.cuda.device(x.device):
+            return run_layers(layers, x, context, dtype, operands)
+    steps, layout = [step for layer in layers for step in layer], context.layout
+    if routing.observer is not None:
+        _explain(steps)
+    memory = None if context.memory is None else context.memory.x.flatten(0, -2)
+    with below_autograd():
+        weights = _product_weights(steps, None if dtype is operands.dtype else dtype)
+        seeds = draw_step_seeds(steps, x.device)
+    inputs = _Inputs(
+        Run(x.device, dtype, operands.dtype),
+        torch.float32 if torch.is_autocast_enabled("cuda") else dtype,
+        iter(weights),
+        iter(seeds),
+        [
+            parts.split_visibility(context.keys(c), layout.sentences, layout.batch_first)
+            for c in (False, True)
+        ],
+        None if memory is None else memory.detach().to(dtype),
+    )
+    whole = x.dim() > 2 and all(step.rows is None for step in steps)
+    hidden, residual, training = None, x.flatten(0, -2).contiguous(), torch.is_grad_enabled()
+    for layer in layers:
+        shape = x.shape if whole and layer is layers[-1] else None
+        if training:
+            parameters = [parameter for step in layer for parameter in _parameters(step)]
+            hidden, residual = FusedLayer.apply(
+                inputs, layer, shape, hidden, residual, memory, *parameters
+            )
+        else:
+            with below_autograd():
+                hidden, residual = _forward(inputs, layer, shape, hidden, residual)
+    return residual

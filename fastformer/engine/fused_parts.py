@@ -1,0 +1,246 @@
+"""Attention, feed-forward and add-and-norm, forward and backward by hand, on the launchers.
+
+Every microsecond here is paid once per layer. So activations are contiguous (rows, width) matrices
+whatever the layout, a launch is worked out once per run of layers, and nothing is checked that
+`fusable.layer` has checked. A branch stops short of its last bias.
+"""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .. import kernels
+from .._compat import empty_matrix, empty_vector
+from ..kernels import extension
+from ..ops.attention import Visibility, mask_strides
+from .spec import Attention, FeedForward
+
+
+class Run:
+    """What the layers of one call share, forward and backward. It holds no tensor."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype, stored: torch.dtype) -> None:
+        self.device, self.dtype, self.stored = device, dtype, stored  # of products, of parameters
+        self.once: Callable[..., Any] = cache(lambda function, *args: function(*args))
+
+    def gradient(self, a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
+        """`a @ b`, which under autocast leaves the accumulators as float32, with no cast."""
+        if self.dtype is self.stored:
+            return torch.mm(a, b) if out is None else torch.mm(a, b, out=out)
+        return torch.mm(a, b, self.stored) if out is None else torch.mm(a, b, self.stored, out=out)
+
+
+class Keys(NamedTuple):
+    """A `Visibility` without its tensors."""
+
+    sentences: int
+    packed: bool
+    batch_first: bool
+    causal: bool
+    padding_stride: int
+
+
+def split_visibility(keys: Visibility, sentences: int, batch_first: bool) -> tuple[Keys, Any]:
+    """Also returns the tensors, in the kernels' order."""
+    padding = None if keys.padding is None else keys.padding.contiguous()
+    starts = (None, None) if keys.sentences is None else keys.sentences[:2]
+    stride = 0 if padding is None else padding.shape[1]
+    sentences = sentences if starts[0] is None else starts[0].shape[0] - 1
+    plain = Keys(sentences, keys.sentences is not None, batch_first, keys.causal, stride)
+    return plain, (*starts, padding, keys.mask)
+
+
+def _attention_launches(
+    forward: bool, device: torch.device, dtype: torch.dtype, keys: Keys, q_shape: Any,
+    kv_shape: Any, heads: int, dropout_p: float, scale: float | None, mask_steps: Any,
+) -> Any:  # fmt: skip
+    """`q_shape` is that of Q, K and V side by side, unless there is a `kv_shape`."""
+    batch = 1 if keys.packed else keys.sentences
+    inner = q_shape[1] // 3 if kv_shape is None else q_shape[1]
+    kv_shape, dim = kv_shape or q_shape, inner // heads
+
+    def strides(rows: int, width: int) -> tuple[int, ...]:
+        if batch == 1:  # a stride that followed the length would miss the cache of binaries
+            return 0, dim, width, 1
+        if keys.batch_first:
+            return rows // batch * width, dim, width, 1
+        return width, dim, batch * width, 1
+
+    q, kv, out = strides(*q_shape), strides(*kv_shape), strides(q_shape[0], inner)
+    shapes = [(batch, heads, rows // batch, dim) for rows, _ in (q_shape, kv_shape)]
+    problem = kernels.attention.Problem(
+        device, dtype, shapes[0], shapes[1], (q, kv, kv),
+        keys.sentences if keys.packed else None, keys.padding_stride, mask_steps,
+        dropout_p, keys.causal, dim**-0.5 if scale is None else float(scale),
+    )  # fmt: skip
+    if forward:
+        return kernels.attention.forward_launch(problem, out)
+    return kernels.attention.backward_launches(problem, out, out, q, kv, kv)
+
+
+def _launches(
+    forward: bool, run: Run, part: Attention, keys: Keys, q: Any, kv: Any, mask: Any
+) -> Any:
+    shapes = (q.shape, None if kv is None else kv.shape)
+    settings = (part.heads, part.dropout, part.scale, mask_strides(mask, part.heads))
+    return run.once(_attention_launches, forward, run.device, run.dtype, keys, *shapes, *settings)
+
+
+class _Columns:
+    """The columns of a matrix from `first` on. To a launch it is a tensor, at far less cost."""
+
+    __slots__ = ("address", "dtype")
+
+    def __init__(self, matrix: Tensor, first: int) -> None:
+        self.address, self.dtype = matrix.data_ptr() + first * matrix.itemsize, matrix.dtype
+
+    def data_ptr(self) -> int:
+        return self.address
+
+
+def _qkv(q: Tensor, kv: Tensor | None, inner: int) -> tuple[Any, ...]:
+    if kv is None:
+        return q, _Columns(q, inner), _Columns(q, 2 * inner)
+    return q, kv, _Columns(kv, inner)
+
+
+def attention_forward(
+    run: Run, part: Attention, keys: Keys, masks: Any, weight: Tensor, bias: Tensor | None,
+    out_weight: Tensor, x: Tensor, memory: Tensor | None, rows: Tensor | None, seed: Tensor | None,
+) -> tuple[Tensor, tuple[Any, ...]]:  # fmt: skip
+    """Returns the output's `rows`, and what backward takes after the input and the memory."""
+    inner = weight.shape[0] // 3
+    if memory is None:
+        q, kv = F.linear(x, weight, bias), None
+    else:
+        sizes = (inner, 2 * inner)
+        q_weight, kv_weight = weight.split_with_sizes(sizes)
+        q_bias, kv_bias = (None, None) if bias is None else bias.split_with_sizes(sizes)
+        q, kv = F.linear(x, q_weight, q_bias), F.linear(memory, kv_weight, kv_bias)
+    n_rows = x.shape[0]
+    attended = empty_matrix(n_rows, inner, run.dtype)
+    stats = empty_matrix(n_rows, 2 * part.heads, torch.float32)
+    launch = _launches(True, run, part, keys, q, kv, masks[-1])
+    launch(attended, stats, *_qkv(q, kv, inner), *masks, seed)
+    out = F.linear(attended if rows is None else attended.index_select(0, rows), out_weight)
+    return out, (weight, out_weight, q, kv, attended, stats, rows, *masks, seed)
+
+
+class Wanted(NamedTuple):
+    """Which gradients a branch gives, and in which order."""
+
+    x: bool
+    memory: bool
+    weight: bool  # of Q, K and V stacked, or of the feed-forward's way up
+    bias: bool
+    out_weight: bool
+
+
+def attention_backward(
+    run: Run, part: Attention, keys: Keys, wanted: Wanted, saved: Any, d_out: Tensor
+) -> tuple[Tensor | None, ...]:
+    x, memory, weight, out_weight, q, kv, attended, stats, rows, *rest = saved
+    dx = d_memory = d_weight = d_bias = d_out_weight = None
+    if wanted.out_weight:
+        chosen = attended if rows is None else attended.index_select(0, rows)
+        d_out_weight = run.gradient(d_out.T, chosen)
+    if not (wanted.x or wanted.memory or wanted.weight or wanted.bias):
+        return dx, d_memory, d_weight, d_bias, d_out_weight
+    d_attended = d_out.mm(out_weight)
+    if rows is not None:
+        d_attended = torch.zeros_like(attended).index_copy_(0, rows, d_attended)
+
+    n_rows, inner = attended.shape
+    dq, dkv = torch.empty_like(q), None if kv is None else torch.empty_like(kv)
+    row_terms = empty_matrix(n_rows, kernels.attention.ROW_TERMS * part.heads, torch.float32)
+    inputs, (_, dk, dv) = (*_qkv(q, kv, inner), *rest), _qkv(dq, dkv, inner)
+    queries, keys_and_values = _launches(False, run, part, keys, q, kv, rest[-2])
+    queries(dq, None, attended, stats, d_attended, row_terms, *inputs)
+    keys_and_values(dk, dv, d_attended, row_terms, *inputs)
+
+    if dkv is None:
+        d_weight = run.gradient(dq.T, x) if wanted.weight else None
+        d_bias = dq.sum(0, dtype=run.stored) if wanted.bias else None
+        return dq.mm(weight) if wanted.x else None, None, d_weight, d_bias, d_out_weight
+    sizes = (inner, 2 * inner)
+    if wanted.weight:
+        d_weight = empty_matrix(3 * inner, weight.shape[1], run.stored)
+        for grad, source, share in zip((dq, dkv), (x, memory), d_weight.split_with_sizes(sizes)):
+            run.gradient(grad.T, source, share)
+    if wanted.bias:
+        d_bias = empty_vector(3 * inner, run.stored)
+        for grad, share in zip((dq, dkv), d_bias.split_with_sizes(sizes)):
+            torch.sum(grad, 0, dtype=run.stored, out=share)
+    q_weight, kv_weight = weight.split_with_sizes(sizes)
+    # Every layer adds to the memory's gradient, so that stays as wide as the parameters.
+    d_memory = run.gradient(dkv, kv_weight) if wanted.memory else None
+    return dq.mm(q_weight) if wanted.x else None, d_memory, d_weight, d_bias, d_out_weight
+
+
+def feed_forward_forward(
+    run: Run, part: Any, weight: Tensor, out_weight: Tensor, x: Tensor, seed: Tensor | None
+) -> tuple[Tensor, tuple[Any, ...]]:
+    """The activation's output is a layer's widest tensor, so its backward kernel makes it again."""
+    up, bias = F.linear(x, weight), part.up.bias
+    activated = empty_matrix(*up.shape, run.dtype)
+    extension.bias_activation(activated, up, bias, seed, part.activation, part.dropout)
+    return F.linear(activated, out_weight), (weight, bias, out_weight, up, seed)
+
+
+def feed_forward_backward(
+    run: Run, part: FeedForward, wanted: Wanted, saved: Any, d_out: Tensor
+) -> tuple[Tensor | None, ...]:
+    x, _, weight, bias, out_weight, up, seed = saved
+    n_rows, inner = up.shape
+    d_up = empty_matrix(n_rows, inner, run.dtype)
+    d_bias = empty_vector(inner, run.stored) if wanted.bias else None
+    activated = empty_matrix(n_rows, inner, run.dtype) if wanted.out_weight else None
+    options: Any = (part.activation, part.dropout, (d_out.mm(out_weight), d_up, d_bias))
+    extension.bias_activation(activated, up, bias, seed, *options)
+    d_out_weight = None if activated is None else run.gradient(d_out.T, activated)
+    del activated, options
+    d_weight = run.gradient(d_up.T, x) if wanted.weight else None
+    return d_up.mm(weight) if wanted.x else None, None, d_weight, d_bias, d_out_weight
+
+
+def add_norm_forward(
+    run: Run, x: Tensor, x_bias: Any, p: float, seed: Any, residual: Any, norm: Any,
+    y_dtype: Any, copy_dtype: Any, keep_sum: bool,
+) -> tuple[Any, Any, Any, Any]:  # fmt: skip
+    """Returns what `ops.layer_norm.forward` does."""
+    n_rows, width = x.shape
+    strides = (width, 1)
+    sum_dtype = x.dtype if residual is None or residual.dtype is x.dtype else torch.float32
+    y = y_dtype and empty_matrix(n_rows, width, y_dtype)
+    y_copy = copy_dtype and empty_matrix(n_rows, width, copy_dtype)
+    total = empty_matrix(n_rows, width, sum_dtype) if keep_sum else None
+    stats = None if y is None else empty_matrix(n_rows, 2, torch.float32)
+    settings = (strides, None if residual is None else strides, p, norm.eps, sum_dtype)
+    launch = run.once(kernels.layer_norm.forward_launch, n_rows, width, *settings)
+    launch(y, y_copy, total, stats, x, residual, norm.weight, norm.bias, x_bias, seed)
+    return y, y_copy, total, stats
+
+
+def add_norm_backward(
+    run: Run, shape: Any, incoming: Any, saved: Any, p: float,
+    x_dtype: Any, residual_dtype: Any, vectors: tuple[bool, bool, bool],
+) -> tuple[Any, ...]:  # fmt: skip
+    """From the gradients of `y`, its copy and the sum, those of `ops.layer_norm.backward`."""
+    (n_rows, width), (total, stats, weight, seed) = shape, saved
+    dx = x_dtype and empty_matrix(n_rows, width, x_dtype)
+    alike = seed is None and residual_dtype is x_dtype  # then one tensor is both gradients
+    d_residual = None if alike else residual_dtype and empty_matrix(n_rows, width, residual_dtype)
+    strides = [None if t is None else (width, 1) for t in (*incoming, total)]
+    launch, reduce, programs = run.once(
+        kernels.layer_norm.backward_launches, run.device, n_rows, width, *strides, p, vectors
+    )
+    partials = reduce and empty_matrix(programs, 3 * width, torch.float32)
+    launch(dx, d_residual, partials, *incoming, total, stats, weight, seed)
+    grads = [empty_vector(width, run.stored) if wanted else None for wanted in vectors]
+    if reduce is not None:
+        reduce(partials, *grads)
+    return dx, dx if alike else d_residual, *grads

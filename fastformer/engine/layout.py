@@ -1,0 +1,211 @@
+"""Padded or packed: the one place that decides it, and what follows for a batch's tensors.
+
+Packing keeps the tokens in order, so causality and any positions added before it still hold.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..ops import routing
+from ..ops.attention import Sentences, Visibility
+from ..ops.attention_functions import visibility
+from ..ops.host import download, read_obstacle, upload
+from .replay import replayer
+
+
+class Batch(NamedTuple):
+    """The tokens that an attention takes its keys from, as the caller masked them.
+
+    In a mask True hides, and a float is added to the scores. Masks may be on the CPU.
+    """
+
+    sentences: int
+    length: int
+    batch_first: bool = True
+    padding: Tensor | None = None  # (sentences, length)
+    mask: Tensor | None = None  # broadcasts to (sentences, heads, queries, length)
+    causal: bool = False
+    read: Tensor | bool = False  # the padding that someone reads; the rest comes out as zeros
+    pooled: bool = False  # whether a pooler needs position 0, even where that is unread padding
+
+
+class Layout(NamedTuple):
+    """Everything that changes with the batch, on the device. Packed, tensors are (tokens, ...)."""
+
+    sentences: int
+    length: int
+    batch_first: bool = True
+    keys: Visibility = Visibility()  # which of these tokens a query sees
+    zeros: Tensor | None = None  # (sentences, length): what is computed and comes out as zeros
+    rows: Tensor | None = None  # each packed token's index into the two leading axes, flattened
+    starts: Tensor | None = None  # int32: each sentence's first packed token, and the total
+    longest: int = 0
+    kept: Tensor | None = None  # (sentences, length) on the CPU: which positions are packed
+    static: bool = False  # in a graph's buffers, whose values nothing may read
+
+    def pack(self, x: Tensor) -> Tensor:
+        return x if self.rows is None else x.flatten(0, 1).index_select(0, self.rows)
+
+    def unpack(self, x: Tensor) -> Tensor:
+        if self.rows is not None:
+            shape = (self.sentences, self.length)
+            padded = x.new_zeros(self.sentences * self.length, *x.shape[1:])
+            x = padded.index_copy_(0, self.rows, x)
+            x = x.unflatten(0, shape if self.batch_first else shape[::-1])
+        return x
+
+    def output(self, x: Tensor) -> Tensor:
+        """Unpacked, with zeros at all unread padding."""
+        x = self.unpack(x)
+        if self.zeros is None:
+            return x
+        zeros = self.zeros if self.batch_first else self.zeros.T
+        return x.masked_fill(zeros.reshape(*x.shape[:-1], 1), 0)
+
+    def pack_labels(self, labels: Tensor) -> Tensor:
+        """`pack` for a (sentences, length) tensor on the CPU."""
+        return labels if self.kept is None else labels[self.kept]
+
+    def first_rows(self, device: torch.device) -> Tensor:
+        """The row of each sentence's position 0, if the batch was `pooled`."""
+        if self.starts is not None:
+            return self.starts[:-1].long()
+        step = self.length if self.batch_first else 1
+        return torch.arange(0, self.sentences * step, step, device=device)
+
+    def first(self, x: Tensor) -> Tensor:
+        """Those rows of a batch-first `x`, as (sentences, 1, width)."""
+        return x[:, :1] if self.starts is None else x.index_select(0, self.starts[:-1])[:, None]
+
+    def visibility(self, queries: "Layout") -> Visibility:
+        if self.starts is None or queries.starts is None:
+            return self.keys
+        cuts = Sentences(queries.starts, self.starts, queries.longest, self.longest, self.static)
+        return Visibility(None, self.keys.padding, self.keys.causal, cuts)
+
+
+def hidden_by(padding: Tensor) -> Tensor:
+    return padding if padding.dtype == torch.bool else padding.isneginf()
+
+
+def is_causal_mask(mask: Tensor) -> bool:
+    """Whether a (queries, keys) mask on the CPU hides exactly the future."""
+    future = torch.ones_like(mask, dtype=torch.bool).triu(1)
+    if mask.is_floating_point():
+        future = torch.zeros_like(mask).masked_fill(future, -torch.inf)
+    return mask.shape[0] == mask.shape[1] and torch.equal(mask, future)
+
+
+def padded(batch: Batch, device: torch.device) -> Layout:
+    mask, padding, zeros = batch.mask, batch.padding, None
+    if mask is not None:
+        mask = upload(mask, device)
+        mask = ~mask if mask.dtype == torch.bool else mask
+    if padding is not None:
+        padding = upload(padding, device)
+        if batch.read is not True:
+            zeros = hidden_by(padding)
+        if zeros is not None and isinstance(batch.read, Tensor):
+            zeros = zeros & ~upload(batch.read, device)
+    keys = visibility(mask, padding, batch.causal)
+    return Layout(batch.sentences, batch.length, batch.batch_first, keys, zeros)
+
+
+def _packed(batch: Batch, device: torch.device, kept: Tensor, zeros: Tensor | None) -> Layout:
+    sentences, length, batch_first = batch.sentences, batch.length, batch.batch_first
+    sentence, position = kept.nonzero().unbind(1)
+    rows = sentence * length + position if batch_first else position * sentences + sentence
+    lengths = kept.sum(1)
+    hidden = None  # padding that is computed and not attended to
+    if batch.padding is not None and (batch.padding & kept).any():
+        hidden = upload(batch.padding[kept][None], device)
+    return Layout(
+        sentences, length, batch_first, Visibility(None, hidden, batch.causal),
+        None if zeros is None else upload(zeros, device),
+        upload(rows, device), upload(F.pad(lengths.cumsum(0), (1, 0)).int(), device),
+        int(lengths.max()) if sentences else 0, kept,
+    )  # fmt: skip
+
+
+def _kept(batch: Batch) -> tuple[Tensor, Tensor | None]:
+    """The positions to compute, and any among them that only a pooler reads."""
+    if batch.padding is None or batch.read is True:
+        return torch.ones(batch.sentences, batch.length, dtype=torch.bool, device="cpu"), None
+    kept = ~batch.padding if batch.read is False else ~batch.padding | batch.read
+    if not batch.pooled or kept[:, 0].all():
+        return kept, None
+    zeros = ~kept
+    kept[:, 0] = True
+    return kept, zeros
+
+
+def _trains(batch: Batch) -> bool:
+    return any(x is not None and x.requires_grad for x in (batch.padding, batch.mask))
+
+
+def read_on_host(batches: Sequence[Batch]) -> list[Batch]:
+    """With one wait, bring the padding to the CPU and drop the masks that say nothing more."""
+    wanted: list[Tensor | None] = []
+    for batch in batches:
+        mask = batch.mask
+        if mask is not None and mask.shape[:2] != (1, 1):
+            mask = mask.any()  # it is large, and is not taken for the causal mask
+        wanted += batch.padding, mask, batch.read if isinstance(batch.read, Tensor) else None
+    copies, simplified = iter(download(*wanted)), []
+    for batch, padding, mask, read in zip(batches, copies, copies, copies):
+        if not _trains(batch):
+            if padding is not None and not padding.any():
+                padding = None
+            elif padding is not None and padding.is_floating_point():
+                only_hides = (padding.isneginf() | (padding == 0)).all()
+                padding = padding.isneginf() if only_hides else padding
+            batch = batch._replace(padding=padding, read=batch.read if read is None else read)
+            if mask is not None and not mask.any():
+                batch = batch._replace(mask=None)
+            elif mask is not None and mask.dim() and is_causal_mask(mask[0, 0]):
+                batch = batch._replace(mask=None, causal=True)
+        simplified.append(batch)
+    return simplified
+
+
+def _mask_obstacle(batches: Sequence[Batch]) -> str | None:
+    for index, batch in enumerate(batches):
+        if _trains(batch):
+            return "a mask requires a gradient"
+        if index and (batch.mask is not None or batch.causal):
+            return "there is a memory_mask"
+        if batch.mask is not None:
+            return "an attention mask says more than padding and causality"
+        if batch.padding is not None and batch.padding.is_floating_point():
+            return "a float padding mask holds more than 0 and -inf"
+    return None
+
+
+def may_pack(batches: Sequence[Batch], skip: bool) -> bool:
+    """A CUDA graph holds a packed stack, so for one a batch is packed even if nothing is saved."""
+    return (skip and any(b.padding is not None for b in batches)) or replayer() is not None
+
+
+def lay_out(
+    x: Tensor, batches: Sequence[Batch], obstacle: str | None, skip: bool = True
+) -> list[Layout]:
+    """The layouts of a stack's input `x` and of any memory, which are packed together or not.
+
+    `obstacle` is the caller's reason against packing. Packing reads the masks on the host.
+    """
+    if may_pack(batches, skip):
+        reason = obstacle or read_obstacle(x) or ("the input is unbatched" if x.dim() < 3 else None)
+        if reason is None:
+            batches = read_on_host(batches)
+            reason = _mask_obstacle(batches)
+        if reason is None:
+            choices = [_kept(batch) for batch in batches]
+            if replayer() is not None or not all(kept.all() for kept, _ in choices):
+                routing.note("packing", "packed")
+                return [_packed(b, x.device, *choice) for b, choice in zip(batches, choices)]
+        routing.note("packing", "padded", reason or "the batch has no padding to leave out")
+    return [padded(batch, x.device) for batch in batches]

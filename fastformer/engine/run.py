@@ -1,0 +1,124 @@
+"""`run_stack`, which serves training, inference, decoding and graphs."""
+
+from collections.abc import Sequence
+from functools import partial
+
+from torch import Tensor, nn
+
+from .._compat import has_hooks
+from ..ops.layer_norm import Norm
+from . import fused, stepwise
+from .context import Cache, Context, Memory, Request
+from .fusable import called_layer, norm_fits
+from .layout import Layout
+from .replay import replayer
+from .spec import Called, Layer, StackSpec, padded_reason
+from .steps import Step, cut_into_steps
+
+_EVERYTHING = Request()
+
+
+def run_stack(
+    spec: StackSpec,
+    x: Tensor,
+    layout: Layout,
+    request: Request = _EVERYTHING,
+    memory: Memory | None = None,
+    cache: Cache | None = None,
+) -> Tensor:
+    """Apply a stack to `x`, which is laid out as `layout` says, and so is the result."""
+    if layout.starts is not None and (replay := replayer()) is not None:
+        return replay(spec, x, layout, request, memory)
+    return run_eagerly(spec, x, layout, request, memory, cache)
+
+
+def run_eagerly(
+    spec: StackSpec,
+    x: Tensor,
+    layout: Layout,
+    request: Request = _EVERYTHING,
+    memory: Memory | None = None,
+    cache: Cache | None = None,
+) -> Tensor:
+    rows, states, maps = request
+    if memory is not None and memory.encoder is not None:
+        encoded = run_eagerly(memory.encoder, memory.x, memory.layout, Request(maps=maps))
+        memory = Memory(encoded, memory.layout)
+    context = Context(layout, memory, maps, cache)
+    runs, norm = _runs(spec.layers, apart=states is not None), spec.norm
+    if states is not None:
+        x = _record(x, layout, states)
+    for index, layers in enumerate(runs):
+        first, last = layers[0], index == len(runs) - 1
+        if first.call is not None:
+            x = first.call(x, context)
+        else:
+            own_norm = own_rows = None
+            if last and states is None:
+                if first.operands is None or norm_fits(norm, first.operands):
+                    own_norm, norm = norm, None
+                if padded_reason(spec) is None:
+                    own_rows, rows = rows, None
+            work = partial(_run_layers, layers, own_norm, own_rows, context)
+            # A map recorded inside a checkpoint would be recorded again by its backward.
+            x = first.checkpoint(work, x) if first.checkpoint and maps is None else work(x)
+        if states is not None:
+            x = _record(x, layout, states)
+    if norm is not None:
+        x = stepwise.run([Step(None, 0.0, norm)], x, context)
+    return x if rows is None else x.flatten(0, -2).index_select(0, rows)
+
+
+def _runs(layers: Sequence[Layer], apart: bool) -> list[list[Layer]]:
+    """Like neighbours run together, so that they share one choice of route, casts and seeds."""
+    runs: list[list[Layer]] = []
+    joinable = False
+    for layer in layers:
+        alone = apart or layer.call is not None or layer.checkpoint is not None
+        if alone or not joinable or layer.operands != runs[-1][0].operands:
+            runs.append([])
+        runs[-1].append(layer)
+        joinable = not alone
+    return runs
+
+
+def _run_layers(
+    layers: Sequence[Layer],
+    final_norm: Norm | Called | None,
+    rows: Tensor | None,
+    context: Context,
+    x: Tensor,
+) -> Tensor:
+    steps = cut_into_steps(layers, final_norm, rows)
+    if (dtype := fused.product_dtype(layers[0].operands, x, context)) is not None:
+        return fused.run_layers(steps, x, context, dtype, layers[0].operands)
+    return stepwise.run([step for layer in steps for step in layer], x, context)
+
+
+def _record(x: Tensor, layout: Layout, states: list[Tensor]) -> Tensor:
+    """The stack goes on from the recorded tensor, which puts that in the loss's graph."""
+    states.append(layout.output(x))
+    return layout.pack(states[-1]) if layout.zeros is None else x
+
+
+def hooked_layer(module: nn.Module, described: Layer) -> Layer:
+    """A layer of ours that has to be called. Its `forward` takes the context on to `run_layer`.
+
+    FSDP2's hooks only gather weights, so under those alone the tokens may stay packed.
+    """
+
+    def call(x: Tensor, context: Context) -> Tensor:
+        return (
+            module(x, context) if context.memory is None else module(x, context.memory.x, context)
+        )
+
+    if has_hooks(module, beyond_fsdp=True):
+        return called_layer(call)
+    return Layer(described.sublayers, None, described.padded_reason, call)
+
+
+def run_layer(layer: Layer, x: Tensor, context: Context, memory: Tensor | None = None) -> Tensor:
+    """`memory` stands in for the context's, since a hook may have changed it."""
+    if memory is not None and context.memory is not None:
+        context = Context(context.layout, Memory(memory, context.memory.layout), context.maps)
+    return _run_layers([layer], None, None, context, x)

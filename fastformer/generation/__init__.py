@@ -1,0 +1,1 @@
+"""Search, and the cached decoding step that it drives."""

@@ -1,0 +1,31 @@
+"""BERT, RoBERTa and XLM-RoBERTa, whose layers are alike."""
+
+from typing import Any
+
+from ..._compat import children
+from ...engine.spec import Sublayer
+from ...models.bert.modules import bert_sublayers
+from .family import Family, activation, are_stock, count_heads, register
+
+
+def _describe_layer(layer: Any, home: str) -> tuple[Sublayer, ...] | None:
+    parts = children(layer)
+    attention, intermediate = parts["attention"], parts["intermediate"]
+    if not are_stock(home, attention, intermediate, parts["output"]):
+        return None
+    own = children(attention)["self"]
+    if not are_stock(home, own, children(attention)["output"]):
+        return None
+    function = children(intermediate).get("intermediate_act_fn") or intermediate.intermediate_act_fn
+    heads = count_heads(own, children(own)["query"], own.num_attention_heads)
+    return bert_sublayers(layer, heads, own.scaling, activation(function))
+
+
+for _type, _name in (("bert", "Bert"), ("roberta", "Roberta"), ("xlm-roberta", "XLMRoberta")):
+    _heads = {
+        f"{_name}ForSequenceClassification": None if _type == "bert" else "classifier",
+        f"{_name}ForMultipleChoice": None,
+        f"{_name}ForNextSentencePrediction": None,
+    }
+    _output = "BaseModelOutputWithPoolingAndCrossAttentions"
+    register(_type, Family(f"{_name}Model", "encoder", _describe_layer, _output, _heads))

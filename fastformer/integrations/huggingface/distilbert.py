@@ -1,0 +1,33 @@
+"""DistilBERT, which has no pooler, and no dropout after the attention's output."""
+
+from typing import Any
+
+from ..._compat import children
+from ...engine.fusable import dropout, linear, norm
+from ...engine.spec import Attention, FeedForward, Sublayer
+from .family import Family, activation, are_stock, count_heads, register
+
+
+def _describe_layer(layer: Any, home: str) -> tuple[Sublayer, ...] | None:
+    parts = children(layer)
+    attention, ffn = parts["attention"], parts["ffn"]
+    if not are_stock(home, attention, ffn):
+        return None
+    own, mix = children(attention), children(ffn)
+    inputs = (linear(own["q_lin"]), linear(own["k_lin"]), linear(own["v_lin"]))
+    heads = count_heads(attention, own["q_lin"], attention.n_heads)
+    p = own["dropout"].p if attention.training else 0.0
+    attend = Attention(attention, inputs, linear(own["out_lin"]), heads, p, attention.scaling)
+    up, down = mix["lin1"], linear(mix["lin2"])
+    feed_forward = FeedForward(up, linear(up), activation(ffn.activation), 0.0, down)
+    return (
+        Sublayer(attend, 0.0, norm(parts["sa_layer_norm"]), False),
+        Sublayer(feed_forward, dropout(mix["dropout"]), norm(parts["output_layer_norm"]), False),
+    )
+
+
+_HEADS = dict.fromkeys(["DistilBertForSequenceClassification", "DistilBertForMultipleChoice"])
+register(
+    "distilbert",
+    Family("DistilBertModel", "transformer", _describe_layer, "BaseModelOutput", _HEADS),
+)

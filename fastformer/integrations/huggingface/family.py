@@ -1,0 +1,63 @@
+"""What the engine has to know about a family of transformers' models, and the registry of them."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from ..._compat import has_hooks, weight_and_bias
+from ...engine import fusable
+from ...engine.spec import Called, Sublayer
+
+_ACTIVATIONS = {
+    "GELUActivation": "gelu",
+    "GELUTanh": "gelu_tanh",
+    "NewGELUActivation": "gelu_tanh",
+    "SiLUActivation": "silu",
+}
+
+
+class Family(NamedTuple):
+    base_model: str  # the class's name
+    stack: str  # the base model's child that holds the layers
+    # Takes a layer and its class's module. None if a container inside is custom or has hooks.
+    describe_layer: Callable[[Any, str], tuple[Sublayer, ...] | None]
+    output: str  # the name of the base model's output class
+    # The heads that read position 0 alone, each with any child that is handed all positions.
+    first_token_heads: dict[str, str | None]
+
+
+_FAMILIES: dict[str, Family] = {}
+
+
+def register(model_type: str, family: Family) -> None:
+    name = model_type.replace("-", "_")
+    _FAMILIES[f"transformers.models.{name}.modeling_{name}"] = family
+
+
+def family_of(cls: type) -> Family | None:
+    """Of any class in a family's own module."""
+    return _FAMILIES.get(cls.__module__)
+
+
+def are_stock(home: str, *modules: Any) -> bool:
+    """Whether they are still the classes of the module `home`, and nothing watches them."""
+    for module in modules:
+        if type(module).__module__ != home or has_hooks(module):
+            return False
+    return True
+
+
+def activation(function: Any) -> str | Called:
+    name = _ACTIVATIONS.get(type(function).__name__)
+    if name is not None and are_stock("transformers.activations", function):
+        return name
+    return fusable.activation(function)
+
+
+def count_heads(attention: Any, query: Any, default: int) -> int:
+    """As transformers does, from the projection's width, which pruning may have changed."""
+    if type(query) is nn.Linear:
+        return weight_and_bias(query)[0].shape[0] // attention.attention_head_size
+    width = getattr(query, "out_features", None)
+    return default if width is None else width // attention.attention_head_size

@@ -1,0 +1,59 @@
+"""Task heads, which tell their base model what they will read of its output."""
+
+import inspect
+from functools import cache, wraps
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from ..._compat import has_hooks
+from ..subclassing import subclass
+from .family import are_stock, family_of
+
+# A head hands its keyword arguments on to its base model, which takes this one out.
+READS = "fastformer_head_reads"
+_TOKEN_HEADS = ("ForMaskedLM", "ForTokenClassification", "ForPreTraining")
+
+
+class HeadReads(NamedTuple):
+    first_only: bool = False  # position 0 is all that anyone sees of the last layer
+    labels: Tensor | None = None  # a padded position that has one must be computed
+
+
+def _first_token_heads(cls: type) -> dict[str, str | None]:
+    return family.first_token_heads if (family := family_of(cls)) else {}
+
+
+@cache
+def head_mixin(original: Any) -> type:
+    stock, heads = original.forward, _first_token_heads(original)
+    classifies, reader = original.__name__ in heads, heads.get(original.__name__)
+    names, home = [*inspect.signature(stock).parameters][1:], original.__module__
+
+    @wraps(stock)
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        base = self.base_model
+        if not hasattr(type(base), "_skip_padding"):
+            return stock(self, *args, **kwargs)
+        if not classifies:
+            kwargs[READS] = HeadReads(False, (dict(zip(names, args)) | kwargs).get("labels"))
+        elif not has_hooks(base) and (reader is None or are_stock(home, getattr(self, reader))):
+            kwargs[READS] = HeadReads(True)
+        return stock(self, *args, **kwargs)
+
+    return type("ReadingHead", (), {"forward": forward})
+
+
+def convert_head(model: Any) -> None:
+    base, cls = model.base_model, type(model)
+    if base is model or not hasattr(base, "_skip_padding"):
+        return
+    names = [ancestor.__name__ for ancestor in cls.__mro__]
+    scores_tokens = cls.__name__.endswith(_TOKEN_HEADS)
+    if base._skip_padding:
+        # The question-answering loss is a softmax over all positions.
+        base._padding_is_read = any(name.endswith("ForQuestionAnswering") for name in names)
+        base._first_is_read = not scores_tokens
+    tells = (scores_tokens and base._skip_padding) or cls.__name__ in _first_token_heads(cls)
+    if tells and "ReadingHead" not in names:
+        model.__class__ = subclass(cls, head_mixin, cls)

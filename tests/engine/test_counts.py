@@ -1,0 +1,96 @@
+"""What a step asks of the device. The simulator's counts are exact, so they are held here."""
+
+import gc
+
+import pytest
+import torch
+
+import fastformer as ff
+from benchmarks import lengths, steps
+from benchmarks.measuring import forward_backward
+from benchmarks.test_layer import layer_step
+from fastformer.diagnostics.memory import saved_bytes
+from tests import simulator
+from tests.harness.launchers import triton_launches
+
+# In one process, so that the kernels of these sizes are compiled once.
+pytestmark = [pytest.mark.simulator, pytest.mark.xdist_group("counts")]
+SKIPPING = "fastformer, skip_padding"
+
+
+@pytest.fixture(autouse=True)
+def _without_values():
+    with simulator.without_values():
+        yield
+
+
+def traced(step):
+    step()
+    return simulator.trace(step)
+
+
+@pytest.mark.parametrize(
+    "build, name, most_launches, waits",
+    [
+        (steps.fine_tuning, SKIPPING, 380, 1),
+        (steps.fine_tuning, "fastformer", 380, 1),
+        (steps.translation, SKIPPING, 480, 1),
+        (steps.inference, SKIPPING, 110, 1),
+        (steps.inference, "fastformer", 110, 0),
+    ],
+)
+def test_launches_and_waits_of_a_whole_step(build, name, most_launches, waits):
+    events = traced(build(name, 1))
+    assert events.count_of("launch") <= most_launches and events.count_of("wait") == waits
+    assert events.names("launch")["attention_forward"] == (18 if build is steps.translation else 12)
+
+
+def test_a_layer_adds_25_launches_and_none_is_a_cast():
+    shallow, deep = (traced(steps.fine_tuning(SKIPPING, 1, n)).names("launch") for n in (2, 3))
+    added = deep - shallow
+    assert added.total() == 25 and added["aten::mm"] + added["aten::addmm"] == 12
+    assert not {"aten::copy_", "aten::cat", "aten::add"} & {*added}
+    assert deep["aten::_foreach_copy_"] == 1
+
+
+def test_frozen_weights_cost_no_products_and_keep_no_inputs():
+    module, forward, (x, *_) = layer_step("fastformer", 2, 128, 768)
+    training = saved_bytes(module, forward)
+    module.requires_grad_(False)
+    launched = traced(forward_backward(forward, [x])).names("launch")
+    assert launched["aten::mm"] + launched["aten::addmm"] == 8 and "add_norm_reduce" not in launched
+    assert training - saved_bytes(module, forward) == 2 * x.nbytes
+
+
+def test_a_layer_keeps_24_bytes_per_token_and_dimension():
+    module, forward, (x, *_) = layer_step("fastformer", 2, 128, 768)
+    assert 24 <= saved_bytes(module, forward) / x.numel() <= 24.2
+
+
+@pytest.mark.parametrize("ids_on, waits", [("cuda", 1), ("cpu", 0)])
+@pytest.mark.parametrize("padded", [False, True])
+def test_our_models_wait_once_and_only_for_ids_on_the_device(ids_on, waits, padded):
+    with torch.device("cuda"):
+        translator = ff.models.make_model(50, 50, layers=1, d_model=64, d_ff=64, heads=1)
+        bert = ff.models.BertForPreTraining(ff.models.BertConfig(50, 64, 1, 1, 64))
+    ids = torch.tensor([[5, 6, 7], [8, 9, 0 if padded else 4]], device=ids_on)
+    losses = (lambda: translator.loss(ids, ids), lambda: bert(ids, ids != 0, labels=ids).loss)
+    for loss in losses:
+        with torch.no_grad():
+            assert traced(loss).count_of("wait") == waits
+
+
+def test_new_lengths_compile_nothing_and_keep_no_memory():
+    model = ff.models.make_model(50, 50, layers=1, d_model=64, d_ff=64, heads=1)
+    model.to("cuda", torch.bfloat16)
+    batches = lengths.translation_batches(16, 40, 50)
+
+    def run(batches):
+        with triton_launches() as kernels:
+            for batch in batches:
+                model.loss(*batch).backward()
+        gc.collect()
+        return {kernel.hash for kernel in kernels}, torch.cuda.memory_allocated()
+
+    (seen, before), (later, after) = run(batches[:2]), run(batches[2:])
+    assert seen and later <= seen and after == before

@@ -1,0 +1,138 @@
+"""A canary for each private name of another library, and a check that they stay in one file."""
+
+import re
+
+import pytest
+import torch
+from torch import nn
+from torch._subclasses import FakeTensorMode
+from torch.autograd import forward_ad
+from torch.utils.flop_counter import FlopCounterMode
+
+import fastformer as ff
+from fastformer import _compat
+from tests.harness.compare import NORM, randn
+from tests.harness.device import DEVICE
+from tests.harness.kernels import fused
+from tests.harness.processes import ROOT
+
+
+def test_private_names_stand_nowhere_else():
+    source = [path for path in ROOT.glob("fastformer/**/*.py") if path.name != "_compat.py"]
+    text = "\n".join(path.read_text() for path in source)
+    defined = re.findall(r"(?:def |class |self\.|^\s*|\")(_[A-Za-z]\w*)(?:\(|:| =|\")", text, re.M)
+    used = re.findall(r"[\w)\]]\.(_[A-Za-z]\w*)", text)
+    assert len(source) > 50 and {*used} - {*defined, "_replace", "_C", "_compat"} == set()
+    assert not re.search(r"torch\._|import _[a-z]\w*(?<!_compat)(?<!_old_names)\b", text)
+
+
+def test_a_modules_entries():
+    module = nn.Sequential(nn.Linear(2, 2), nn.LayerNorm(2, bias=False))
+    assert _compat.children(module) == dict(module.named_children())
+    assert {*_compat.STATE_ATTRIBUTES} <= {*vars(module)}
+    for child in module:
+        assert [*map(id, _compat.weight_and_bias(child))] == [id(child.weight), id(child.bias)]
+    vars(module[0])["weight"] = shadow = torch.ones(2, 2)
+    assert _compat.weight_and_bias(module[0])[0] is shadow
+    assert type(nn.MultiheadAttention(2, 1).out_proj) in _compat.PLAIN_LINEARS
+
+
+@pytest.mark.parametrize("kind", ["forward", "forward_pre", "full_backward", "full_backward_pre"])
+def test_every_kind_of_hook_is_seen(kind, monkeypatch):
+    monkeypatch.setattr(nn.modules.module, "_global_is_full_backward_hook", None)
+    module = nn.Linear(2, 2)
+    on_all = getattr(nn.modules.module, f"register_module_{kind}_hook")
+    for register in (getattr(module, f"register_{kind}_hook"), on_all):
+        with register(lambda *args: None):
+            assert _compat.has_hooks(module) and _compat.has_hooks(module, beyond_fsdp=True)
+        assert not _compat.has_hooks(module)
+
+
+def test_the_idle_hooks_and_the_checkpoints_of_transformers():
+    from tests.integration.test_huggingface import IDS, build
+
+    model = build("Bert", "Model")
+    layer = model.encoder.layer[0]
+    model(IDS, output_hidden_states=True)
+    assert layer._forward_hooks and not _compat.has_hooks(layer)
+    assert _compat.checkpoint_function(layer) is None
+    model.gradient_checkpointing_enable()
+    assert _compat.checkpoint_function(layer)(torch.neg, torch.ones(1, requires_grad=True)) == -1
+
+
+@pytest.mark.parametrize("base", [nn.TransformerEncoderLayer, nn.TransformerDecoderLayer])
+def test_the_steps_of_torchs_layers(base):
+    steps = [name for name, value in vars(base).items() if re.match("_[a-z]", name) and value]
+    assert len(steps) >= 2 and not _compat.overrides_blocks(base(2, 1, 2), base)
+    for name in steps:
+        assert _compat.overrides_blocks(type("Own", (base,), {name: print})(2, 1, 2), base)
+
+
+def test_the_constant_mark_is_dynamos():
+    marked = torch.compiler.assume_constant_result(lambda: 0)
+    assert vars(_compat.constant_when_compiled(lambda: 0)) == vars(marked)
+
+
+def test_modes_and_transforms_are_seen():
+    blocks = {
+        _compat.in_dispatch_mode: FlopCounterMode(display=False),
+        _compat.in_forward_mode: forward_ad.dual_level(),
+        _compat.in_saved_tensor_hooks: torch.autograd.graph.save_on_cpu(),
+    }
+    for active, block in blocks.items():
+        with block:
+            assert active()
+        assert not active()
+    assert torch.vmap(lambda x: x * _compat.in_func_transform())(torch.ones(1))
+    assert not _compat.in_func_transform() and not _compat.is_tracer_tensor(torch.ones(1))
+    with FakeTensorMode():
+        assert _compat.is_tracer_tensor(torch.ones(1))
+
+
+def test_copies_and_views_of_many_tensors():
+    sources = [randn(2, 3), randn(4)]
+    flat = torch.zeros(10, dtype=torch.bfloat16, device=DEVICE)
+    _compat.copy_all([*_compat.unflatten_like(flat, sources)], sources)
+    assert torch.equal(flat, torch.cat([x.flatten() for x in sources]).bfloat16())
+
+
+@pytest.mark.gpu
+def test_below_autograd_nothing_is_recorded_or_cast():
+    x = randn(2, 2).requires_grad_()
+    with torch.autocast("cuda"), _compat.below_autograd():
+        product, view = x @ x, x.view(4)
+    assert (product.dtype, product.grad_fn, view._base) == (torch.float32, None, None)
+
+
+@pytest.mark.gpu
+def test_allocations_and_streams_follow_the_current_device():
+    last, stream = torch.cuda.device_count() - 1, torch.cuda.Stream()
+    with torch.cuda.device(last):
+        made = _compat.empty_matrix(2, 3, torch.half), _compat.empty_vector(5, torch.half)
+    assert [(x.shape, x.stride()) for x in made] == [((2, 3), (3, 1)), ((5,), (1,))]
+    assert {(x.device.index, x.dtype) for x in made} == {(last, torch.half)}
+    with torch.cuda.stream(stream):
+        assert _compat.current_stream(0) == stream.cuda_stream
+
+
+@pytest.mark.gpu
+def test_clearing_frees_the_workspaces_of_cublas():
+    x = randn(8, 8)
+    x @ x
+    before = torch.cuda.memory_allocated()
+    _compat.clear_cublas_workspaces()
+    assert torch.cuda.memory_allocated() < before
+
+
+def test_a_repeated_launch_computes_and_tritons_profilers_hear_of_it():
+    x, heard = randn(4, 16), []
+    with fused(NORM[0]):
+        from triton import knobs
+
+        results = [ff.functional.dropout_add_layer_norm(x, None, None, None) for _ in range(2)]
+        knobs.runtime.launch_enter_hook.add(heard.append)
+        try:
+            results.append(ff.functional.dropout_add_layer_norm(x, None, None, None))
+        finally:
+            knobs.runtime.launch_enter_hook.remove(heard.append)
+    assert len(heard) == 1 and all(torch.equal(result, results[0]) for result in results)
