@@ -56,7 +56,9 @@ def measure(dim: int, length: int, tokens: int, timed: bool, job: tuple[str, tup
     )
     strides = q.stride()
     problem = Problem(
-        q.device, q.dtype, q.shape, v.shape, (strides,) * 3, None, length, None, 0.1, False, dim**-0.5
+        q.device, q.dtype, q.shape, v.shape, (strides,) * 3,
+        sentences=None, padding_stride=length, mask_strides=None,
+        dropout_p=0.1, causal=False, scale=dim**-0.5,
     )  # fmt: skip
     stats = torch.ones(batch, heads, 2, length, device=DEVICE)
     row_terms = torch.ones(batch, heads, length, ROW_TERMS, device=DEVICE)

@@ -1,7 +1,6 @@
 """`explain`: which path each module takes, and why."""
 
 import inspect
-import sys
 from collections.abc import Callable
 from types import FrameType
 from typing import Any, NamedTuple
@@ -58,7 +57,7 @@ def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanat
     steps = Explanation()
 
     def record(op: str, path: str, reason: str) -> None:
-        steps.append(Step(_caller(sys._getframe(), names), op, path, reason))
+        steps.append(Step(_caller(inspect.currentframe(), names), op, path, reason))
 
     previous, routing.observer = routing.observer, record
     try:

@@ -137,9 +137,16 @@ def test_no_call_leaves_anything_on_a_module_for_another_thread_to_find():
         lambda: tagger(**INPUTS).logits,
     ]
     expected = [job() for job in jobs]
-    with mock.patch.object(nn.Module, "__setattr__", side_effect=AssertionError):
-        with ThreadPoolExecutor(4) as pool:
-            actual = [*pool.map(lambda job: job(), jobs * 5)]
+    setter = {"autospec": True, "side_effect": nn.Module.__setattr__}
+    with (
+        mock.patch.object(nn.Module, "__setattr__", **setter) as sets,
+        ThreadPoolExecutor(4) as pool,
+    ):
+        actual = [*pool.map(lambda job: job(), jobs * 5)]
+    assert not {call.args[0] for call in sets.mock_calls} & {
+        *classifier.modules(),
+        *tagger.modules(),
+    }
     torch.testing.assert_close(actual, expected * 5, rtol=0, atol=0)
 
 

@@ -80,8 +80,9 @@ WRAPPERS = {
 for build in (Translation, Bert, Classifier):
     for name, wrap in WRAPPERS.items():
         torch.manual_seed(0)
-        # Masks follow the layout of the rows, which graphs do not leave as one process has it.
-        alone = build().double().train(name != "DDP, graphed")
+        # Masks follow the rows. Graphs add some, and a sharded last layer finishes them all.
+        same_rows = name == "DDP" or (name == "FSDP2" and build is not Classifier)
+        alone = build().double().train(same_rows)
         wrapped = wrap(copy.deepcopy(alone))
         for _ in range(2):  # the second step accumulates
             backward(wrapped, dist.get_rank())

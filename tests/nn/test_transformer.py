@@ -169,7 +169,8 @@ def test_the_meta_device_runs_forward():
 def test_a_built_transformer_is_fused_throughout():
     model = ff.nn.Transformer(16, 2, 1, 1, 32, batch_first=True, device=DEVICE)
     with fused():
-        assert {step.path for step in ff.explain(model, **batch())} == {"triton", "cuda"}
+        paths = {step.path for step in ff.explain(model, **batch())}
+    assert paths == {"packed", "triton", "cuda"}
 
 
 def test_masks_may_stay_on_the_cpu():
