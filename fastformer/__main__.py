@@ -16,10 +16,10 @@ from torch import Tensor, nn
 
 from . import __version__, accelerate
 from .diagnostics.memory import saved_bytes
+from .diagnostics.selfcheck import check_ops
 from .kernels import extension
 from .ops import routing
 from .reference import tolerance
-from .selfcheck import check_ops
 
 _WORDS = 64
 

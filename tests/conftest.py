@@ -6,6 +6,7 @@ from hypothesis import HealthCheck, settings
 
 from tests import simulator
 from tests.harness import launchers  # noqa: F401 (it must be in place before the first launch)
+from tests.harness.compare import reseed
 from tests.harness.device import ON_GPU, SIMULATED
 
 settings.register_profile(
@@ -31,7 +32,7 @@ if SIMULATED:
 
 @pytest.fixture(autouse=True)
 def _seeded():
-    torch.manual_seed(0)
+    reseed()
 
 
 NEEDS = {

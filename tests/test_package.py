@@ -8,7 +8,7 @@ import zipfile
 import pytest
 import torch
 
-from fastformer import selfcheck
+from fastformer.diagnostics import selfcheck
 from fastformer.ops import routing
 from tests.harness.compare import EVERYTHING, LOSS
 from tests.harness.device import DEVICE

@@ -63,7 +63,7 @@ class _Record(NamedTuple):
 
     step: Step
     keys: Any
-    count: int  # of the tensors that its branch saved
+    saved: int  # how many tensors its branch saved
     wanted: Any
     hidden_was_given: bool
     shape: Any
@@ -86,7 +86,9 @@ def _forward(
 ) -> tuple[Tensor | None, Tensor]:
     """`shape` is that of the stack's output, for the last layer. With `ctx`, it saves."""
     run, full, weights, seeds, all_keys, all_memory = inputs
-    training, records, saved = ctx is not None, [], []
+    training, records = ctx is not None, []
+    saved: list[Any] = []
+    kept: tuple[Any, ...]
     if training:
         _, _, _, hidden_needs, residual_needs, memory_needs, *needs = ctx.needs_input_grad
         upstream = hidden_needs or residual_needs  # whether anything before a step wants gradients
@@ -156,7 +158,8 @@ def _forward(
 def _backward(
     ctx: Any, saved: list[Any], d_hidden: Any, d_residual: Any
 ) -> tuple[Tensor | None, ...]:
-    run, d_memory, grads = ctx.run, None, ()
+    run, d_memory = ctx.run, None
+    grads: tuple[Any, ...] = ()
     d_residual = d_residual.contiguous()
     for record in reversed(ctx.records):
         step, keys, count, wanted, hidden_was_given, shape, out_dtype, residual_dtype, vectors = (
@@ -192,7 +195,7 @@ def _backward(
             d_hidden = dx
         elif dx is not None:
             d_residual = d_residual + dx
-        firsts = (d_first, d_first_bias)
+        firsts: Any = (d_first, d_first_bias)
         if keys is not None and len(branch.inputs) == 3:
             firsts = (*_thirds(d_first), *_thirds(d_first_bias))
         grads = (*firsts, d_out_weight, d_out_bias, d_weight, d_bias, *grads)
@@ -236,11 +239,10 @@ def _explain(steps: Sequence[Step]) -> None:
 
 def _product_weights(steps: Sequence[Any], cast: torch.dtype | None) -> list[Tensor | None]:
     groups: list[Sequence[Any]] = []
-    for step in steps:
-        if type(step.branch) is Attention:
-            groups += *zip(*step.branch.inputs), (step.branch.out.weight,)
-        elif step.branch is not None:  # the activation's kernel reads its bias as it is stored
-            groups += (step.branch.up.weight,), (None,), (step.branch.out.weight,)
+    for branch in filter(None, [step.branch for step in steps]):
+        weights, biases = zip(*input_projections(branch))
+        # The activation's kernel reads its bias as it is stored.
+        groups += weights, biases if type(branch) is Attention else (None,), (branch.out.weight,)
     return join(groups, cast)
 
 

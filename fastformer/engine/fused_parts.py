@@ -186,7 +186,7 @@ def feed_forward_forward(
 ) -> tuple[Tensor, tuple[Any, ...]]:
     """The activation's output is a layer's widest tensor, so its backward kernel makes it again."""
     up, bias = F.linear(x, weight), part.up.bias
-    activated = empty_matrix(*up.shape, run.dtype)
+    activated = empty_matrix(x.shape[0], weight.shape[0], run.dtype)
     extension.bias_activation(activated, up, bias, seed, part.activation, part.dropout)
     return F.linear(activated, out_weight), (weight, bias, out_weight, up, seed)
 
@@ -234,9 +234,9 @@ def add_norm_backward(
     dx = x_dtype and empty_matrix(n_rows, width, x_dtype)
     alike = seed is None and residual_dtype is x_dtype  # then one tensor is both gradients
     d_residual = None if alike else residual_dtype and empty_matrix(n_rows, width, residual_dtype)
-    strides = [None if t is None else (width, 1) for t in (*incoming, total)]
+    strides = tuple([None if t is None else (width, 1) for t in (*incoming, total)])
     launch, reduce, programs = run.once(
-        kernels.layer_norm.backward_launches, run.device, n_rows, width, *strides, p, vectors
+        kernels.layer_norm.backward_launches, run.device, n_rows, width, strides, p, vectors
     )
     partials = reduce and empty_matrix(programs, 3 * width, torch.float32)
     launch(dx, d_residual, partials, *incoming, total, stats, weight, seed)

@@ -30,7 +30,9 @@ def fingerprint(specs: Sequence[StackSpec]) -> Fingerprint | str:
         return "a layer is sharded or checkpointed"
     parts: list[Any] = [*specs]
     settings: list[object] = []
-    tensors, called, buffers = {}, [], []
+    tensors: dict[int, tuple[int, Tensor]] = {}
+    called: list[nn.Module] = []
+    buffers: list[Tensor] = []
     for part in parts:
         if type(part) is Called and isinstance(part.module, nn.Module):
             called.append(part.module)

@@ -180,20 +180,20 @@ def forward_launch(
 
 def backward_launches(
     device: torch.device, n_rows: int, width: int,
-    dy: Strides, dy_copy: Strides, d_sum: Strides, total: Strides,
-    dropout_p: float, vectors: tuple[bool, ...],
+    strides: tuple[Strides, ...], dropout_p: float, vectors: tuple[bool, ...],
 ) -> tuple[Launch, Launch | None, int]:  # fmt: skip
     """Two launches, and the rows of the float32 (rows, 3, width) partial sums between them.
 
     The first takes dx, d_residual, partials, dy, dy_copy, d_sum, sum, stats, weight and seed. The
     second takes partials, d_weight, d_bias and d_x_bias, if `vectors` wants any of those three.
+    `strides` are those of dy, dy_copy, d_sum and sum.
     """
     columns, rows, warps = _shape(width, 2048)
     # Enough programs to keep the memory busy, and few enough for the partial sums to be small.
     programs = min(-(-n_rows // rows), processors(device) * max(1, 12 // warps))
     stages = 3 if columns <= 2048 else 1  # wider rows would not fit in shared memory
     launch = Launch(
-        add_norm_backward, (programs, 1), dy, dy_copy, d_sum, total, *dropout_constants(dropout_p),
+        add_norm_backward, (programs, 1), *strides, *dropout_constants(dropout_p),
         n_rows, *vectors, width, columns, rows, stages, warps=warps,
     )  # fmt: skip
     if not any(vectors):

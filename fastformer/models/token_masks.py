@@ -67,7 +67,7 @@ def read_sides(
         raise ValueError(f"src and tgt differ in batch size: {[len(side.ids) for side in sides]}")
     tensors = [x for side in sides for x in (side.ids, side.mask)]
     readable = read_obstacle(sides[0].ids) is None
-    moved = (
+    moved: list[Any] = (
         download(*tensors) if readable else [x if x is None else upload(x, device) for x in tensors]
     )
     batches = []
@@ -75,5 +75,4 @@ def read_sides(
         if readable and (count := vocabulary(side.embed)):
             check_ids(side.name, ids, count, "words in the vocabulary")
         batches.append(_batch(ids, mask, side.causal, pad_id, batch_first, readable))
-    first: Any = moved[0]
-    return batches, first
+    return batches, moved[0]

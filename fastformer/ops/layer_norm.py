@@ -77,9 +77,8 @@ def backward(
         incoming = (None, None, grad) if stats is None else (grad, dy_copy, d_sum)
         matrices, strides = zip(*map(_as_matrix, (*incoming, total)))
         wanted = tuple(vector is not None for vector in vectors)
-        run, reduce, programs = kernels.layer_norm.backward_launches(
-            grad.device, grad.numel() // shape[-1], shape[-1], *strides, dropout_p, wanted
-        )
+        sizes: Any = (grad.numel() // shape[-1], shape[-1], strides, dropout_p, wanted)
+        run, reduce, programs = kernels.layer_norm.backward_launches(grad.device, *sizes)
         partials = reduce and grad.new_empty((programs, 3, shape[-1]), dtype=torch.float32)
         run(*rows, partials, *matrices, stats, weight, seed)
         if reduce is not None:

@@ -19,7 +19,7 @@ from tests.harness.compare import (
 )
 from tests.harness.kernels import fused
 from tests.harness.nodes import fused_nodes
-from tests.models.test_encoder_decoder import SRC, TGT, classic
+from tests.models.test_encoder_decoder import SRC, TGT, classic, plain_classic
 
 pytestmark = [
     pytest.mark.gpu,
@@ -111,13 +111,9 @@ def test_separate_projections_are_joined_and_each_gets_its_share():
     own = model.encoder.layers[1].self_attn.linears
     own[1].weight = own[0].weight
 
-    def on_the_reference(model, **inputs):
-        with ff.backend("reference"):
-            return model(**inputs)
-
     for low in (False, True):
         with torch.autocast("cuda", torch.bfloat16, enabled=low):
-            check_module(model, model, {"src": SRC, "tgt": TGT}, EVERYTHING, None, on_the_reference)
+            check_module(model, model, {"src": SRC, "tgt": TGT}, EVERYTHING, None, plain_classic)
             assert fused_nodes(model(SRC, TGT)) == 4
 
 

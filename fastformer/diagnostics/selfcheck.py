@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from . import functional
-from .diagnostics.explanation import explain
-from .reference import activation, attention, cross_entropy, decoding, layer_norm, tolerance
+from .. import functional
+from ..reference import activation, attention, cross_entropy, decoding, layer_norm, tolerance
+from .explanation import explain
 
 
 class Case(NamedTuple):
@@ -28,7 +28,7 @@ class Outcome(NamedTuple):
 
 
 def _cases(device: torch.device) -> list[Case]:
-    from .ops import decoding as decoding_ops
+    from ..ops import decoding as decoding_ops
 
     padding = torch.arange(150, device=device) >= torch.tensor([[150], [70]], device=device)
     target = torch.arange(40, device=device) * 7
