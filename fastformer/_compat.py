@@ -3,7 +3,9 @@
 Each has a canary in tests/test_compat.py, so that a release which changes one fails there by name.
 """
 
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
@@ -13,15 +15,13 @@ from torch.nn.modules import module as _global
 
 __all__ = ["unflatten_like"]
 _guards: Any = torch._C._dynamo.guards
-PLAIN_LINEARS = (nn.Linear, nn.modules.linear.NonDynamicallyQuantizableLinear)
-_PLAIN = (*PLAIN_LINEARS, nn.LayerNorm)
+_PLAIN = (nn.Linear, nn.LayerNorm, nn.modules.linear.NonDynamicallyQuantizableLinear)
 _ABOVE_THE_KERNELS = torch._C.DispatchKeySet(torch._C.DispatchKey.ADInplaceOrView)
 for _key in ("AutogradFunctionality", "AutocastCUDA"):
     _ABOVE_THE_KERNELS = _ABOVE_THE_KERNELS.add(getattr(torch._C.DispatchKey, _key))
+FSDP_HOOKS = ("torch.distributed.fsdp.",)
+_unpatched: dict[object, bool] = {}
 _Function = TypeVar("_Function", bound=Callable[..., object])
-
-# The entries of a module's `__dict__` that hold its state dict.
-STATE_ATTRIBUTES = ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set")
 
 
 def children(module: Any) -> dict[str, Any]:
@@ -39,17 +39,31 @@ def weight_and_bias(module: Any) -> tuple[Any, Any]:
     return module.weight, module.bias
 
 
-def has_hooks(module: Any, beyond_fsdp: bool = False) -> bool:
-    """Whether a call runs anything but its class's `forward`. `beyond_fsdp` excuses FSDP2."""
+def has_own_forward(module: Any) -> bool:
+    """Whether a `forward` set on the instance computes something else than its class's."""
+    if "forward" not in module.__dict__:
+        return False
+    forward = module.__dict__["forward"]
+    if getattr(forward, "__self__", None) is not module:
+        return True
+    # Transformers gives an activation on a GPU a hub kernel of the same function, if it can.
+    kernel = f"{getattr(module, 'kernel_layer_name', None)}.forward".lower()
+    function = forward.__func__
+    return function is not type(module).forward and function.__qualname__.lower() != kernel
+
+
+def has_hooks(module: Any, excused: tuple[str, ...] = ()) -> bool:
+    """Whether a call runs anything but `forward`, and hooks from the packages `excused`."""
     state = module.__dict__
     if state["_forward_hooks"] or state["_forward_pre_hooks"]:
         for hook in (*module._forward_hooks.values(), *module._forward_pre_hooks.values()):
             # Transformers leaves these behind. They act only inside its own models' `forward`.
             idle = getattr(hook, "__name__", "") == "output_capturing_hook"
-            home = getattr(hook, "__module__", None) or ""
-            if not (idle or (beyond_fsdp and home.startswith("torch.distributed.fsdp."))):
+            if not (idle or (getattr(hook, "__module__", None) or "").startswith(excused)):
                 return True
-    if state["_backward_hooks"] or state["_backward_pre_hooks"] or "forward" in state:
+    if state["_backward_hooks"] or state["_backward_pre_hooks"]:
+        return True
+    if "forward" in state and has_own_forward(module):
         return True
     return bool(
         _global._global_forward_hooks
@@ -57,6 +71,18 @@ def has_hooks(module: Any, beyond_fsdp: bool = False) -> bool:
         or _global._global_backward_hooks
         or _global._global_backward_pre_hooks
     )
+
+
+def replica(module: Any, parameters: Mapping[int, Tensor]) -> nn.Module:
+    """A module that shares all but the `parameters`, which replace those with these ids."""
+    made = object.__new__(type(module))
+    own = {name: parameters.get(id(value), value) for name, value in module._parameters.items()}
+    inside = {
+        name: None if child is None else replica(child, parameters)
+        for name, child in module._modules.items()
+    }
+    vars(made).update(vars(module), _parameters=own, _modules=inside)
+    return made
 
 
 def overrides_blocks(layer: nn.Module, base: type) -> bool:
@@ -79,6 +105,35 @@ def constant_when_compiled(function: _Function) -> _Function:
     """`torch.compiler.assume_constant_result`, without the seconds that importing Dynamo takes."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+@constant_when_compiled
+def is_unpatched(kind: Any) -> bool:
+    """Whether the class's `forward`, and all that wraps it, is still its own library's."""
+    forward = kind.forward
+    if forward not in _unpatched:
+        owner = next(cls for cls in kind.__mro__ if "forward" in vars(cls))
+        libraries, step = {owner.__module__.partition(".")[0], "torch", "fastformer"}, forward
+        while (
+            step and getattr(step, "__globals__", {}).get("__name__", "").split(".")[0] in libraries
+        ):
+            step = getattr(step, "__wrapped__", None)
+        _unpatched[forward] = step is None
+    return _unpatched[forward]
+
+
+def foreign_attention(config: Any) -> str | None:
+    """The name of the attention function that a model of transformers uses, unless it is theirs."""
+    return _foreign_attention(config._attn_implementation)
+
+
+@constant_when_compiled
+def _foreign_attention(name: str | None) -> str | None:
+    functions = sys.modules["transformers.modeling_utils"].ALL_ATTENTION_FUNCTIONS
+    if name not in functions:  # then it is the model's own eager function
+        return None
+    home = getattr(functions[name], "__globals__", {}).get("__name__", "")
+    return None if home.startswith("transformers.") else name
 
 
 def is_tracer_tensor(tensor: Tensor) -> bool:
@@ -122,8 +177,21 @@ def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
     torch._foreach_copy_(targets, sources)
 
 
-def clear_cublas_workspaces() -> None:
-    torch._C._cuda_clearCublasWorkspaces()
+@contextmanager
+def allocating_from(pool: Any, release: bool = False) -> Iterator[None]:
+    """This thread's memory comes from a graph pool. Without `release`, that lives for good."""
+    device = torch.cuda.current_device()
+    torch._C._cuda_beginAllocateCurrentThreadToPool(device, pool)
+    try:
+        yield
+    finally:
+        stop_allocating_from(pool)
+        if release:
+            torch._C._cuda_releasePool(device, pool)
+
+
+def stop_allocating_from(pool: Any) -> None:
+    torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)
 
 
 def current_stream(device: int) -> int:

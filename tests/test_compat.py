@@ -34,7 +34,7 @@ def test_a_modules_entries():
         assert [*map(id, _compat.weight_and_bias(child))] == [id(child.weight), id(child.bias)]
     vars(module[0])["weight"] = shadow = torch.ones(2, 2)
     assert _compat.weight_and_bias(module[0])[0] is shadow
-    assert type(nn.MultiheadAttention(2, 1).out_proj) in _compat.PLAIN_LINEARS
+    assert type(nn.MultiheadAttention(2, 1).out_proj) in _compat._PLAIN
 
 
 @pytest.mark.parametrize("kind", ["forward", "forward_pre", "full_backward", "full_backward_pre"])
@@ -44,7 +44,7 @@ def test_every_kind_of_hook_is_seen(kind, monkeypatch):
     on_all = getattr(nn.modules.module, f"register_module_{kind}_hook")
     for register in (getattr(module, f"register_{kind}_hook"), on_all):
         with register(lambda *args: None):
-            assert _compat.has_hooks(module) and _compat.has_hooks(module, beyond_fsdp=True)
+            assert _compat.has_hooks(module) and _compat.has_hooks(module, _compat.FSDP_HOOKS)
         assert not _compat.has_hooks(module)
 
 

@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from ..integrations.torch_nn import DROP_INS
+from .._compat import has_own_forward
+from ..graphs import unwrapped
+from ..integrations import huggingface, torch_nn
 from ..ops import routing
 
 
@@ -52,25 +54,25 @@ def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanat
     for a child that was called instead of fused, and "torch" for torch's own `forward`.
     """
     owner = getattr(inspect.unwrap(model), "__self__", model)
-    modules = [*owner.named_modules()] if isinstance(owner, nn.Module) else []
+    modules = [*unwrapped(owner).named_modules()] if isinstance(owner, nn.Module) else []
     names = {id(module): name for name, module in modules}
     steps = Explanation()
 
     def record(op: str, path: str, reason: str) -> None:
         steps.append(Step(_caller(inspect.currentframe(), names), op, path, reason))
 
-    previous, routing.observer = routing.observer, record
-    try:
+    with routing.observing(record):
         model(*args, **kwargs)
-    finally:
-        routing.observer = previous
-    seen = {step.module for step in steps}
+    seen = {step.module for step in steps if step.path in ("torch", "transformers")}
     for name, module in modules:
-        stock = isinstance(module, tuple(DROP_INS)) and not isinstance(
-            module, tuple(DROP_INS.values())
-        )
-        if stock and name not in seen and not isinstance(module, nn.LayerNorm):
-            own = type(module) not in DROP_INS
-            reason = "it has its own forward" if own else "accelerate() was not called on it"
-            steps.append(Step(name, type(module).__name__, "torch", reason))
+        if huggingface.is_transformers_model(module) and module.base_model is module:
+            inside = any(step.module.startswith(name) for step in steps)
+            path, reason = "transformers", None if inside else huggingface.fallback_reason(module)
+        else:
+            # An EncoderDecoder runs stock modules on the engine without converting them.
+            stock = type(module) in torch_nn.DROP_INS and not has_own_forward(module)
+            ran = stock and any(f"{s.module}.".startswith(f"{name}.") for s in steps)
+            path, reason = "torch", None if ran else torch_nn.fallback_reason(module)
+        if reason and name not in seen:
+            steps.append(Step(name, type(module).__name__, path, reason))
     return steps

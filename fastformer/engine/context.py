@@ -16,6 +16,10 @@ class Request(NamedTuple):
     states: list[Tensor] | None = None  # receives the input and each layer's output, unpacked
     maps: list[Tensor] | None = None  # receives each attention's weights; needs a padded layout
 
+    def obstacle(self) -> str | None:
+        """To packing."""
+        return None if self.maps is None else "the attention weights were asked for"
+
 
 class Memory(NamedTuple):
     """What cross-attention attends to."""

@@ -13,11 +13,23 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import is_parametrized
 
-from .._compat import PLAIN_LINEARS, has_hooks, weight_and_bias
+from .._compat import has_hooks, is_unpatched, weight_and_bias
 from ..ops.attention import MAX_HEAD_DIM
 from ..ops.layer_norm import MAX_WIDTH, Norm
 from ..ops.routing import KERNEL_DTYPES
-from .spec import Attention, Called, Dropout, Layer, Linear, Operands, Sublayer, input_projections
+from .row_wise import works_row_by_row
+from .spec import (
+    Attention,
+    Called,
+    Dropout,
+    Layer,
+    Linear,
+    Operands,
+    StackSpec,
+    Sublayer,
+    input_projections,
+    parts_of,
+)
 
 LAYER_NORMS: list[type[nn.Module]] = [nn.LayerNorm]  # the drop-in adds itself
 _ORDINARY = frozenset({nn.Parameter, Tensor, type(None)})
@@ -25,23 +37,25 @@ _ORDINARY = frozenset({nn.Parameter, Tensor, type(None)})
 
 def has_forward_of(module: object, *classes: type[nn.Module]) -> bool:
     kind: Any = type(module)
-    if kind in classes:
-        return True
-    if not isinstance(module, nn.Module) or kind.__call__ is not nn.Module.__call__:
-        return False
-    return any(kind.forward is cls.forward for cls in classes)
+    if kind not in classes:
+        if not isinstance(module, nn.Module) or kind.__call__ is not nn.Module.__call__:
+            return False
+        if not any(kind.forward is cls.forward for cls in classes):
+            return False
+    return is_unpatched(kind)
 
 
 def is_fusable(module: object, *classes: type[nn.Module]) -> bool:
     """Whether calling `module` would run the `forward` of one of `classes` and nothing else."""
-    return (type(module) in classes or has_forward_of(module, *classes)) and not has_hooks(module)
+    return has_forward_of(module, *classes) and not has_hooks(module)
 
 
 def linear(module: Any) -> Linear | Called:
     # A parametrised weight is made anew whenever it is read, which a CUDA graph has to record.
-    known = type(module) in PLAIN_LINEARS or (
-        has_forward_of(module, nn.Linear) and not is_parametrized(module)
-    )
+    if type(module) is nn.Linear:
+        known = is_unpatched(nn.Linear)
+    else:
+        known = has_forward_of(module, nn.Linear) and not is_parametrized(module)
     return Linear(*weight_and_bias(module)) if known and not has_hooks(module) else Called(module)
 
 
@@ -73,16 +87,34 @@ def activation(function: Any) -> str | Called:
 
 
 def layer(*sublayers: Sublayer, checkpoint: Callable[..., Tensor] | None = None) -> Layer:
-    for sublayer in sublayers:
-        if isinstance(sublayer.branch, Called):
-            reason = "a sublayer is custom or has hooks, and expects padded tensors"
-            return Layer(sublayers, None, reason, None, checkpoint)
     operands = None if torch.compiler.is_compiling() else _operands(sublayers)
-    return Layer(sublayers, operands, None, None, checkpoint)
+    reason = None if operands is not None else foreign_reason(parts_of(sublayers))
+    return Layer(sublayers, operands, reason, None, checkpoint)
 
 
-def called_layer(call: Callable[[Tensor, Any], Tensor]) -> Layer:
-    return Layer((), None, "a layer is custom or has hooks, and expects padded tensors", call)
+def foreign_reason(parts: Iterable[object]) -> str | None:
+    """Why these parts of a spec need the padded tensors that stock gives them, if they do."""
+    for part in parts:
+        if isinstance(part, Called) and not works_row_by_row(part.module):
+            is_module = isinstance(part.module, nn.Module)
+            name = type(part.module).__name__ if is_module else "sublayer or function"
+            return f"a {name} is custom or has hooks, and expects padded tensors"
+    return None
+
+
+def stack(module: nn.Module, layers: Iterable[Layer], final_norm: Any = None) -> StackSpec:
+    last = None if final_norm is None else norm(final_norm)
+    reason = foreign_reason([last])
+    layers = tuple(layers)
+    for one in layers:
+        reason = one.padded_reason or reason
+    return StackSpec(module, layers, last, reason)
+
+
+def called_layer(module: nn.Module, call: Callable[[Tensor, Any], Tensor]) -> Layer:
+    return Layer(
+        (), None, "a layer is custom or has hooks, and expects padded tensors", call, None, module
+    )
 
 
 def _operands(sublayers: tuple[Sublayer, ...]) -> Operands | None:
@@ -91,7 +123,7 @@ def _operands(sublayers: tuple[Sublayer, ...]) -> Operands | None:
     A layer that fails here runs op by op, and the ops name whatever is wrong with it.
     """
     first: Any = sublayers[0].branch
-    if type(first.out) is not Linear or not first.out.weight.is_cuda:
+    if type(first) is Called or type(first.out) is not Linear or not first.out.weight.is_cuda:
         return None
     like = first.out.weight
     operands = Operands(like.device, like.dtype, like.shape[0])
@@ -102,6 +134,8 @@ def _operands(sublayers: tuple[Sublayer, ...]) -> Operands | None:
         norm: Any
         p: Any
         branch, p, norm, _ = sublayer
+        if type(branch) is Called:
+            return None
         inputs = input_projections(branch)
         if Called in map(type, (*inputs, *branch, *sublayer)):
             return None

@@ -254,7 +254,7 @@ def run_layers(
         with torch.cuda.device(x.device):
             return run_layers(layers, x, context, dtype, operands)
     steps, layout = [step for layer in layers for step in layer], context.layout
-    if routing.observer is not None:
+    if routing.observers:
         _explain(steps)
     memory = None if context.memory is None else context.memory.x.flatten(0, -2)
     with below_autograd():

@@ -15,6 +15,7 @@ from ..ops.attention import Sentences, Visibility
 from ..ops.attention_functions import visibility
 from ..ops.host import download, read_obstacle, upload
 from .replay import replayer
+from .spec import StackSpec
 
 
 class Batch(NamedTuple):
@@ -61,10 +62,17 @@ class Layout(NamedTuple):
     def output(self, x: Tensor) -> Tensor:
         """Unpacked, with zeros at all unread padding."""
         x = self.unpack(x)
+        return x if self.zeros is None else x.masked_fill(self._zeros_like(x), 0)
+
+    def computed(self, output: Tensor, x: Tensor) -> Tensor:
+        """`output` with what was computed in place of its zeros, and still a function of it."""
         if self.zeros is None:
-            return x
-        zeros = self.zeros if self.batch_first else self.zeros.T
-        return x.masked_fill(zeros.reshape(*x.shape[:-1], 1), 0)
+            return output
+        return torch.where(self._zeros_like(output), self.unpack(x), output)
+
+    def _zeros_like(self, x: Tensor) -> Tensor:
+        assert self.zeros is not None
+        return (self.zeros if self.batch_first else self.zeros.T).reshape(*x.shape[:-1], 1)
 
     def pack_labels(self, labels: Tensor) -> Tensor:
         """`pack` for a (sentences, length) tensor on the CPU."""
@@ -76,10 +84,6 @@ class Layout(NamedTuple):
             return self.starts[:-1].long()
         step = self.length if self.batch_first else 1
         return torch.arange(0, self.sentences * step, step, device=device)
-
-    def first(self, x: Tensor) -> Tensor:
-        """Those rows of a batch-first `x`, as (sentences, 1, width)."""
-        return x[:, :1] if self.starts is None else x.index_select(0, self.starts[:-1])[:, None]
 
     def visibility(self, queries: "Layout") -> Visibility:
         if self.starts is None or queries.starts is None:
@@ -93,7 +97,7 @@ def hidden_by(padding: Tensor) -> Tensor:
 
 
 def is_causal_mask(mask: Tensor) -> bool:
-    """Whether a (queries, keys) mask on the CPU hides exactly the future."""
+    """Whether a (queries, keys) mask hides exactly the future. On a GPU, the host waits."""
     future = torch.ones_like(mask, dtype=torch.bool).triu(1)
     if mask.is_floating_point():
         future = torch.zeros_like(mask).masked_fill(future, -torch.inf)
@@ -185,26 +189,36 @@ def _mask_obstacle(batches: Sequence[Batch]) -> str | None:
     return None
 
 
-def may_pack(batches: Sequence[Batch], skip: bool) -> bool:
+def _for_a_graph(spec: StackSpec, x: Tensor) -> bool:
     """A CUDA graph holds a packed stack, so for one a batch is packed even if nothing is saved."""
-    return (skip and any(b.padding is not None for b in batches)) or replayer() is not None
+    return x.is_cuda and replayer(spec) is not None
+
+
+def may_pack(spec: StackSpec, x: Tensor, batches: Sequence[Batch], skip: bool) -> bool:
+    return (skip and any(b.padding is not None for b in batches)) or _for_a_graph(spec, x)
 
 
 def lay_out(
-    x: Tensor, batches: Sequence[Batch], obstacle: str | None, skip: bool = True
+    spec: StackSpec,
+    x: Tensor,
+    batches: Sequence[Batch],
+    skip: bool = True,
+    obstacle: str | None = None,
 ) -> list[Layout]:
     """The layouts of a stack's input `x` and of any memory, which are packed together or not.
 
-    `obstacle` is the caller's reason against packing. Packing reads the masks on the host.
+    `obstacle` is the caller's own reason against packing. Packing reads the masks on the host.
     """
-    if may_pack(batches, skip):
-        reason = obstacle or read_obstacle(x) or ("the input is unbatched" if x.dim() < 3 else None)
+    if may_pack(spec, x, batches, skip):
+        reason = obstacle or spec.padded_reason or read_obstacle(x)
+        if reason is None and x.dim() < 3:
+            reason = "the input is unbatched"
         if reason is None:
             batches = read_on_host(batches)
             reason = _mask_obstacle(batches)
         if reason is None:
             choices = [_kept(batch) for batch in batches]
-            if replayer() is not None or not all(kept.all() for kept, _ in choices):
+            if _for_a_graph(spec, x) or not all(kept.all() for kept, _ in choices):
                 routing.note("packing", "packed")
                 return [_packed(b, x.device, *choice) for b, choice in zip(batches, choices)]
         routing.note("packing", "padded", reason or "the batch has no padding to leave out")

@@ -1,4 +1,4 @@
-"""Where `graphed` plugs into the engine, which knows nothing else about graphs."""
+"""Where CUDA graphs plug into the engine, which knows nothing else about them."""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -7,7 +7,9 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-Replayer = Callable[..., Tensor]  # stands in for `run_eagerly` on packed tokens
+from .spec import StackSpec
+
+Replayer = Callable[..., Tensor]  # stands in for `run_eagerly`
 
 
 class _Current(threading.local):
@@ -17,8 +19,11 @@ class _Current(threading.local):
 _current = _Current()
 
 
-def replayer() -> Replayer | None:
-    return None if torch.compiler.is_compiling() else _current.replayer
+def replayer(spec: StackSpec) -> Replayer | None:
+    """That of an enclosing `graphed` model, or the one that `accelerate` gave this stack."""
+    if torch.compiler.is_compiling():
+        return None
+    return _current.replayer or getattr(spec.module, "__dict__", {}).get("_graphs")
 
 
 @contextmanager

@@ -2,17 +2,19 @@
 
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 from torch import Tensor, nn
 
-from .._compat import has_hooks
+from .._compat import FSDP_HOOKS, has_hooks
+from ..ops import routing
 from ..ops.layer_norm import Norm
 from . import fused, stepwise
 from .context import Cache, Context, Memory, Request
 from .fusable import called_layer, norm_fits
 from .layout import Layout
 from .replay import replayer
-from .spec import Called, Layer, StackSpec, padded_reason
+from .spec import Called, Layer, StackSpec
 from .steps import Step, cut_into_steps
 
 _EVERYTHING = Request()
@@ -27,7 +29,7 @@ def run_stack(
     cache: Cache | None = None,
 ) -> Tensor:
     """Apply a stack to `x`, which is laid out as `layout` says, and so is the result."""
-    if layout.starts is not None and (replay := replayer()) is not None:
+    if cache is None and (replay := replayer(spec)) is not None:
         return replay(spec, x, layout, request, memory)
     return run_eagerly(spec, x, layout, request, memory, cache)
 
@@ -51,13 +53,13 @@ def run_eagerly(
     for index, layers in enumerate(runs):
         first, last = layers[0], index == len(runs) - 1
         if first.call is not None:
-            x = first.call(x, context)
+            x = _call(first, x, context)
         else:
             own_norm = own_rows = None
             if last and states is None:
                 if first.operands is None or norm_fits(norm, first.operands):
                     own_norm, norm = norm, None
-                if padded_reason(spec) is None:
+                if spec.padded_reason is None:
                     own_rows, rows = rows, None
             work = partial(_run_layers, layers, own_norm, own_rows, context)
             # A map recorded inside a checkpoint would be recorded again by its backward.
@@ -67,6 +69,11 @@ def run_eagerly(
     if norm is not None:
         x = stepwise.run([Step(None, 0.0, norm)], x, context)
     return x if rows is None else x.flatten(0, -2).index_select(0, rows)
+
+
+def _call(layer: Any, x: Tensor, context: Context) -> Tensor:
+    routing.note("layer", "module", layer.padded_reason or "it is sharded")
+    return layer.call(x, context)
 
 
 def _runs(layers: Sequence[Layer], apart: bool) -> list[list[Layer]]:
@@ -98,7 +105,7 @@ def _run_layers(
 def _record(x: Tensor, layout: Layout, states: list[Tensor]) -> Tensor:
     """The stack goes on from the recorded tensor, which puts that in the loss's graph."""
     states.append(layout.output(x))
-    return layout.pack(states[-1]) if layout.zeros is None else x
+    return layout.pack(layout.computed(states[-1], x))
 
 
 def hooked_layer(module: nn.Module, described: Layer) -> Layer:
@@ -112,9 +119,9 @@ def hooked_layer(module: nn.Module, described: Layer) -> Layer:
             module(x, context) if context.memory is None else module(x, context.memory.x, context)
         )
 
-    if has_hooks(module, beyond_fsdp=True):
-        return called_layer(call)
-    return Layer(described.sublayers, None, described.padded_reason, call)
+    if has_hooks(module, FSDP_HOOKS):
+        return called_layer(module, call)
+    return Layer(described.sublayers, None, described.padded_reason, call, module=module)
 
 
 def run_layer(layer: Layer, x: Tensor, context: Context, memory: Tensor | None = None) -> Tensor:

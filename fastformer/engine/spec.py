@@ -1,6 +1,6 @@
 """A stack as plain data. It is made anew for each call, so it is never out of date."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -71,37 +71,27 @@ class Layer(NamedTuple):
     padded_reason: str | None = None  # why it needs padded tensors, if it does
     call: Callable[[Tensor, Any], Tensor] | None = None  # what runs it, if it must be called
     checkpoint: Callable[..., Tensor] | None = None
+    module: nn.Module | None = None  # of a called layer, whose name `explain` shows
 
 
 class StackSpec(NamedTuple):
     module: nn.Module
     layers: tuple[Layer, ...]
     norm: Norm | Called | None = None  # after the last layer
+    padded_reason: str | None = None  # why it cannot run on packed tokens, if it cannot
 
 
 def input_projections(branch: Attention | FeedForward) -> tuple[Any, ...]:
     return branch.inputs if isinstance(branch, Attention) else (branch.up,)
 
 
-def padded_reason(spec: StackSpec, maps: list[Tensor] | None = None) -> str | None:
-    """Why the stack cannot run on packed tokens, if it cannot. `maps` is that of the request."""
-    if maps is not None:
-        return "the attention weights were asked for"
-    for layer in spec.layers:
-        if layer.padded_reason is not None:
-            return layer.padded_reason
-    return None
+def parts_of(sublayers: Iterable[Sublayer]) -> list[object]:
+    parts: list[object] = []
+    for branch, dropout, norm, _ in sublayers:
+        parts += [branch, *branch, *getattr(branch, "inputs", ()), dropout, norm]
+    return parts
 
 
 def called_parts(spec: StackSpec) -> list[Callable[..., Tensor]]:
-    parts: list[object] = [spec.norm]
-    for layer in spec.layers:
-        if layer.operands is None:
-            for branch, dropout, norm, _ in layer.sublayers:
-                parts += [branch, *branch, *getattr(branch, "inputs", ()), dropout, norm]
-    return [part.module for part in parts if isinstance(part, Called)]
-
-
-def calls_foreign_code(spec: StackSpec) -> bool:
-    """Whether anything but the engine sees the stack's activations."""
-    return padded_reason(spec) is not None or len(called_parts(spec)) > 0
+    parts = parts_of(sublayer for layer in spec.layers for sublayer in layer.sublayers)
+    return [part.module for part in (*parts, spec.norm) if isinstance(part, Called)]

@@ -23,7 +23,9 @@ Unbiased = tuple[Tensor, Tensor | None]  # a product, and the bias that is still
 
 
 def project(part: Projection, x: Tensor) -> Tensor:
-    return F.linear(x, part.weight, part.bias) if isinstance(part, Linear) else part.module(x)
+    if isinstance(part, Linear):
+        return F.linear(x, part.weight, part.bias)
+    return _call(part, x, "linear", "projection")
 
 
 def _is_ordinary(part: Projection) -> bool:

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..engine.spec import Attention, Linear, StackSpec, padded_reason
+from ..engine.spec import Attention, Linear, StackSpec
 from ..engine.weights import join
 from ..ops.arguments import autocast_dtype
 from ..ops.attention import Visibility, attend
@@ -28,7 +28,7 @@ def _attentions(spec: StackSpec) -> list[Any]:
 def uncached_reason(spec: StackSpec) -> str | None:
     """Why the decoder has to be run on the whole prefix at each step, if it has."""
     if any(layer.call is not None for layer in spec.layers):
-        return padded_reason(spec) or "a layer is sharded"
+        return spec.padded_reason or "a layer is sharded"
     for attention in _attentions(spec):
         if not all(isinstance(p, Linear) and is_ordinary(p.weight) for p in attention.inputs):
             return "an attention projection is custom or has hooks"

@@ -1,69 +1,119 @@
-"""`graphed`: CUDA graphs over batches of changing lengths."""
+"""CUDA graphs over batches of changing lengths: `graphed`, and what `accelerate` turns on."""
 
 import warnings
+import weakref
 from collections.abc import Callable
-from functools import wraps
-from typing import Any
+from functools import cache, wraps
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
-from .._compat import STATE_ATTRIBUTES
 from ..engine.replay import replaying
 from .cache import GraphCache
 
-_ENTRY_POINTS = ("loss", "encode", "decode", "generate")
+Model = TypeVar("Model", bound=nn.Module)
+MAX_GRAPHS = 16
+_ENTRY_POINTS = ("__call__", "forward", "loss", "encode", "decode", "generate")
+# A view has its model's very `__dict__`, so what is its own has to stand elsewhere.
+_VIEWS: weakref.WeakKeyDictionary[nn.Module, tuple[Any, GraphCache]] = weakref.WeakKeyDictionary()
+
+
+def unwrapped(module: Model) -> Model:
+    """The model behind what `graphed` returned. Any other module is its own."""
+    return _VIEWS[module][0] if isinstance(module, Graphed) and module in _VIEWS else module
 
 
 class Graphed(nn.Module):
-    """It shares the model's children and parameters, so the two have one state dict."""
-
-    _model: nn.Module
-
-    def __init__(self, model: nn.Module, max_graphs: int) -> None:
-        super().__init__()
-        shared = (*STATE_ATTRIBUTES, "training")
-        vars(self).update({name: vars(model)[name] for name in shared}, _model=model)
-        self._cache = GraphCache(max_graphs)
+    """Another view of a model, of a subclass of its class, whose calls replay graphs."""
 
     @property
     def graph_count(self) -> int:
-        return len(self._cache)
+        return len(_VIEWS[self][1])
 
-    def _routed(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():
-            return function(*args, **kwargs)
-        with replaying(self._cache.run):
-            return function(*args, **kwargs)
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        model, graphs = _VIEWS[self]
+        return _view, (model, graphs.max_graphs)  # a copy captures its own graphs
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self._routed(self._model, *args, **kwargs)
-
-    def train(self, mode: bool = True) -> "Graphed":
-        self.training = self._model.train(mode).training
-        return self
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("__") or "_model" not in vars(self):
-            raise AttributeError(name)
-        value = getattr(self._model, name)
-        if name not in _ENTRY_POINTS or isinstance(value, nn.Module):
-            return value
-        return wraps(value)(lambda *args, **kwargs: self._routed(value, *args, **kwargs))
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Only for the pickles of earlier releases, which hold a wrapper around the model."""
+        _become_view(self, state["_model"], state["_cache"].max_graphs)
 
 
-def graphed(model: nn.Module, *, max_graphs: int = 16) -> Graphed:
-    """Wrap a model so that its Transformer stacks replay as CUDA graphs, forward and backward.
+def _routed(name: str, original: Any) -> Callable[..., Any]:
+    @wraps(getattr(original, name))
+    def method(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or self not in _VIEWS:  # as a replica of DataParallel
+            return getattr(original, name)(self, *args, **kwargs)
+        model, graphs = _VIEWS[self]
+        with replaying(graphs):
+            return getattr(type(model), name)(model, *args, **kwargs)
 
-    The model is one of `fastformer.models`, or holds accelerated stacks. Token counts are rounded
-    up to buckets, each bucket is captured when it is first met, and a batch that would need more
-    than `max_graphs` runs eagerly. Results are fresh tensors. Without a GPU nothing is captured.
+    return method
+
+
+@cache
+def _view_class(original: type) -> type:
+    """Under the original's name, which checkpoints record."""
+    members = {name: getattr(original, name) for name in ("__module__", "__qualname__", "__doc__")}
+    names = [name for name in _ENTRY_POINTS if callable(getattr(original, name, None))]
+    members |= {name: _routed(name, original) for name in names}
+    members["__reduce_ex__"] = Graphed.__reduce_ex__
+    return type(original.__name__, (original, Graphed), members)
+
+
+def _become_view(view: Any, model: nn.Module, max_graphs: int) -> Any:
+    object.__setattr__(view, "__class__", _view_class(type(model)))
+    object.__setattr__(view, "__dict__", model.__dict__)
+    _VIEWS[view] = model, GraphCache(max_graphs)
+    return view
+
+
+def _view(model: nn.Module, max_graphs: int) -> Any:
+    """Pickles name this function, so it has to keep its name and its module."""
+    return _become_view(object.__new__(_view_class(type(model))), model, max_graphs)
+
+
+def _stacks(model: nn.Module) -> list[Any]:
+    """The modules whose specs `run_stack` is given."""
+    stacks = []
+    for module in model.modules():
+        if hasattr(module, "_skip_padding"):
+            names = getattr(module, "_stack_names", ())
+            stacks += [getattr(module, name) for name in names] or [module]
+    return [stack for stack in stacks if isinstance(stack, nn.Module)]
+
+
+def set_graphs(model: nn.Module, on: bool) -> bool:
+    """Give each stack graphs of its own, or take them away. Returns whether there is a stack."""
+    stacks = _stacks(model)
+    for stack in stacks:
+        if not on:
+            vars(stack).pop("_graphs", None)
+        elif "_graphs" not in vars(stack):
+            stack._graphs = GraphCache(MAX_GRAPHS)
+    return bool(stacks)
+
+
+def graphed(model: Model, *, max_graphs: int = MAX_GRAPHS) -> Model:
+    """A view of a model in which its Transformer stacks replay as CUDA graphs, both ways.
+
+    The view is an instance of the model's class and shares all its state, and the model itself goes
+    on running eagerly. Token counts are rounded up to buckets, and each bucket is captured when it
+    is first met. Results are fresh tensors. Without a GPU nothing changes.
+
+    Args:
+        model: One of `fastformer.models`, or any module that holds accelerated stacks.
+        max_graphs: A batch that would need more graphs than this runs eagerly.
+
+    Example:
+        >>> fast = fastformer.graphed(fastformer.models.make_model(100, 100).cuda())
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
     if max_graphs < 1:
         raise ValueError(f"max_graphs must be at least 1, got {max_graphs}")
-    if not any(hasattr(module, "_skip_padding") for module in model.modules()):
+    if not _stacks(model):
         found = f"fastformer found no stack to graph in {type(model).__name__}"
         warnings.warn(f"{found}: call accelerate() on it first", stacklevel=2)
-    return Graphed(model, max_graphs)
+    return _view(unwrapped(model), max_graphs)

@@ -14,6 +14,10 @@ def bucket(tokens: int) -> int:
     return size
 
 
-def capacity(sentences: int, longest: int) -> tuple[int, int]:
-    """Room for somewhat more and longer sentences, so these sizes need no graphs of their own."""
-    return sentences + sentences // 4, 1 << (max(longest, 1) * 3 // 2).bit_length()
+def rounded(count: int) -> int:
+    """Up to 1, 2, 3, 4, 6, 8, 12 and so on: exact for usual batch sizes, and else within a half.
+
+    The attention's tiles follow tokens over sentences, so a graph has no room to spare for them.
+    """
+    power = 1 << max(count - 1, 0).bit_length()
+    return power * 3 // 4 if power > 2 and power * 3 // 4 >= count else power

@@ -1,26 +1,44 @@
 """Choosing, building and replaying the graph for a call, or running it eagerly."""
 
+import threading
 import weakref
-from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._compat import in_saved_tensor_hooks
+from .._compat import in_dispatch_mode, in_saved_tensor_hooks
 from ..engine.context import Memory, Request
 from ..engine.layout import Layout
 from ..engine.run import run_eagerly
-from ..engine.spec import StackSpec
+from ..engine.spec import Attention, StackSpec
 from ..ops import routing
 from ..ops.arguments import autocast_dtype
+from ..ops.attention import MAX_HEAD_DIM
 from ..ops.library import first_order
-from .buckets import bucket, capacity
-from .fingerprint import fingerprint
-from .program import Arena, Program
+from .buckets import bucket, rounded
+from .capture import CaptureError, Pool
+from .fingerprint import Fingerprint, fingerprint
+from .program import Program, Room
 
 _BUILDS_PER_GRAPH = 8  # past this, something changes on every call and capturing is a loss
+
+
+class _Arena:
+    """The graphs of one stack on one stream. Only one of them holds live activations at a time."""
+
+    def __init__(self) -> None:
+        self.programs: dict[Hashable, Program] = {}
+        self.pool: Pool | None = None
+        self.addresses: tuple[int, ...] = ()
+        self.most_tokens: dict[bool, int] = {}  # that the pool was laid out for, training or not
+        self.failures: dict[Hashable, str] = {}
+        self.replays = 0
+        self.awaiting_backward: Callable[[], object] = lambda: None
+
+    def clear(self) -> None:
+        self.programs, self.pool, self.most_tokens = {}, None, {}
 
 
 class _Ticket:
@@ -29,109 +47,157 @@ class _Ticket:
 
 class _Replay(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, program: Program, layouts: Sequence[Layout], *tensors: Tensor) -> Tensor:
-        inputs = tensors[: len(layouts)]
-        out = program.run(inputs, layouts)
-        ctx.program, ctx.rows, ctx.replay = program, [len(x) for x in inputs], program.arena.replays
-        ctx.ticket = _Ticket()
-        program.arena.awaiting_backward = weakref.ref(ctx.ticket)
+    def forward(
+        ctx: Any,
+        lock: Any,
+        arena: _Arena,
+        key: Hashable,
+        layouts: Sequence[Layout],
+        *tensors: Tensor,
+    ) -> Tensor:
+        inputs, ctx.ticket = tensors[: len(layouts)], _Ticket()
+        ctx.lock, ctx.arena, ctx.key, ctx.replay = lock, arena, key, arena.replays
+        ctx.rows, arena.awaiting_backward = [len(x) for x in inputs], weakref.ref(ctx.ticket)
         ctx.save_for_backward(*tensors[len(layouts) :])
-        return out
+        return arena.programs[key].run(inputs, layouts)
 
     @staticmethod
     @first_order
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         _ = ctx.saved_tensors  # raises if a weight was changed in place since forward
-        if ctx.replay != ctx.program.arena.replays:
-            raise RuntimeError(
-                "a later call has reused this graph's activations: with graphed(), a repeated "
-                "backward (retain_graph=True) must come before the next forward"
-            )
-        ctx.ticket = None
-        return None, None, *ctx.program.gradients(d_out, ctx.rows)
+        with ctx.lock:
+            if ctx.replay != ctx.arena.replays:
+                raise RuntimeError(
+                    "a later call has reused this graph's activations: with graphs, a repeated "
+                    "backward (retain_graph=True) must come before the next forward"
+                )
+            ctx.ticket = None
+            return None, None, None, None, *ctx.arena.programs[ctx.key].gradients(d_out, ctx.rows)
+
+
+def _rooms(specs: Sequence[StackSpec], inputs: Sequence[Tensor], layouts: Sequence[Layout]) -> Any:
+    """The kernels never ask for the longest sentence. The reference pads every sentence to it."""
+    first = specs[0].layers[0].sublayers[0].branch
+    wide = not isinstance(first, Attention) or inputs[0].shape[-1] > first.heads * MAX_HEAD_DIM
+    pads = wide or routing.obstacle(inputs[0]) is not None
+    sizes = [(bucket(len(x)), layout) for x, layout in zip(inputs, layouts)]
+    return tuple(
+        Room(tokens, rounded(layout.sentences), rounded(layout.longest) if pads else tokens)
+        for tokens, layout in sizes
+    )
+
+
+def _obstacle(
+    specs: Sequence[StackSpec], x: Tensor, layout: Layout, request: Request
+) -> str | None:
+    if layout.starts is None:
+        return "the batch is not packed"
+    if request.states is not None:
+        return "hidden states were asked for"
+    if in_saved_tensor_hooks() or in_dispatch_mode():
+        return "activation checkpointing, offloading or a dispatch mode is on"
+    if not all(spec.layers for spec in specs):
+        return "the stack has no layers"
+    return None
 
 
 class GraphCache:
+    """It stands in for `run_eagerly`. Threads take turns, for as long as a replay takes to start."""
+
     def __init__(self, max_graphs: int) -> None:
-        self.max_graphs, self.builds = max_graphs, 0
-        self.capacity = (0, 0)
-        self.programs: dict[tuple[Any, ...], Program] = {}
-        self.arenas: defaultdict[Hashable, Arena] = defaultdict(Arena)
+        self.max_graphs, self.builds, self.lock = max_graphs, 0, threading.RLock()
+        self.arenas: dict[Hashable, _Arena] = {}
 
     def __len__(self) -> int:
-        return len(self.programs)
+        return sum(len(arena.programs) for arena in self.arenas.values())
+
+    def __bool__(self) -> bool:
+        return True
 
     def __reduce__(self) -> tuple[Any, ...]:
         return GraphCache, (self.max_graphs,)  # a copy of the model captures its own graphs
 
-    def run(
+    def __call__(
         self, spec: StackSpec, x: Tensor, layout: Layout, request: Request, memory: Memory | None
     ) -> Tensor:
-        """`run_stack` on packed tokens."""
+        if not x.is_cuda:
+            routing.note("graph", "uncaptured", "the tensors are not on a GPU")
+            return run_eagerly(spec, x, layout, request, memory)
         specs, inputs, layouts = [spec], [x], [layout]
         if memory is not None:
             specs += [] if memory.encoder is None else [memory.encoder]
             inputs, layouts = [x, memory.x], [layout, memory.layout]
-        result: Tensor | str = "hidden states were asked for"
-        if request.states is None:
-            result = self._replay(specs, inputs, layouts)
+        result: Any = _obstacle(specs, x, layout, request) or fingerprint(specs)
+        if isinstance(result, Fingerprint):
+            with self.lock:
+                result = self._replay(specs, result, inputs, layouts)
         if isinstance(result, Tensor):
+            routing.note("graph", "replayed")
             return result if request.rows is None else result.index_select(0, request.rows)
         routing.note("graph", "eager", result)
         return run_eagerly(spec, x, layout, request, memory)
 
     def _replay(
-        self, specs: Sequence[StackSpec], inputs: Sequence[Tensor], layouts: Sequence[Layout]
+        self,
+        specs: Sequence[StackSpec],
+        state: Fingerprint,
+        inputs: Sequence[Tensor],
+        layouts: Sequence[Layout],
     ) -> Tensor | str:
         """The result, or why there is no graph for this call."""
-        x, roots = inputs[0], tuple(spec.module for spec in specs)
-        arena = self.arenas[roots, x.device]
-        if in_saved_tensor_hooks():
-            return "activation checkpointing or offloading is on"
+        x = inputs[0]
         if not all(len(rows) for rows in inputs):
             return "the batch has no tokens"
-        if arena.awaiting_backward() is not None:
-            return "an earlier call still needs the graphs' memory for its backward pass"
-        if isinstance(state := fingerprint(specs), str):
-            return state
         training = torch.is_grad_enabled() and any(
             t.requires_grad for t in (*inputs, *state.parameters)
         )
+        if training and (reason := routing.triton_obstacle(x)):
+            return reason
+        place = (*[spec.module for spec in specs], torch.cuda.current_stream(x.device))
+        arena = self.arenas.setdefault(place, _Arena())
+        if arena.awaiting_backward() is not None:
+            return "an earlier call still needs the graphs' memory for its backward pass"
+        if arena.addresses != state.addresses:
+            arena.clear()
+            arena.addresses = state.addresses
+
         input_grads = tuple(rows.requires_grad for rows in inputs) if training else None
-        buckets = tuple(bucket(len(rows)) for rows in inputs)
         kinds = tuple(
             (rows.dtype, rows.shape[1:], layout.keys.padding is None, layout.keys.causal)
             for rows, layout in zip(inputs, layouts)
         )
-        modes = (
-            routing.current_backend(),
-            autocast_dtype(x),
-            torch.backends.cuda.matmul.fp32_precision,
-        )
-        key = (roots, state.addresses, state.settings, input_grads, buckets, kinds, modes)
-
-        program = self.programs.get(key)
-        sizes = (layouts[0].sentences, max(layout.longest for layout in layouts))
-        if program is None or any(size > most for size, most in zip(sizes, program.capacity)):
-            alive = {
-                k: p for k, p in self.programs.items()
-                if p is not program and (k[0] != roots or k[1] == state.addresses)
-            }  # fmt: skip
-            if len(alive) >= self.max_graphs or self.builds >= _BUILDS_PER_GRAPH * self.max_graphs:
+        precision = torch.backends.cuda.matmul.fp32_precision
+        settings = (state.settings, routing.current_backend(), autocast_dtype(x), precision)
+        rooms = _rooms(specs, inputs, layouts)
+        key = (settings, input_grads, kinds, rooms)
+        if key not in arena.programs:
+            if settings in arena.failures:
+                return arena.failures[settings]
+            if len(self) >= self.max_graphs or self.builds >= _BUILDS_PER_GRAPH * self.max_graphs:
                 return f"all {self.max_graphs} graphs are taken"
-            if any(size > most for size, most in zip(sizes, self.capacity)):
-                sentences, longest = map(max, self.capacity, capacity(*sizes))
-                self.capacity = (sentences, longest)
             self.builds += 1
             arena.replays += 1
-            with torch.inference_mode(False), torch.no_grad():
-                program = Program(arena, inputs, layouts, buckets, self.capacity)
-                program.load(inputs, layouts)
-                program.build(specs, state, input_grads)
-            self.programs = alive | {key: program}
-        routing.note("graph", "replayed" if x.is_cuda else "uncaptured")
+            try:
+                with torch.inference_mode(False), torch.no_grad():
+                    pool = _pool_for(arena, sum(room.tokens for room in rooms), training, x.device)
+                    program = Program(inputs, layouts, rooms)
+                    program.capture(pool, specs, state, input_grads)
+            except CaptureError as error:
+                arena.clear()
+                return arena.failures.setdefault(settings, f"its capture failed: {error}")
+            arena.programs[key] = program
+        arena.replays += 1
         if not training:
-            return program.run(inputs, layouts)
-        return _Replay.apply(
-            program, layouts, *inputs, *(state.parameters[i] for i in program.used)
-        )
+            return arena.programs[key].run(inputs, layouts)
+        return _Replay.apply(self.lock, arena, key, layouts, *inputs, *state.parameters)
+
+
+def _pool_for(arena: _Arena, tokens: int, training: bool, device: torch.device) -> Pool:
+    """Small tensors fit the blocks of large ones and not the reverse, so growing starts afresh."""
+    if tokens > arena.most_tokens.get(training, tokens):
+        arena.clear()
+    arena.most_tokens[training] = max(tokens, arena.most_tokens.get(training, 0))
+    if arena.pool is None:
+        torch.cuda.empty_cache()  # a pool can use neither a dead pool's memory nor the cache's
+        arena.pool = Pool(device)
+    return arena.pool

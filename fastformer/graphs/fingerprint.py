@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from .._compat import has_hooks
+from .._compat import has_hooks, replica
 from ..engine.spec import Called, StackSpec
 
 _BOOKKEEPING = vars(nn.Module()).keys()
@@ -15,7 +15,7 @@ class Fingerprint(NamedTuple):
     addresses: tuple[int, ...]  # a graph whose tensors have moved is dead
     settings: Hashable  # a graph with other settings may be wanted again, as after `train()`
     parameters: list[Tensor]
-    called: list[nn.Module]
+    calls_modules: bool
 
 
 def _state(module: nn.Module) -> str:
@@ -52,14 +52,16 @@ def fingerprint(specs: Sequence[StackSpec]) -> Fingerprint | str:
         buffers += module.buffers(recurse=False)
     parameters = [tensor for _, tensor in tensors.values()]
     if not all(isinstance(tensor, nn.Parameter) for tensor in parameters):
-        return "a weight is computed anew on each call"
+        return "a weight is made anew for each call, as under DataParallel"
     settings += [tensor.requires_grad for tensor in parameters]
     addresses = tuple(tensor.data_ptr() for tensor in parameters + buffers)
-    return Fingerprint(addresses, tuple(settings), parameters, [*dict.fromkeys(called)])
+    return Fingerprint(addresses, tuple(settings), parameters, bool(called))
 
 
 def with_tensors(part: Any, replacements: Mapping[int, Tensor]) -> Any:
-    """A spec whose tensors are replaced, by their ids."""
+    """A spec whose tensors are replaced, by their ids. The model itself is never touched."""
+    if type(part) is Called and isinstance(part.module, nn.Module):
+        return Called(replica(part.module, replacements))
     if not isinstance(part, tuple):
         return replacements.get(id(part), part)
     members = [with_tensors(member, replacements) for member in part]

@@ -1,44 +1,116 @@
-"""`accelerate`, for torch.nn and for transformers."""
+"""`accelerate` and `restore`, for torch.nn and for transformers."""
 
 import warnings
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from torch import nn
 
-from . import huggingface, torch_nn
+from .._compat import has_own_forward
+from ..graphs import set_graphs, unwrapped
+from . import huggingface, sentence_transformers, torch_nn
+from .subclassing import original_of
 
 Model = TypeVar("Model", bound=nn.Module)
+# What `accelerate` may leave on a module. The last two are in older releases' pickles.
+_SETTINGS = ("_skip_padding", "_padding_is_read", "_first_is_read", "_labels", "_only_first")
 
 
-def _convert(module: nn.Module, skip_padding: bool, foreign: bool, refusals: list[str]) -> bool:
+def _check(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+
+
+def _label(name: str, module: nn.Module) -> str:
+    return f"{name} ({type(module).__name__})" if name else type(module).__name__
+
+
+def _convert(name: str, module: Any, skip_padding: bool, foreign: bool, left: list[str]) -> bool:
     """`foreign` is set inside a model of transformers, which is left whole unless it is covered."""
+    module, refusal = unwrapped(module), None
     pretrained = huggingface.is_transformers_model(module)
     if pretrained and module.base_model is module:
-        reason = huggingface.convert_base(module, skip_padding)
-        if reason is None:
+        refusal = huggingface.convert_base(module, skip_padding)
+        if refusal is None:
+            if reason := huggingface.fallback_reason(module) or _replaced_forward(module):
+                left.append(f"{_label(name, module)} is not fused throughout, since {reason}")
             return True
-        refusals.append(f"{type(module).__name__} is left alone, since {reason}")
-    inside = foreign or pretrained
-    converted = [_convert(child, skip_padding, inside, refusals) for child in module.children()]
+    inside, earlier = foreign or pretrained, len(left)
+    converted = [
+        _convert(f"{name}.{own}".lstrip("."), child, skip_padding, inside, left)
+        for own, child in module.named_children()
+    ]
+    if refusal is not None and not any(converted):
+        left[earlier:] = [f"{_label(name, module)} is left alone, since {refusal}"]
     if pretrained:
         huggingface.convert_head(module)
-    return (not inside and torch_nn.convert(module, skip_padding)) or any(converted)
+    elif any(converted):
+        sentence_transformers.convert(module)
+    if inside:
+        return any(converted)
+    converted.append(torch_nn.convert(module, skip_padding))
+    if reason := torch_nn.fallback_reason(module):
+        left.append(f"{_label(name, module)} is left alone, since {reason}")
+    return any(converted)
 
 
-def accelerate(model: Model, *, skip_padding: bool = False) -> Model:
+def _replaced_forward(model: nn.Module) -> str | None:
+    """As `device_map` and hub kernels leave it, with no code of the user's involved."""
+    for name, module in model.named_modules():
+        if has_own_forward(module) and not name.startswith(("embeddings", "pooler")):
+            return f"the forward of {_label(name, module)} has been replaced"
+    return None
+
+
+def accelerate(model: Model, *, skip_padding: bool = False, graphs: bool = False) -> Model:
     """Move a model onto the fused kernels, in place, and return it.
 
     Parameters, state-dict keys and hooks stay as they are, so optimizers and checkpoints made
-    before or after work both ways. With `skip_padding`, padded positions are not computed and come
-    out as zeros. Warns if the model holds nothing that can be accelerated.
+    before or after work both ways. Warns of each part that it has to leave alone.
+
+    Args:
+        model: Any module that holds torch.nn's Transformer modules, or a BERT of transformers.
+        skip_padding: Padded positions are not computed, and come out as zeros.
+        graphs: On a GPU, the stacks replay as CUDA graphs, as under `graphed`.
+
+    Example:
+        >>> model = fastformer.accelerate(torch.nn.Transformer(), skip_padding=True)
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
-    refusals: list[str] = []
-    if not _convert(model, skip_padding, False, refusals):
-        found = f"fastformer found nothing to accelerate in {type(model).__name__}"
-        warnings.warn(". ".join([found, *refusals]), stacklevel=2)
-    elif skip_padding and not any(getattr(m, "_skip_padding", False) for m in model.modules()):
-        needs = "a TransformerEncoder, a TransformerDecoder or a BERT around the layers"
-        warnings.warn(f"skip_padding has no effect here: it needs {needs}", stacklevel=2)
+    _check(model)
+    left: list[str] = []
+    if not _convert("", model, skip_padding, False, left):
+        left.insert(0, f"fastformer found nothing to accelerate in {type(model).__name__}")
+    else:
+        needs = "it needs a TransformerEncoder, a TransformerDecoder or a BERT around the layers"
+        if skip_padding and not any(getattr(m, "_skip_padding", False) for m in model.modules()):
+            left.append(f"skip_padding has no effect here: {needs}")
+        if graphs and not set_graphs(model, True):
+            left.append(f"graphs has no effect here: {needs}")
+    if left:
+        more = [f"{len(left) - 4} more: see fastformer.explain"] * (len(left) > 5)
+        warnings.warn(". ".join(left[:4] + more if more else left), stacklevel=2)
+    return model
+
+
+def restore(model: Model) -> Model:
+    """Undo `accelerate`, in place, and return the model.
+
+    Every module has its stock class again, for tools that look modules up by exact class. The
+    drop-ins of `fastformer.nn` become torch's own, however they were made.
+
+    Example:
+        >>> assert type(fastformer.restore(fastformer.accelerate(torch.nn.LayerNorm(8)))) is (
+        ...     torch.nn.LayerNorm
+        ... )
+    """
+    _check(model)
+    set_graphs(model, False)
+    stock_classes = {fast: stock for stock, fast in torch_nn.DROP_INS.items()}
+    for name, module in unwrapped(model).named_modules():
+        kind = type(module)
+        module.__class__ = original_of(kind) or stock_classes.get(kind, kind)
+        for setting in _SETTINGS:
+            vars(module).pop(setting, None)
+        if any(original_of(base) or base in stock_classes for base in type(module).__mro__):
+            reason = "its class was derived from ours, as FSDP and parametrisations do"
+            warnings.warn(f"{_label(name, module)} is not restored, since {reason}", stacklevel=2)
     return model

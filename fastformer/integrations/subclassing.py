@@ -8,12 +8,17 @@ from typing import Any
 
 from torch import nn
 
-_MADE: dict[object, type[nn.Module]] = {}
+_MADE: dict[tuple[Any, ...], type[nn.Module]] = {}
 
 
 def _blank(*recipe: Any) -> nn.Module:
     """Pickles name this function, so it has to keep its name and its module."""
     return object.__new__(subclass(*recipe))
+
+
+def original_of(made: type) -> Any:
+    """The class that `subclass` made this one from, or None."""
+    return next((recipe[0] for recipe, cls in _MADE.items() if cls is made), None)
 
 
 def subclass(original: type[nn.Module], make: Callable[[Any], type], of: type) -> type[nn.Module]:

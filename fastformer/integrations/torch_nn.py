@@ -4,11 +4,14 @@ from torch import nn
 from torch.nn.utils.parametrize import is_parametrized
 
 from .. import nn as drop_ins
+from .._compat import has_own_forward
+from ..nn.layers import keeps_blocks
 from .subclassing import subclass
 
 DROP_INS: dict[type[nn.Module], type[nn.Module]] = {
     getattr(nn, name): getattr(drop_ins, name) for name in drop_ins.__all__
 }
+_LAYERS = (nn.TransformerEncoderLayer, nn.TransformerDecoderLayer)
 
 
 def drop_in(stock: type[nn.Module]) -> type:
@@ -29,3 +32,21 @@ def convert(module: nn.Module, skip_padding: bool) -> bool:
             module._skip_padding = True  # type: ignore[assignment]
         return isinstance(module, fast)
     return False
+
+
+def fallback_reason(module: nn.Module) -> str | None:
+    """Why one of torch's Transformer modules does not run our `forward`, if it does not."""
+    for stock, fast in DROP_INS.items():
+        if not isinstance(module, stock) or stock is nn.LayerNorm:
+            continue
+        if has_own_forward(module) or type(module).forward not in (stock.forward, fast.forward):
+            return "it has its own forward"
+        if isinstance(module, _LAYERS) and not keeps_blocks(module):
+            return "it replaces one of the steps of torch's forward"
+        if not isinstance(module, fast):
+            return (
+                "it is parametrised"
+                if is_parametrized(module)
+                else "accelerate() was not called on it"
+            )
+    return None

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .._compat import has_hooks
+from .._compat import FSDP_HOOKS, has_hooks
 from ..engine import fusable, spec
 from ..engine.context import Context, Memory
 from ..engine.fusable import is_fusable
@@ -136,18 +136,17 @@ def _call_layer(layer: Any, mask: Any, src_mask: Any, x: Tensor, context: Contex
 
 def _layer(layer: Any, mask: Any, src_mask: Any) -> Layer:
     ours = fusable.has_forward_of(layer, EncoderLayer, DecoderLayer)
-    if ours and not has_hooks(layer, beyond_fsdp=True):
+    if ours and not has_hooks(layer, FSDP_HOOKS):
         described = _describe_layer(layer, mask, src_mask)
         if described is not None and not has_hooks(layer):
             return described
         if described is not None and described.padded_reason is None:
             return hooked_layer(layer, described)
-    return fusable.called_layer(partial(_call_layer, layer, mask, src_mask))
+    return fusable.called_layer(layer, partial(_call_layer, layer, mask, src_mask))
 
 
 def describe_stack(stack: Any, mask: Any = None, src_mask: Any = None) -> StackSpec:
-    layers = tuple([_layer(layer, mask, src_mask) for layer in stack.layers])
-    return StackSpec(stack, layers, None if stack.norm is None else fusable.norm(stack.norm))
+    return fusable.stack(stack, [_layer(one, mask, src_mask) for one in stack.layers], stack.norm)
 
 
 class _Stack(nn.Module):

@@ -13,13 +13,13 @@ from ..engine import fusable
 from ..engine.context import Memory, Request
 from ..engine.layout import Batch, Layout, lay_out
 from ..engine.run import run_stack
-from ..engine.spec import Linear, StackSpec, padded_reason
+from ..engine.spec import Linear, StackSpec
 from ..generation import search
 from ..generation.cache import uncached_reason
 from ..generation.step import CachedDecoder, UncachedDecoder
 from ..ops import routing
 from ..ops.cross_entropy import projected_loss
-from ..ops.host import upload
+from ..ops.host import read_obstacle, upload
 from . import checkpoint, stack_calls
 from .parts import Embeddings, Generator, PositionalEncoding
 from .token_masks import Side, read_sides, vocabulary
@@ -47,6 +47,7 @@ class EncoderDecoder(nn.Module):
     """
 
     _skip_padding = True
+    _stack_names = ("encoder", "decoder")
 
     def __init__(
         self,
@@ -99,9 +100,11 @@ class EncoderDecoder(nn.Module):
     ) -> tuple[Tensor, Layout]:
         decoder, encoder = specs
         x, y = self._embed(self.src_embed, src), self._embed(self.tgt_embed, tgt)
-        own, source = lay_out(y, batches, padded_reason(encoder, maps) or padded_reason(decoder))
+        request = Request(maps=maps)
+        obstacle = request.obstacle() or encoder.padded_reason
+        own, source = lay_out(decoder, y, batches, obstacle=obstacle)
         memory = Memory(source.pack(x), source, encoder)
-        return run_stack(decoder, own.pack(y), own, Request(maps=maps), memory), own
+        return run_stack(decoder, own.pack(y), own, request, memory), own
 
     def forward(
         self,
@@ -119,7 +122,7 @@ class EncoderDecoder(nn.Module):
         spec = stack_calls.describe(self.encoder)
         batches, _ = self._read([Side("src", src, src_mask, False, self.src_embed)], src)
         x = self._embed(self.src_embed, src)
-        (layout,) = lay_out(x, batches, padded_reason(spec))
+        (layout,) = lay_out(spec, x, batches)
         return self._relaid(layout.output(run_stack(spec, layout.pack(x), layout))), batches[0]
 
     def encode(self, src: Tensor, src_mask: Tensor | None = None) -> Tensor:
@@ -131,14 +134,15 @@ class EncoderDecoder(nn.Module):
         """Without `src_mask`, the source's padding is where `encode` left `memory` zero."""
         if memory.dim() != 3:
             raise ValueError(f"memory must be (batch, source, d_model), got {tuple(memory.shape)}")
-        placeholder = torch.zeros((), dtype=torch.int64, device="cpu").expand(memory.shape[:2])
+        device = memory.device if read_obstacle(memory) else "cpu"
+        placeholder = torch.zeros((), dtype=torch.int64, device=device).expand(memory.shape[:2])
         source = Side(
             "src", placeholder, memory.any(-1)[:, None] if src_mask is None else src_mask, False
         )
         spec = stack_calls.describe(self.decoder)
         batches, _ = self._read([Side("tgt", tgt, tgt_mask, True, self.tgt_embed), source], memory)
         y = self._embed(self.tgt_embed, tgt)
-        own, keys = lay_out(y, batches, padded_reason(spec))
+        own, keys = lay_out(spec, y, batches)
         encoded = Memory(keys.pack(self._relaid(memory)), keys)
         return self._relaid(own.output(run_stack(spec, own.pack(y), own, memory=encoded)))
 
@@ -158,18 +162,17 @@ class EncoderDecoder(nn.Module):
         needed = real[:, :-1] & (scored.flip(1).cumsum(1) > 0).flip(1)
         target = whole._replace(length=needed.shape[1], padding=~needed)
         hidden, layout = self._run_pair(specs, [target, source], src, tgt[:, :-1])
-        labels = layout.pack_labels(ids[:, 1:].masked_fill(~scored, -100).long())
+        labels, head = ids[:, 1:].masked_fill(~scored, -100).long(), fusable.linear(self._head())
+        if not isinstance(head, Linear):  # it sees what it would see after `forward`
+            logits = self.generator(self._relaid(layout.output(hidden))).flatten(0, 1)
+            labels = upload(labels, hidden.device).flatten()
+            return F.cross_entropy(
+                logits, labels, label_smoothing=label_smoothing, reduction=reduction
+            )
         if layout.rows is None:
             hidden = self._relaid(layout.output(hidden))
-        head = fusable.linear(self._head())
-        if isinstance(head, Linear):
-            options = (-100, label_smoothing, reduction)
-            return projected_loss(hidden, head.weight, labels, head.bias, *options, select=True)
-        logits, labels = (
-            self.generator(hidden).flatten(0, -2),
-            upload(labels, hidden.device).flatten(),
-        )
-        return F.cross_entropy(logits, labels, label_smoothing=label_smoothing, reduction=reduction)
+        labels, options = layout.pack_labels(labels), (-100, label_smoothing, reduction)
+        return projected_loss(hidden, head.weight, labels, head.bias, *options, select=True)
 
     def _head(self) -> Any:
         """What gives the logits, or log-probabilities, which serve as well."""
@@ -180,7 +183,7 @@ class EncoderDecoder(nn.Module):
     def attention_maps(self, src: Tensor, tgt: Tensor) -> AttentionMaps:
         """The attention weights of every layer and head for `forward(src, tgt)`."""
         specs, batches, _ = self._read_pair(src, tgt)
-        if reason := padded_reason(specs[1]) or padded_reason(specs[0]):
+        if reason := specs[1].padded_reason or specs[0].padded_reason:
             raise RuntimeError(f"the attention weights are out of reach: {reason}")
         maps: list[Tensor] = []
         self._run_pair(specs, batches, src, tgt, maps)

@@ -10,7 +10,7 @@ from .. import nn as drop_ins
 from ..engine.context import Context
 from ..engine.fusable import is_fusable
 from ..engine.layout import Layout
-from ..engine.spec import Layer, StackSpec, padded_reason
+from ..engine.spec import Layer, StackSpec
 from ..nn import stacks
 from ..nn.masks import MEMORY, TARGET, Masks
 from . import blocks
@@ -30,9 +30,11 @@ def describe(stack: Any) -> StackSpec:
         spec = stacks.describe_stack(stack)
     elif is_fusable(stack, blocks.Encoder, blocks.Decoder):
         spec = blocks.describe_stack(stack)
-    if spec is not None and (reason := padded_reason(spec)) is None:
+    if spec is not None and (reason := spec.padded_reason) is None:
         return spec
-    return StackSpec(stack, (Layer((), None, reason, partial(_call, stack)),))
+    return StackSpec(
+        stack, (Layer((), None, reason, partial(_call, stack), None, stack),), None, reason
+    )
 
 
 def _future(length: int, device: torch.device) -> Tensor:
@@ -66,4 +68,4 @@ def _call(stack: Any, x: Tensor, context: Context) -> Tensor:
     if memory is None:
         return stack(x, *masks)
     cross = _torch_masks(stack, memory.layout, device)
-    return stack(x, memory.x, **masks.keywords(TARGET, device), **cross.keywords(MEMORY, device))
+    return stack(x, memory.x, **masks.keywords(TARGET, x), **cross.keywords(MEMORY, x))

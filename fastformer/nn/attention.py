@@ -6,13 +6,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..engine import fusable
+from .._compat import children, weight_and_bias
 from ..engine.layout import padded
 from ..engine.spec import Attention, Linear
-from ..engine.stepwise import Projected, attend_heads, project_inputs
+from ..engine.stepwise import Projected, attend_heads, project, project_inputs
 from ..ops import routing
 from ..ops.attention import Visibility
 from .masks import ATTENTION, Masks, describe_batch
+from .tracing import leaf_for_fx
 
 
 def describe_attention(module: Any, cross: bool = False) -> Attention:
@@ -23,10 +24,10 @@ def describe_attention(module: Any, cross: bool = False) -> Attention:
         weights = (module.q_proj_weight, module.k_proj_weight, module.v_proj_weight)
         biases = (None,) * 3 if bias is None else bias.chunk(3)
         inputs = tuple(Linear(weight, bias) for weight, bias in zip(weights, biases))
+    # Torch reads the weights of `out_proj` and never calls it, so nothing on it has any effect.
+    out = Linear(*weight_and_bias(children(module)["out_proj"]))
     p = module.dropout if module.training else 0.0
-    return Attention(
-        module, inputs, fusable.linear(module.out_proj), module.num_heads, p, None, cross
-    )
+    return Attention(module, inputs, out, module.num_heads, p, None, cross)
 
 
 def has_extra_keys(module: nn.MultiheadAttention) -> bool:
@@ -69,6 +70,7 @@ class MultiheadAttention(nn.MultiheadAttention):
     Unlike torch's, it also takes `is_causal=True` without a mask.
     """
 
+    @leaf_for_fx
     def forward(
         self,
         query: Tensor,
@@ -95,7 +97,9 @@ class MultiheadAttention(nn.MultiheadAttention):
         if has_extra_keys(self):
             projected, keys = _add_extra_keys(self, projected, keys, need_weights)
         maps: list[Tensor] | None = [] if need_weights else None
-        out = self.out_proj(attend_heads(attention, projected, keys, self.batch_first, maps))
+        out = project(
+            attention.out, attend_heads(attention, projected, keys, self.batch_first, maps)
+        )
         if maps is None:
             return out, None
         weights = maps[0].mean(1) if average_attn_weights else maps[0]

@@ -15,6 +15,7 @@ from ..ops import routing
 from .attention import MultiheadAttention, describe_attention, has_extra_keys
 from .masks import ATTENTION, MEMORY, NO_MASKS, SOURCE, TARGET, Masks, describe_batch
 from .normalization import LayerNorm
+from .tracing import leaf_for_fx
 
 _Class = TypeVar("_Class", bound=type[Any])
 _DROPOUTS, _NORMS = ("dropout1", "dropout2", "dropout3"), ("norm1", "norm2", "norm3")
@@ -41,31 +42,35 @@ def keeps_blocks(layer: nn.Module) -> bool:
     return not overrides_blocks(layer, base)
 
 
-def _call_attention(module: Any, masks: Masks, cross: bool, x: Tensor, context: Context) -> Tensor:
+def _call_attention(
+    module: Any, masks: Masks, cross: bool, floats: bool, x: Tensor, context: Context
+) -> Tensor:
     extra = isinstance(module, nn.MultiheadAttention) and has_extra_keys(module)
     reason = "add_bias_kv or add_zero_attn is set" if extra else "it is custom or has hooks"
     routing.note("attention", "module", reason)
-    source = context.source(x, cross)
-    return module(x, source, source, need_weights=False, **masks.keywords(ATTENTION, x.device))[0]
+    source, keywords = context.source(x, cross), masks.keywords(ATTENTION, x, floats)
+    return module(x, source, source, need_weights=False, **keywords)[0]
 
 
-def _attention(module: Any, masks: Masks, cross: bool) -> Attention | Called:
-    fused = fusable.is_fusable(module, MultiheadAttention, nn.MultiheadAttention)
-    if fused and not has_extra_keys(module):
-        return describe_attention(module, cross)
-    return Called(partial(_call_attention, module, masks, cross))
-
-
-def describe_layer(layer: Any, masks: Masks = NO_MASKS, memory_masks: Masks = NO_MASKS) -> Layer:
-    """The masks are for an attention module that has to be called."""
+def describe_layer(
+    layer: Any, masks: Masks = NO_MASKS, memory_masks: Masks = NO_MASKS, batch_first: Any = None
+) -> Layer:
+    """The masks are for an attention that has to be called, as one of another layout has to."""
     parts, first = children(layer), layer.norm_first
+    decodes = isinstance(layer, nn.TransformerDecoderLayer)
+
+    def attention(module: Any, masks: Masks, cross: bool) -> Attention | Called:
+        fused = fusable.is_fusable(module, MultiheadAttention, nn.MultiheadAttention)
+        if fused and not has_extra_keys(module) and batch_first in (None, module.batch_first):
+            return describe_attention(module, cross)
+        return Called(partial(_call_attention, module, masks, cross, not decodes))
 
     def child(name: str) -> Any:
         return parts[name] if name in parts and name not in layer.__dict__ else getattr(layer, name)
 
-    branches: list[Any] = [_attention(child("self_attn"), masks, False)]
-    if isinstance(layer, nn.TransformerDecoderLayer):
-        branches.append(_attention(child("multihead_attn"), memory_masks, True))
+    branches: list[Any] = [attention(child("self_attn"), masks, False)]
+    if decodes:
+        branches.append(attention(child("multihead_attn"), memory_masks, True))
     up, out = child("linear1"), fusable.linear(child("linear2"))
     activation, dropout = fusable.activation(layer.activation), fusable.dropout(child("dropout"))
     branches.append(FeedForward(up, fusable.linear(up), activation, dropout, out))
@@ -96,6 +101,7 @@ class TransformerEncoderLayer(nn.TransformerEncoderLayer):
         super().__init__(*args, **kwargs)
         adopt_children(self)
 
+    @leaf_for_fx
     def forward(
         self,
         src: Tensor,
@@ -120,6 +126,7 @@ class TransformerDecoderLayer(nn.TransformerDecoderLayer):
         super().__init__(*args, **kwargs)
         adopt_children(self)
 
+    @leaf_for_fx
     def forward(
         self,
         tgt: Tensor,
@@ -144,4 +151,4 @@ class TransformerDecoderLayer(nn.TransformerDecoderLayer):
         own = padded(describe_batch(masks, TARGET, tgt, tgt, first), tgt.device)
         source = padded(describe_batch(memory_masks, MEMORY, tgt, memory, first), tgt.device)
         context = Context(own, Memory(memory, source))
-        return run_layer(describe_layer(self, masks, memory_masks), tgt, context)
+        return run_layer(describe_layer(self, masks, memory_masks, first), tgt, context)

@@ -24,10 +24,27 @@ class Masks(NamedTuple):
             return bool(self.is_causal)
         return mask.device.type == "cpu" and not read_obstacle(mask) and is_causal_mask(mask)
 
-    def keywords(self, names: tuple[str, str, str], device: torch.device) -> dict[str, Any]:
-        """For a module that has to be called."""
-        masks = [None if mask is None else upload(mask, device) for mask in self[:2]]
+    def keywords(
+        self, names: tuple[str, str, str], x: Tensor, floats: bool = False
+    ) -> dict[str, Any]:
+        """For a module that has to be called. Torch's encoders hand on their masks as `floats`."""
+        masks = [None if mask is None else upload(mask, x.device) for mask in self[:2]]
+        if floats:
+            masks = [_as_float(mask, x.dtype) for mask in masks]
         return dict(zip(names, (*masks, self.causal())))
+
+    def with_hint(self) -> "Masks":
+        """Torch's stacks look at the mask once, wherever it is, and tell their layers."""
+        mask = self.attn_mask
+        if self.is_causal is not None or mask is None or mask.dim() != 2 or read_obstacle(mask):
+            return self
+        return self._replace(is_causal=not mask.requires_grad and is_causal_mask(mask))
+
+
+def _as_float(mask: Tensor | None, dtype: torch.dtype) -> Tensor | None:
+    if mask is None or mask.is_floating_point():
+        return mask
+    return torch.zeros_like(mask, dtype=dtype).masked_fill(mask, -torch.inf)
 
 
 NO_MASKS = Masks()

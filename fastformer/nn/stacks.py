@@ -6,12 +6,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .._compat import has_hooks
+from .._compat import FSDP_HOOKS, has_hooks
 from ..engine import fusable
 from ..engine.context import Context, Memory
 from ..engine.layout import Batch, lay_out
 from ..engine.run import hooked_layer, run_stack
-from ..engine.spec import Layer, StackSpec, padded_reason
+from ..engine.spec import Layer, StackSpec
 from .layers import (
     TransformerDecoderLayer,
     TransformerEncoderLayer,
@@ -38,29 +38,37 @@ def _call_layer(
     layer: Any, masks: Masks, memory_masks: Masks, x: Tensor, context: Context
 ) -> Tensor:
     if context.memory is None:
-        return layer(x, **masks.keywords(SOURCE, x.device))
-    keywords = masks.keywords(TARGET, x.device) | memory_masks.keywords(MEMORY, x.device)
-    return layer(x, context.memory.x, **keywords)
+        return layer(x, **masks.keywords(SOURCE, x, floats=True))
+    return layer(
+        x, context.memory.x, **masks.keywords(TARGET, x), **memory_masks.keywords(MEMORY, x)
+    )
 
 
-def _layer(layer: Any, masks: Masks, memory_masks: Masks) -> Layer:
+def _layer(layer: Any, masks: Masks, memory_masks: Masks, batch_first: bool) -> Layer:
     ours = fusable.has_forward_of(layer, TransformerEncoderLayer, TransformerDecoderLayer)
     stock = not ours and fusable.has_forward_of(layer, *_LAYERS)
-    if (ours or stock) and keeps_blocks(layer) and not has_hooks(layer, beyond_fsdp=ours):
-        described = describe_layer(layer, masks, memory_masks)
+    if (ours or stock) and keeps_blocks(layer) and not has_hooks(layer, FSDP_HOOKS if ours else ()):
+        described = describe_layer(layer, masks, memory_masks, batch_first)
         if not has_hooks(layer):
             return described
         if described.padded_reason is None:
             return hooked_layer(layer, described)
-    return fusable.called_layer(partial(_call_layer, layer, masks, memory_masks))
+    return fusable.called_layer(layer, partial(_call_layer, layer, masks, memory_masks))
 
 
 def describe_stack(
     stack: Any, masks: Masks = NO_MASKS, memory_masks: Masks = NO_MASKS
 ) -> StackSpec:
     """The masks are for whatever has to be called."""
-    layers = tuple([_layer(layer, masks, memory_masks) for layer in stack.layers])
-    return StackSpec(stack, layers, None if stack.norm is None else fusable.norm(stack.norm))
+    first = stack.layers[0].self_attn.batch_first
+    layers = [_layer(layer, masks, memory_masks, first) for layer in stack.layers]
+    spec = fusable.stack(stack, layers, stack.norm)
+    if (
+        spec.padded_reason is not None
+        and (hinted := masks.with_hint()).is_causal != masks.is_causal
+    ):
+        return describe_stack(stack, hinted, memory_masks)
+    return spec
 
 
 def run(
@@ -68,6 +76,6 @@ def run(
 ) -> Tensor:
     """From padded tensors to a padded result. `batches` describe `x` and any `memory`."""
     batches = [batches[0]._replace(read=not skip), *[b._replace(read=False) for b in batches[1:]]]
-    own, *source = lay_out(x, batches, padded_reason(spec), skip)
+    own, *source = lay_out(spec, x, batches, skip)
     keys = None if memory is None else Memory(source[0].pack(memory), source[0])
     return own.output(run_stack(spec, own.pack(x), own, memory=keys))

@@ -6,12 +6,12 @@ from torch import Tensor, nn
 
 from ..engine.fusable import is_fusable
 from ..engine.layout import hidden_by, may_pack, read_on_host
-from ..engine.spec import calls_foreign_code, padded_reason
 from ..ops import routing
 from ..ops.host import download, read_obstacle
 from .layers import adopt_children, torchs_signature
 from .masks import MEMORY, TARGET, Masks, batch_and_length, describe_batch
 from .stacks import adopt_layers, describe_stack, run
+from .tracing import leaf_for_fx
 
 _SOURCE = ("mask", "src_key_padding_mask")
 
@@ -42,6 +42,7 @@ class TransformerEncoder(nn.TransformerEncoder):
         super().__init__(*args, **kwargs)
         adopt_layers(self)
 
+    @leaf_for_fx
     def forward(
         self,
         src: Tensor,
@@ -71,6 +72,7 @@ class TransformerDecoder(nn.TransformerDecoder):
         super().__init__(*args, **kwargs)
         adopt_layers(self)
 
+    @leaf_for_fx
     def forward(
         self,
         tgt: Tensor,
@@ -100,7 +102,7 @@ def _run_together(
     if not (is_fusable(encoder, TransformerEncoder) and is_fusable(decoder, TransformerDecoder)):
         return None
     specs = describe_stack(encoder), describe_stack(decoder)
-    if src.is_nested or padded_reason(specs[0]) or padded_reason(specs[1]):
+    if src.is_nested or specs[0].padded_reason or specs[1].padded_reason:
         return None
     src_first, tgt_first = (stack.layers[0].self_attn.batch_first for stack in (encoder, decoder))
     source = describe_batch(masks[0], _SOURCE, src, src, src_first)
@@ -110,8 +112,9 @@ def _run_together(
     paddings = masks[0].key_padding_mask, masks[2].key_padding_mask
     if read_obstacle(src) is None:
         # Only the decoder sees the encoder's output, so its padding may be skipped unasked.
-        skip = skip or (memory.padding is not None and not any(map(calls_foreign_code, specs)))
-        if may_pack([source], skip) or may_pack([target, memory], decoder._skip_padding):
+        skip = skip or memory.padding is not None
+        packs = may_pack(specs[1], tgt, [target, memory], decoder._skip_padding)
+        if packs or may_pack(specs[0], src, [source], skip):
             source, target, memory = read_on_host([source, target, memory])
             paddings = source.padding, memory.padding
     if skip and _reads_padding(*paddings):
@@ -134,6 +137,7 @@ class Transformer(nn.Transformer):
                 adopt_layers(stack)
                 adopt_children(stack)
 
+    @leaf_for_fx
     def forward(
         self,
         src: Tensor,

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .arguments import check_device, check_floating, check_tensor
 from .attention import Sentences, Visibility, attend
+from .host import upload
 
 
 def check_mask_dtype(name: str, mask: Tensor) -> None:
@@ -155,7 +156,7 @@ def _checked_starts(name: str, starts: Tensor, longest: int, tokens: Tensor) -> 
             )
         if lengths.max() > longest:
             raise ValueError(f"max_seqlen_{name} is {longest}, but one length is {lengths.max()}")
-    return starts.to(tokens.device, torch.int32).contiguous()
+    return upload(starts, tokens.device).int().contiguous()
 
 
 def varlen_attention(

@@ -195,6 +195,10 @@ def projected_loss(
     if routing.transform_obstacle() or not routing.is_ordinary(weight):
         options = (ignore_index, label_smoothing, reduction)
         return reference.explicit(hidden, weight, target.to(hidden.device).long(), bias, *options)
+    if torch.compiler.is_compiling():  # a copy inside the op would be hidden from its CUDA graphs
+        target = target.to(hidden.device)
+    elif read_obstacle(hidden):
+        target = upload(target, hidden.device)
     rows = hidden.reshape(target.numel(), hidden.shape[-1]).to(low or hidden.dtype)
     per_row = reduction == "none"
     early = torch.is_grad_enabled() and not per_row and rows.dtype != torch.float16

@@ -8,6 +8,10 @@ from torch import Tensor
 from .. import _compat
 
 
+def _capturing() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
 def read_obstacle(x: Tensor) -> str | None:
     """Why work on `x` cannot depend on any tensor's values now."""
     if torch.compiler.is_compiling() or torch.jit.is_tracing():
@@ -16,7 +20,7 @@ def read_obstacle(x: Tensor) -> str | None:
         return "the tensors have no values"
     if _compat.in_func_transform():
         return "a torch.func transform is active"
-    if x.is_cuda and torch.cuda.is_current_stream_capturing():
+    if _capturing():
         return "a CUDA graph is being captured"
     return None
 
@@ -32,6 +36,13 @@ def download(*tensors: Tensor | None) -> list[Any]:
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
     """Copy a small tensor to the device without waiting for it."""
     if device.type == "cuda" and tensor.device.type == "cpu" and not torch.compiler.is_compiling():
+        if _capturing():  # each replay copies it again, from where it stands now
+            if not (tensor.is_pinned() and tensor.is_contiguous()):
+                raise RuntimeError(
+                    "a CUDA graph is being captured, and its replays could not follow a mask, "
+                    "ids or labels that are on the CPU: move them to the GPU before the capture"
+                )
+            return tensor.to(device, non_blocking=True)
         # A fresh pinned copy, so that the caller may change its own at once.
         pinned = torch.empty_like(tensor, pin_memory=True).copy_(tensor)
         return pinned.to(device, non_blocking=True)

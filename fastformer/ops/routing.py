@@ -4,6 +4,7 @@ import importlib.util
 import os
 import shutil
 import sysconfig
+import threading
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -29,8 +30,8 @@ def _checked(name: str, source: str) -> str:
 # A plain global, because a ContextVar breaks fullgraph compilation on torch 2.11.
 _backend = _checked(os.environ.get("FASTFORMER_BACKEND") or "auto", "FASTFORMER_BACKEND")
 
-# Set by `explain`: receives (op, path, reason).
-observer: Callable[[str, str, str], None] | None = None
+# For each thread inside `explain`, what receives (op, path, reason).
+observers: dict[int, Callable[[str, str, str], None]] = {}
 
 
 @contextmanager
@@ -54,8 +55,21 @@ def current_backend() -> str:
 
 
 def note(op: str, path: str, reason: str = "") -> None:
-    if observer is not None:
+    if observers and (observer := observers.get(threading.get_ident())) is not None:
         observer(op, path, reason)
+
+
+@contextmanager
+def observing(observer: Callable[[str, str, str], None]) -> Iterator[None]:
+    thread = threading.get_ident()
+    previous, observers[thread] = observers.get(thread), observer
+    try:
+        yield
+    finally:
+        if previous is None:
+            del observers[thread]
+        else:
+            observers[thread] = previous
 
 
 @cache
@@ -87,6 +101,11 @@ def _platform_obstacle(kind: str, index: int, cuda_cpp: bool) -> str | None:
     if kind != "cuda":
         return f"the tensors are on {kind}, and the kernels need an NVIDIA GPU"
     return _gpu_error(index) or (extension.device_error(index) if cuda_cpp else _triton_error())
+
+
+def triton_obstacle(x: Tensor) -> str | None:
+    """Why Triton cannot run on the device of `x`, whatever the back end."""
+    return _platform_obstacle(x.device.type, x.device.index, False)
 
 
 def is_ordinary(tensor: Tensor) -> bool:

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import fastformer as ff
-from fastformer import selfcheck
+from fastformer.diagnostics import selfcheck
 from tests.harness import kernels
 from tests.harness.compare import EVERYTHING, LOSS
 from tests.harness.device import DEVICE

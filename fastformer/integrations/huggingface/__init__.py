@@ -5,17 +5,18 @@ before, and a call that is not covered goes to the original.
 """
 
 import sys
-from typing import Any
+from typing import Any, cast
 
 from torch import nn
 
+from ..._compat import has_own_forward
 from ..subclassing import subclass
 from . import bert, distilbert  # noqa: F401  (each registers its families)
-from .encoder import base_mixin, layer_mixin
-from .family import family_of
+from .encoder import base_mixin, describe, layer_mixin
+from .family import Family, family_of
 from .heads import convert_head
 
-__all__ = ["convert_base", "convert_head", "is_transformers_model"]
+__all__ = ["convert_base", "convert_head", "fallback_reason", "is_transformers_model"]
 
 
 def is_transformers_model(module: nn.Module) -> bool:
@@ -52,3 +53,14 @@ def convert_base(model: Any, skip_padding: bool) -> str | None:
     if skip_padding:
         model._skip_padding = True
     return None
+
+
+def fallback_reason(model: Any) -> str | None:
+    """Why a base model runs its original `forward` on any input, if it does."""
+    stock = getattr(model, "_stock_model", None)
+    if stock is None:
+        return "accelerate() does not cover it, or was not called on it"
+    if has_own_forward(model):
+        return "its forward has been replaced"
+    spec = describe(model, cast(Family, family_of(stock)), stock.__module__)
+    return spec if isinstance(spec, str) else None

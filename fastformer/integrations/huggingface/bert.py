@@ -14,7 +14,7 @@ def _describe_layer(layer: Any, home: str) -> tuple[Sublayer, ...] | None:
     if not are_stock(home, attention, intermediate, parts["output"]):
         return None
     own = children(attention)["self"]
-    if not are_stock(home, own, children(attention)["output"]):
+    if not are_stock(home, own, children(attention)["output"]) or own.is_causal:
         return None
     function = children(intermediate).get("intermediate_act_fn") or intermediate.intermediate_act_fn
     heads = count_heads(own, children(own)["query"], own.num_attention_heads)

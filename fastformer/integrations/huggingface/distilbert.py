@@ -11,7 +11,7 @@ from .family import Family, activation, are_stock, count_heads, register
 def _describe_layer(layer: Any, home: str) -> tuple[Sublayer, ...] | None:
     parts = children(layer)
     attention, ffn = parts["attention"], parts["ffn"]
-    if not are_stock(home, attention, ffn):
+    if not are_stock(home, attention, ffn) or attention.is_causal:
         return None
     own, mix = children(attention), children(ffn)
     inputs = (linear(own["q_lin"]), linear(own["k_lin"]), linear(own["v_lin"]))

@@ -7,12 +7,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._compat import checkpoint_function, children, has_hooks
+from ..._compat import (
+    FSDP_HOOKS,
+    checkpoint_function,
+    children,
+    foreign_attention,
+    has_hooks,
+    is_unpatched,
+)
 from ...engine import fusable
 from ...engine.context import Context, Request
-from ...engine.layout import Batch, lay_out
+from ...engine.layout import Batch, lay_out, padded
 from ...engine.run import hooked_layer, run_layer, run_stack
-from ...engine.spec import StackSpec, calls_foreign_code, padded_reason
+from ...engine.spec import StackSpec
 from ...ops import routing
 from .family import Family, are_stock, family_of
 from .heads import READS, HeadReads
@@ -25,24 +32,35 @@ _UNDERSTOOD = {
 }  # fmt: skip
 
 
-def _describe(stack: Any, family: Family, home: str) -> StackSpec | None:
+def describe(model: Any, family: Family, home: str) -> StackSpec | str:
+    """Or why the original `forward` has to run."""
+    config, stack = model.config, children(model)[family.stack]
+    if name := foreign_attention(config):
+        return f"the attention function {name!r} is not one of transformers'"
+    if vars(config).get("is_decoder"):
+        return "its config has is_decoder=True"
     if not are_stock(home, stack):
-        return None
+        return f"its {family.stack} is custom or has hooks"
     layers = []
-    for layer in stack.layer:
-        ours, hooked = hasattr(type(layer), "_takes_context"), has_hooks(layer)
-        if "forward" in layer.__dict__ or not (ours or are_stock(home, layer)):
-            return None
-        if (sublayers := family.describe_layer(layer, home)) is None:
-            return None
+    for index, layer in enumerate(stack.layer):
+        ours, sublayers = hasattr(type(layer), "_stock_layer"), None
+        if not has_hooks(layer, FSDP_HOOKS if ours else ()) and _is_stock_layer(type(layer), home):
+            sublayers = family.describe_layer(layer, home)
+        if sublayers is None:
+            return f"layer {index} is custom, changed or hooked, in itself or in a container"
         described = fusable.layer(*sublayers, checkpoint=checkpoint_function(layer))
-        layers.append(hooked_layer(layer, described) if hooked else described)
-    return StackSpec(stack, tuple(layers))
+        layers.append(hooked_layer(layer, described) if has_hooks(layer) else described)
+    return fusable.stack(stack, layers)
+
+
+def _is_stock_layer(kind: Any, home: str) -> bool:
+    stock = getattr(kind, "_stock_layer", kind)
+    return stock.__module__ == home and is_unpatched(stock)
 
 
 @cache
 def layer_mixin(original: Any) -> type:
-    """A layer with hooks, such as FSDP's, has to be called. This lets that call be fused too."""
+    """A layer that FSDP has sharded has to be called. This lets that call be fused too."""
     home, stock = original.__module__, original.forward
     family: Any = family_of(original)
 
@@ -53,7 +71,7 @@ def layer_mixin(original: Any) -> type:
             return run_layer(fusable.layer(*sublayers), hidden_states, args[0])
         return stock(self, hidden_states, *args, **kwargs)
 
-    return type("FusedLayer", (), {"forward": forward, "_takes_context": True})
+    return type("FusedLayer", (), {"forward": forward, "_stock_layer": original})
 
 
 def _uncovered(arguments: dict[str, Any]) -> str | None:
@@ -70,53 +88,58 @@ def _uncovered(arguments: dict[str, Any]) -> str | None:
     return None
 
 
-def _read_padding(model: Any, head: HeadReads, padding: Tensor) -> Tensor | bool:
-    """What a task head reads of the padding, when that is being skipped."""
-    read: Tensor | bool = False
-    if model._first_is_read:
-        read = torch.arange(padding.shape[1], device=padding.device) == 0
-    if head.labels is not None and head.labels.shape == padding.shape:
-        labelled = head.labels.to(padding.device) != -100
-        read = labelled if read is False else read | labelled
-    return read
+def _batch(model: Any, x: Tensor, mask: Any, head: HeadReads, skip: bool, causal: bool) -> Batch:
+    """With what a task head reads of the padding, if that is being skipped."""
+    padding = None if mask is None else mask == 0
+    read: Tensor | bool = not skip or model._padding_is_read
+    if padding is not None and read is False and not head.first_only:
+        if model._first_is_read:
+            read = torch.arange(padding.shape[1], device=padding.device) == 0
+        if head.padding is not None and head.padding.shape == padding.shape:
+            read = head.padding.to(padding.device) | read
+    pooled = head.first_only or children(model).get("pooler") is not None
+    return Batch(x.shape[0], x.shape[1], True, padding, None, causal, read, pooled)
 
 
 def _encode(
-    model: Any, spec: StackSpec, x: Tensor, batch: Batch, request: Request, head: HeadReads
+    model: Any,
+    spec: StackSpec,
+    x: Tensor,
+    mask: Any,
+    request: Request,
+    head: HeadReads,
+    causal: bool,
 ) -> dict[str, Any]:
     """The fields of the output."""
-    pooler = children(model).get("pooler")
-    pools_first = pooler is None or are_stock(type(spec.module).__module__, pooler)
-    first_only = (
-        head.first_only
-        and pools_first
-        and request.states is None
-        and request.maps is None
-        and (model._skip_padding or not calls_foreign_code(spec))
-    )
-    skip = first_only or model._skip_padding
-    if skip and (model._padding_is_read or not pools_first):
-        routing.note("packing", "padded", "the task head or the pooler reads the padded positions")
-        skip = first_only = False
-    read: Tensor | bool = not skip
-    if skip and not first_only and batch.padding is not None:
-        read = _read_padding(model, head, batch.padding)
-    batch = batch._replace(read=read, pooled=first_only or pooler is not None)
-    (layout,) = lay_out(x, [batch], padded_reason(spec, request.maps), skip)
+    pooler, obstacle = children(model).get("pooler"), request.obstacle()
+    if pooler is not None and not are_stock(type(spec.module).__module__, pooler):
+        obstacle = "the pooler is custom or has hooks, and may read the padding"
+    elif model._padding_is_read:
+        routing.note("packing", "padded", "the task head reads the padded positions")
+    if obstacle or spec.padded_reason or request.states is not None:
+        head = head._replace(first_only=False)
+    skip = (head.first_only or model._skip_padding) and not model._padding_is_read
+    (layout,) = lay_out(spec, x, [_batch(model, x, mask, head, skip, causal)], skip, obstacle)
 
-    if first_only:
+    if head.first_only:
         request = request._replace(rows=layout.first_rows(x.device))
     hidden = run_stack(spec, layout.pack(x), layout, request)
-    last = hidden[:, None] if first_only else layout.output(hidden)
+    last = hidden[:, None] if head.first_only else layout.output(hidden)
     fields = {
         "last_hidden_state": last,
         "hidden_states": None if request.states is None else tuple(request.states),
         "attentions": None if request.maps is None else tuple(request.maps),
     }
     if pooler is not None:
-        zeroed = not first_only and layout.zeros is not None
-        fields["pooler_output"] = pooler(layout.first(hidden) if zeroed else last)
+        fields["pooler_output"] = pooler(last if head.first_only else layout.computed(last, hidden))
     return fields
+
+
+def _zero_padding(model: Any, output: Any, mask: Tensor, head: HeadReads) -> None:
+    """Give the original's output the zeros that skipping the padding promises."""
+    x = output.last_hidden_state
+    layout = padded(_batch(model, x, mask, head._replace(first_only=False), True, False), x.device)
+    output.last_hidden_state = layout.output(x)
 
 
 @cache
@@ -137,23 +160,28 @@ def base_mixin(original: Any) -> type:
         def option(name: str, default: bool = False) -> Any:
             return arguments[name] if name in arguments else getattr(self.config, name, default)
 
-        spec, reason = _describe(children(self)[family.stack], family, home), _uncovered(arguments)
-        states = option("output_hidden_states")
+        spec, reason = describe(self, family, home), _uncovered(arguments)
+        states, mask = option("output_hidden_states"), arguments.get("attention_mask")
         if not isinstance(states, bool):
             reason = "output_hidden_states selects layers"
-        if spec is None or reason:
-            reason = reason or "a layer's module is custom or has hooks"
+        if reason is not None:
             routing.note("model", "transformers", reason)
             return stock(self, *args, **kwargs)
-
-        inputs = {name: arguments.get(name) for name in _EMBEDDING_INPUTS if name in names}
-        x, mask = self.embeddings(**inputs), arguments.get("attention_mask")
-        padding = None if mask is None else mask == 0
-        batch = Batch(x.shape[0], x.shape[1], True, padding, None, bool(option("is_causal")))
-        request = Request(None, [] if states else None, [] if option("output_attentions") else None)
-        output = output_class(**_encode(self, spec, x, batch, request, head))
+        if isinstance(spec, str):
+            routing.note("model", "transformers", spec)
+            output = stock(self, *args, **kwargs | {"return_dict": True})
+            if self._skip_padding and mask is not None:
+                _zero_padding(self, output, mask, head)
+        else:
+            x = self.embeddings(**{n: arguments.get(n) for n in _EMBEDDING_INPUTS if n in names})
+            request = Request(
+                None, [] if states else None, [] if option("output_attentions") else None
+            )
+            causal = bool(option("is_causal"))
+            output = output_class(**_encode(self, spec, x, mask, request, head, causal))
         return output if option("return_dict", True) else output.to_tuple()
 
     # Settings, which `accelerate` may override on the instance. No call changes them.
     settings = {"_skip_padding": False, "_padding_is_read": False, "_first_is_read": False}
-    return type("FusedEncoder", (), {"forward": forward, **settings})
+    facts = {"_stock_model": original, "_stack_names": (family.stack,)}
+    return type("FusedEncoder", (), {"forward": forward, **facts, **settings})

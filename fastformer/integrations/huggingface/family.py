@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from ..._compat import has_hooks, weight_and_bias
+from ..._compat import has_hooks, is_unpatched, weight_and_bias
 from ...engine import fusable
 from ...engine.spec import Called, Sublayer
 
@@ -20,7 +20,7 @@ _ACTIVATIONS = {
 class Family(NamedTuple):
     base_model: str  # the class's name
     stack: str  # the base model's child that holds the layers
-    # Takes a layer and its class's module. None if a container inside is custom or has hooks.
+    # Takes a layer and its class's module. None if something in it is not as stock has it.
     describe_layer: Callable[[Any, str], tuple[Sublayer, ...] | None]
     output: str  # the name of the base model's output class
     # The heads that read position 0 alone, each with any child that is handed all positions.
@@ -43,7 +43,8 @@ def family_of(cls: type) -> Family | None:
 def are_stock(home: str, *modules: Any) -> bool:
     """Whether they are still the classes of the module `home`, and nothing watches them."""
     for module in modules:
-        if type(module).__module__ != home or has_hooks(module):
+        kind = type(module)
+        if kind.__module__ != home or has_hooks(module) or not is_unpatched(kind):
             return False
     return True
 

@@ -17,7 +17,7 @@ _TOKEN_HEADS = ("ForMaskedLM", "ForTokenClassification", "ForPreTraining")
 
 class HeadReads(NamedTuple):
     first_only: bool = False  # position 0 is all that anyone sees of the last layer
-    labels: Tensor | None = None  # a padded position that has one must be computed
+    padding: Tensor | None = None  # the positions that are read, even where they are padding
 
 
 def _first_token_heads(cls: type) -> dict[str, str | None]:
@@ -36,7 +36,8 @@ def head_mixin(original: Any) -> type:
         if not hasattr(type(base), "_skip_padding"):
             return stock(self, *args, **kwargs)
         if not classifies:
-            kwargs[READS] = HeadReads(False, (dict(zip(names, args)) | kwargs).get("labels"))
+            labels = (dict(zip(names, args)) | kwargs).get("labels")
+            kwargs[READS] = HeadReads(padding=None if labels is None else labels != -100)
         elif not has_hooks(base) and (reader is None or are_stock(home, getattr(self, reader))):
             kwargs[READS] = HeadReads(True)
         return stock(self, *args, **kwargs)

@@ -41,7 +41,7 @@ class PreTrainingOutput(NamedTuple):
     nsp_loss: Tensor | None = None
 
 
-def _read(config: BertConfig, given: dict[str, Any]) -> dict[str, Tensor]:
+def _read(config: BertConfig, given: dict[str, Any], device: torch.device) -> dict[str, Tensor]:
     """Check the inputs, and bring them to the CPU in one go unless something is in the way."""
     ids, inputs = given["input_ids"], {name: x for name, x in given.items() if x is not None}
     for name, x in ({"input_ids": ids} | inputs).items():
@@ -67,7 +67,7 @@ def _read(config: BertConfig, given: dict[str, Any]) -> dict[str, Tensor]:
         if name in ranges and x.dtype not in (torch.int64, torch.int32):
             raise TypeError(f"{name} must hold integers, got {x.dtype}")
     if read_obstacle(ids):
-        return inputs
+        return {name: upload(x, device) for name, x in inputs.items()}
     inputs = dict(zip(inputs, download(*inputs.values())))
     for name in inputs.keys() & ranges.keys():
         check_ids(name, inputs[name], *ranges[name])
@@ -76,9 +76,15 @@ def _read(config: BertConfig, given: dict[str, Any]) -> dict[str, Tensor]:
     return inputs
 
 
+def _device(model: nn.Module, ids: Tensor) -> torch.device:
+    """A replica under DataParallel lists no parameters, and is given ids on its own device."""
+    check_tensor("input_ids", ids)
+    return next(model.parameters(), ids).device
+
+
 def _describe(layer: Any) -> spec.Layer:
     if not fusable.has_forward_of(layer, Layer):  # a wrapper, which hands its arguments on
-        return fusable.called_layer(layer)
+        return fusable.called_layer(layer, layer)
     return hooked_layer(layer, layer.describe()) if has_hooks(layer) else layer.describe()
 
 
@@ -94,6 +100,7 @@ class BertModel(Pretrained):
     """Embeddings, encoder and pooler. Hidden states are zero where `attention_mask` is 0."""
 
     _skip_padding = True
+    _stack_names = ("encoder",)
 
     def __init__(self, config: Any, add_pooling_layer: bool = True) -> None:
         super().__init__()
@@ -113,9 +120,11 @@ class BertModel(Pretrained):
         initialise(self, config)
 
     def _encode(self, given: dict[str, Any], want_states: bool, want_maps: bool) -> _Encoded:
-        stack = spec.StackSpec(self.encoder, tuple([_describe(one) for one in self.encoder.layer]))
-        read = _read(self.config, given)
-        tables, device = self.embeddings, next(self.parameters()).device
+        stack = fusable.stack(self.encoder, [_describe(one) for one in self.encoder.layer])
+        before = (fusable.norm(self.embeddings.LayerNorm), fusable.dropout(self.embeddings.dropout))
+        foreign = fusable.foreign_reason(before)
+        tables, device = self.embeddings, _device(self, given["input_ids"])
+        read = _read(self.config, given, device)
         ids = upload(given["input_ids"], device)
         types, positions = given["token_type_ids"], given["position_ids"]
         x = tables.word_embeddings(ids) + tables.token_type_embeddings(
@@ -131,16 +140,22 @@ class BertModel(Pretrained):
             labelled = "labels" in read and read["labels"] != IGNORE
             batch = batch._replace(padding=read["attention_mask"] == 0, read=labelled)
         request = Request(None, [] if want_states else None, [] if want_maps else None)
-        (layout,) = lay_out(x, [batch], spec.padded_reason(stack, request.maps))
+        (layout,) = lay_out(stack, x, [batch], obstacle=request.obstacle() or foreign)
         x = tables.dropout(tables.LayerNorm(layout.pack(x)))
         hidden = run_stack(stack, x, layout, request)
         states, maps = (None if found is None else tuple(found) for found in request[1:])
         return _Encoded(hidden, layout, states, maps, read)
 
-    def _pool(self, encoded: _Encoded) -> Tensor | None:
+    def _pool(self, encoded: _Encoded, output: Tensor | None = None) -> Tensor | None:
+        """Through `output`, if the caller gets one, so that it is in the pooled result's graph."""
         if self.pooler is None:
             return None
-        return self.pooler.dense(encoded.layout.first(encoded.hidden)[:, 0]).tanh()
+        hidden, layout = encoded.hidden, encoded.layout
+        if output is None:
+            first = hidden.flatten(0, -2).index_select(0, layout.first_rows(hidden.device))
+        else:
+            first = layout.computed(output, hidden)[:, 0]
+        return self.pooler.dense(first).tanh()
 
     def forward(
         self,
@@ -159,9 +174,8 @@ class BertModel(Pretrained):
             "position_ids": position_ids,
         }
         encoded = self._encode(given, output_hidden_states, output_attentions)
-        return BertOutput(
-            encoded.layout.output(encoded.hidden), self._pool(encoded), encoded.states, encoded.maps
-        )
+        output = encoded.layout.output(encoded.hidden)
+        return BertOutput(output, self._pool(encoded, output), encoded.states, encoded.maps)
 
 
 class BertForPreTraining(Pretrained):
@@ -189,8 +203,26 @@ class BertForPreTraining(Pretrained):
         """The vocabulary logits of any selection of `last_hidden_state`'s rows."""
         return self.cls.predictions.decoder(self._transform(hidden))
 
+    def _head_is_foreign(self) -> bool:
+        """Whether it holds code that has to see (batch, length, width), as under transformers."""
+        head = self.cls.predictions
+        parts = (
+            *map(fusable.linear, (head.transform.dense, head.decoder)),
+            fusable.norm(head.transform.LayerNorm),
+        )
+        return bool(fusable.foreign_reason(parts))
+
+    def _all_logits(self, encoded: _Encoded) -> Tensor:
+        hidden, layout = encoded.hidden, encoded.layout
+        if self._head_is_foreign():
+            return self.mlm_logits(layout.output(hidden))
+        return layout.output(self.mlm_logits(hidden))
+
     def _mlm_loss(self, encoded: _Encoded) -> Tensor:
         hidden, labels = encoded.hidden, encoded.inputs["labels"]
+        if self._head_is_foreign():
+            logits = self._all_logits(encoded).flatten(0, 1)
+            return F.cross_entropy(logits, upload(labels.long(), logits.device).flatten())
         readable = read_obstacle(hidden) is None
         if readable:  # the labels are on the CPU, so choosing the rows costs no wait
             labels = encoded.layout.pack_labels(labels).flatten()
@@ -231,7 +263,7 @@ class BertForPreTraining(Pretrained):
         if labels is not None:
             mlm = self._mlm_loss(encoded)
         else:
-            logits = encoded.layout.output(self.mlm_logits(encoded.hidden))
+            logits = self._all_logits(encoded)
         if next_sentence_label is not None:
             nsp = F.cross_entropy(
                 relationship, upload(next_sentence_label.long(), relationship.device)

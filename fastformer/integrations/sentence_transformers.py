@@ -1,0 +1,31 @@
+"""ColBERT's queries in sentence-transformers, whose score reads positions that the mask hides."""
+
+from functools import cache, wraps
+from typing import Any
+
+from torch import nn
+
+from .huggingface.heads import READS, HeadReads
+from .subclassing import subclass
+
+
+@cache
+def reader_mixin(original: Any) -> type:
+    stock = original.forward
+
+    @wraps(stock)
+    def forward(self: Any, features: dict[str, Any], **kwargs: Any) -> Any:
+        positions = features.get("query_expansion_positions")
+        if positions is not None and any(hasattr(m, "_first_is_read") for m in self.modules()):
+            kwargs[READS] = HeadReads(padding=positions != 0)
+        return stock(self, features, **kwargs)
+
+    return type("ReadingModule", (), {"forward": forward, "_tells_reads": True})
+
+
+def convert(module: nn.Module) -> None:
+    """For the library's module around a model that has been converted."""
+    kind = type(module)
+    theirs = any(cls.__module__.startswith("sentence_transformers.") for cls in kind.__mro__)
+    if theirs and hasattr(kind, "query_expansion") and not hasattr(kind, "_tells_reads"):
+        module.__class__ = subclass(kind, reader_mixin, kind)
