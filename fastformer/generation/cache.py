@@ -40,13 +40,12 @@ def uncached_reason(spec: StackSpec) -> str | None:
 class KeyValueCache:
     """`origins` says which row holds each position of a beam's past, so beams move no keys."""
 
-    def __init__(
-        self, spec: StackSpec, memory: Tensor, padding: Tensor, beams: int, positions: int
-    ) -> None:
+    def __init__(self, spec: StackSpec, memory: Tensor, padding: Tensor, beams: int) -> None:
         self.sentences, self.source = len(memory), Visibility(padding=padding)
-        self.origins = memory.new_zeros((len(memory) * beams, positions), dtype=torch.int32)
+        self.origins = memory.new_zeros((len(memory) * beams, 0), dtype=torch.int32)
         self.step = memory.new_zeros(1, dtype=torch.int64)
         self._entries: dict[int, _Entry] = {}
+        self._growing: list[int] = []  # the self-attentions
         for attention in _attentions(spec):
             weights, biases = zip(*attention.inputs)
             weight, bias = join([weights, biases], autocast_dtype(weights[0]))
@@ -57,7 +56,17 @@ class KeyValueCache:
             else:
                 shape = (*self.origins.shape, 2, heads, inner // heads)
                 entry = _Entry(weight, bias, weight.new_empty(shape))
+                self._growing.append(id(attention))
             self._entries[id(attention)] = entry
+
+    def reserve(self, positions: int) -> None:
+        rows, used = self.origins.shape
+        self.origins = F.pad(self.origins, (0, positions - used))
+        for key in self._growing:  # one at a time, so that only one is ever there twice
+            old = self._entries[key].keys_and_values
+            new = old.new_empty((rows, positions, *old.shape[2:]))
+            new[:, : old.shape[1]] = old
+            self._entries[key] = self._entries[key]._replace(keys_and_values=new)
 
     def attend(self, attention: Attention, x: Tensor) -> Tensor:
         weight, bias, keys_and_values = self._entries[id(attention)]

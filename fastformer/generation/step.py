@@ -1,7 +1,7 @@
 """What a search step asks of the model: the next logits, from a cache where the layers allow."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +16,13 @@ from .search import Options
 Head = Callable[[Tensor], Tensor]
 
 
+class StepEmbedding(NamedTuple):
+    """`embed(prefix, step)` gives the vectors of the prefix's last position, which is `step`."""
+
+    embed: Callable[[Tensor, Tensor], Tensor]
+    known: bool  # the user's own may have no position beyond a sentence's end
+
+
 def _capturable(root: object) -> bool:
     """A hook would fire only at the capture, and code of the user's may read the device."""
     return isinstance(root, nn.Module) and all(
@@ -28,19 +35,24 @@ class CachedDecoder:
     def __init__(
         self,
         spec: StackSpec,
-        embed: Callable[[Tensor, Tensor], Tensor],
+        embedding: StepEmbedding,
         head: Head,
         memory: Tensor,
         padding: Tensor,
         options: Options,
     ) -> None:
-        self.spec, self.embed, self.head = spec, embed, head
+        self.spec, self.embed, self.head = spec, embedding.embed, head
+        self.may_overrun, self.length = embedding.known, 0
         self.capturable = all(map(_capturable, [head, *called_parts(spec)]))
-        self.cache = KeyValueCache(spec, memory, padding, options.beams, options.max_new_tokens)
+        self.cache = KeyValueCache(spec, memory, padding, options.beams)
         self.x: Any = None
 
+    def reserve(self, positions: int) -> None:
+        self.cache.reserve(positions)
+
     def feed(self, tokens: Tensor, step: Tensor) -> None:
-        x, self.cache.step = self.embed(tokens, step), step
+        self.length += 1
+        x, self.cache.step = self.embed(tokens[:, : self.length], step), step
         self.x = x if self.x is None else self.x.copy_(x)  # a graph reads it at a fixed address
 
     def logits(self) -> Tensor:
@@ -53,7 +65,7 @@ class CachedDecoder:
 class UncachedDecoder:
     """For a decoder that can only be called whole: each step runs it on the prefix so far."""
 
-    capturable = False
+    capturable = may_overrun = False
 
     def __init__(
         self,
@@ -66,6 +78,9 @@ class UncachedDecoder:
         self.decode, self.head, self.length = decode, head, 0
         self.memory = memory.repeat_interleave(options.beams, 0)
         self.src_mask = ~padding.repeat_interleave(options.beams, 0)[:, None]
+
+    def reserve(self, positions: int) -> None:
+        """Nothing is kept between steps."""
 
     def feed(self, tokens: Tensor, step: Tensor) -> None:
         self.length += 1

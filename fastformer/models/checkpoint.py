@@ -4,17 +4,27 @@ import importlib
 import json
 import os
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
+
+from .outline import tied_names
 
 CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
 _CONFIG_COPY = "fastformer.config"
 
 Source = str | os.PathLike[str]
+
+
+class Stored(NamedTuple):
+    """What a file's header says of a tensor."""
+
+    shape: tuple[int, ...]
+    dtype: str  # such as "BF16"
+    read: Callable[[], Tensor]
 
 
 def _optional(name: str) -> Any:
@@ -27,10 +37,8 @@ def _optional(name: str) -> Any:
 
 def distinct_tensors(model: nn.Module) -> dict[str, Tensor]:
     """The state dict, with a tied tensor under its first name only."""
-    seen: dict[int, tuple[str, Tensor]] = {}
-    for name, tensor in model.state_dict(keep_vars=True).items():
-        seen.setdefault(id(tensor), (name, tensor))
-    return dict(seen.values())
+    state = model.state_dict(keep_vars=True)
+    return {names[0]: state[names[0]] for names in tied_names(model)}
 
 
 def save(folder: Source, config: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
@@ -39,15 +47,18 @@ def save(folder: Source, config: Mapping[str, Any], tensors: Mapping[str, Tensor
     Two renames are not one step. If a crash between them would pair new weights with another
     model's config, the copy of the config inside the weights lets `read_config` put that right.
     """
+    try:
+        text = json.dumps(config, indent=2) + "\n"
+    except TypeError as error:
+        raise ValueError(f"the config cannot be written as JSON: {error}") from error
+    save_file = _optional("safetensors.torch").save_file
+    stored = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
-    text = json.dumps(config, indent=2) + "\n"
     with tempfile.TemporaryDirectory(prefix=".saving-", dir=folder) as temporary:
         staged = Path(temporary)
         (staged / CONFIG).write_text(text, encoding="utf-8")
-        stored = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
-        metadata = {"format": "pt", _CONFIG_COPY: text}
-        _optional("safetensors.torch").save_file(stored, staged / WEIGHTS, metadata)
+        save_file(stored, staged / WEIGHTS, {"format": "pt", _CONFIG_COPY: text})
         (staged / WEIGHTS).chmod((staged / CONFIG).stat().st_mode)
         for name in (WEIGHTS, CONFIG):
             with open(staged / name, "rb+") as file:
@@ -78,57 +89,54 @@ def _locate(source: Source, name: str) -> Path | None:
 def _read_json(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is not valid JSON: {error}") from error
     if not isinstance(content, dict):
         raise ValueError(f"{path} must hold a JSON object, got {type(content).__name__}")
     return content
 
 
+def _open(path: Path) -> Any:
+    """It reads the header alone, and checks that the file is as long as the header says."""
+    safetensors = _optional("safetensors")
+    try:
+        return safetensors.safe_open(path, "pt")
+    except safetensors.SafetensorError as error:
+        raise ValueError(f"{path} is damaged or is not a safetensors file: {error}") from error
+
+
 def read_config(source: Source) -> dict[str, Any]:
     weights = Path(source, WEIGHTS)
-    if Path(source, f"{CONFIG}.pending").exists() and weights.exists():
-        with _optional("safetensors").safe_open(weights, "pt") as file:
-            if text := (file.metadata() or {}).get(_CONFIG_COPY):
-                return json.loads(text)
+    interrupted = Path(source, f"{CONFIG}.pending").exists() and weights.exists()
+    if interrupted and (text := (_open(weights).metadata() or {}).get(_CONFIG_COPY)):
+        return json.loads(text)
     if (path := _locate(source, CONFIG)) is None:
         raise FileNotFoundError(f"found no {CONFIG} in {source}")
     return _read_json(path)
 
 
-def read_tensors(source: Source) -> dict[str, Tensor]:
+def _shards(index: Path) -> list[str]:
+    files = _read_json(index).get("weight_map")
+    if not isinstance(files, dict) or not all(isinstance(name, str) for name in files.values()):
+        raise ValueError(f"{index} must have a weight_map from names of weights to names of files")
+    return sorted({*files.values()})
+
+
+def read_header(source: Source) -> dict[str, Stored]:
+    """The files stay open, so a save that replaces one meanwhile does not change what is read."""
     paths = {WEIGHTS: _locate(source, WEIGHTS)}
     if paths[WEIGHTS] is None and (index := _locate(source, INDEX)):
-        paths = {
-            name: _locate(source, name) for name in {*_read_json(index)["weight_map"].values()}
-        }
-    tensors: dict[str, Tensor] = {}
+        paths = {name: _locate(source, name) for name in _shards(index)}
+    stored: dict[str, Stored] = {}
     for name, path in paths.items():
         if path is None:
             raise FileNotFoundError(
                 f"found no {name} in {source}. Pickled checkpoints such as pytorch_model.bin are "
                 "never loaded, since they can run code: convert them to safetensors."
             )
-        try:
-            tensors |= _optional("safetensors.torch").load_file(path)
-        except _optional("safetensors").SafetensorError as error:
-            raise ValueError(f"{path} is damaged or is not a safetensors file: {error}") from error
-    return tensors
-
-
-def load_into(model: nn.Module, tensors: Mapping[str, Tensor], source: Source) -> None:
-    """Fill every tensor of `model`. A tied one may be stored under any of its names."""
-    state = model.state_dict(keep_vars=True)
-    if unknown := sorted(tensors.keys() - state.keys()):
-        raise ValueError(f"{source} has weights that the model has no place for: {unknown[:8]}")
-    filled = {id(state[name]) for name in tensors}
-    if missing := [name for name, tensor in state.items() if id(tensor) not in filled]:
-        raise ValueError(f"{source} lacks {len(missing)} of the model's weights: {missing[:8]}")
-    with torch.no_grad():
-        for name, tensor in tensors.items():
-            if tensor.shape != state[name].shape:
-                shapes = (
-                    f"{tuple(tensor.shape)}, but the config asks for {tuple(state[name].shape)}"
-                )
-                raise ValueError(f"{name} in {source} has shape {shapes}")
-            state[name].copy_(tensor)
+        file = _open(path)
+        for key in file.keys():  # noqa: SIM118 (it is no dict)
+            entry = file.get_slice(key)
+            shape = tuple(entry.get_shape())
+            stored[key] = Stored(shape, entry.get_dtype(), partial(file.get_tensor, key))
+    return stored

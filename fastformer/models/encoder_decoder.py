@@ -1,7 +1,6 @@
 """The whole encoder-decoder model: embeddings, stacks, loss, generation and checkpoints."""
 
 import os
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -16,16 +15,13 @@ from ..engine.run import run_stack
 from ..engine.spec import Linear, StackSpec, padded_reason
 from ..generation import search
 from ..generation.cache import uncached_reason
-from ..generation.step import CachedDecoder, UncachedDecoder
+from ..generation.step import CachedDecoder, StepEmbedding, UncachedDecoder
 from ..ops import routing
 from ..ops.cross_entropy import projected_loss
 from ..ops.host import upload
-from . import checkpoint, stack_calls
+from . import encoder_decoder_checkpoint, limits, stack_calls
 from .parts import Embeddings, Generator, PositionalEncoding
 from .token_masks import Side, read_sides, vocabulary
-
-FORMAT = "fastformer.EncoderDecoder"
-FORMAT_VERSION = 1
 
 
 class AttentionMaps(NamedTuple):
@@ -191,7 +187,7 @@ class EncoderDecoder(nn.Module):
             for weights, ids in kinds
         ))  # fmt: skip
 
-    def _embed_step(self, most: int) -> Callable[[Tensor, Tensor], Tensor]:
+    def _embed_step(self, most: int) -> StepEmbedding:
         """What embeds position `step` of a search's tokens."""
         embed = self.tgt_embed
         if (
@@ -201,15 +197,17 @@ class EncoderDecoder(nn.Module):
             and fusable.is_fusable(embed[1], PositionalEncoding)
         ):
             embed[1].check_length(most)
-            return lambda tokens, step: (
-                embed[0](tokens.index_select(1, step)) + embed[1].pe.index_select(1, step)
-            )[:, 0]
 
-        # Any other embedding knows positions only by where a token stands, so it sees them all.
-        def through_all(tokens: Tensor, step: Tensor) -> Tensor:
-            return self._relaid(embed(self._relaid(tokens[:, :-1]))).index_select(1, step)[:, 0]
+            def last_only(prefix: Tensor, step: Tensor) -> Tensor:
+                return (embed[0](prefix[:, -1:]) + embed[1].pe.index_select(1, step))[:, 0]
 
-        return through_all
+            return StepEmbedding(last_only, known=True)
+
+        # Any other embedding knows positions only by where a token stands, so it sees the prefix.
+        def whole_prefix(prefix: Tensor, step: Tensor) -> Tensor:
+            return self._relaid(embed(self._relaid(prefix)))[:, -1].clone()
+
+        return StepEmbedding(whole_prefix, known=False)
 
     def _step_decoder(
         self, memory: Tensor, source: Any, options: search.Options
@@ -262,29 +260,35 @@ class EncoderDecoder(nn.Module):
         return (tokens, scores) if return_scores else tokens
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
-        """Write config.json and model.safetensors. It takes a model from `make_model`."""
+        """Write config.json and model.safetensors. It takes a model from `make_model`.
+
+        The model is saved as it is now. One that would not come back the same, such as one with a
+        replaced layer, raises ValueError before the folder is touched.
+        """
         if self._config is None:
             raise ValueError("only make_model's models have a config: save this one's state_dict()")
-        config = {"format": FORMAT, "format_version": FORMAT_VERSION, **self._config}
-        checkpoint.save(folder, config, checkpoint.distinct_tensors(self))
+        encoder_decoder_checkpoint.save(self, folder, make_model)
 
     @staticmethod
     def from_pretrained(folder: str | os.PathLike[str]) -> "EncoderDecoder":
         """Load what `save_pretrained` wrote, on the CPU, in its saved dtype and in eval mode."""
-        config = checkpoint.read_config(folder)
-        kind, version = config.pop("format", None), config.pop("format_version", None)
-        if kind != FORMAT:
-            raise ValueError(f"{folder} holds no {FORMAT}: its config's format is {kind!r}")
-        if version != FORMAT_VERSION:
-            raise ValueError(
-                f"{folder} has format version {version}: upgrade fastformer to read it"
-            )
-        tensors = checkpoint.read_tensors(folder)
-        with torch.random.fork_rng(devices=[]):
-            model = make_model(**config)
-        dtypes = {tensor.dtype for tensor in tensors.values()}
-        checkpoint.load_into(model.to(dtypes.pop()) if len(dtypes) == 1 else model, tensors, folder)
-        return model.eval()
+        return encoder_decoder_checkpoint.load(folder, make_model)
+
+
+def _check_sizes(config: dict[str, Any]) -> None:
+    most = {
+        "src_vocab": limits.MAX_ROWS,
+        "tgt_vocab": limits.MAX_ROWS,
+        "layers": limits.MAX_LAYERS,
+        "d_model": limits.MAX_WIDTH,
+        "d_ff": limits.MAX_INNER_WIDTH,
+        "heads": limits.MAX_WIDTH,
+    }
+    for name in most:
+        limits.check_size(name, config[name], most[name])
+    sizes = {name: int(config[name]) for name in most}
+    source, target, layers, width, inner, _ = sizes.values()
+    limits.check_total(sizes, width * (source + 2 * target + layers * (12 * width + 4 * inner)))
 
 
 def make_model(
@@ -307,13 +311,12 @@ def make_model(
     source use them too, which needs one vocabulary for both languages.
     """
     config = dict(locals())
-    for name in ("src_vocab", "tgt_vocab", "layers", "d_model", "d_ff", "heads"):
-        if config[name] < 1:
-            raise ValueError(f"{name} must be at least 1, got {config[name]}")
+    _check_sizes(config)
+    limits.check_number("dropout", dropout, 1)
     if d_model % heads:
         raise ValueError(f"d_model={d_model} must be a multiple of heads={heads}")
-    if not 0 <= pad_id < min(src_vocab, tgt_vocab):
-        raise ValueError(f"pad_id={pad_id} must be in both vocabularies")
+    if not hasattr(pad_id, "__index__") or not 0 <= pad_id < min(src_vocab, tgt_vocab):
+        raise ValueError(f"pad_id={pad_id!r} must be in both vocabularies")
     if share_embeddings and src_vocab != tgt_vocab:
         raise ValueError(f"share_embeddings needs one vocabulary, got {src_vocab} and {tgt_vocab}")
 

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from ..engine import fusable, stepwise
 from ..engine.layout import Batch, Layout, padded
 from ..engine.spec import Attention, FeedForward
+from . import limits
 
 
 def classic_layout(mask: Tensor | None, query: Tensor, key: Tensor) -> Layout:
@@ -84,11 +85,24 @@ class Embeddings(nn.Module):
 
     def __init__(self, d_model: int, vocab: int) -> None:
         super().__init__()
+        limits.check_size("d_model", d_model, limits.MAX_WIDTH)
+        limits.check_size("vocab", vocab, limits.MAX_ROWS)
+        limits.check_total({"d_model": d_model, "vocab": vocab}, int(d_model) * int(vocab))
         self.lut = nn.Embedding(vocab, d_model)
         self.d_model = d_model
 
     def forward(self, x: Tensor) -> Tensor:
         return self.lut(x) * math.sqrt(self.d_model)
+
+
+def sinusoids(length: int, d_model: int, device: str | None = None) -> Tensor:
+    """(1, length, d_model)."""
+    if torch.empty(0, device=device).is_meta:  # where arithmetic first imports for seconds
+        return torch.empty(1, length, d_model, device=device)
+    column = torch.arange(d_model, device=device)
+    rates = torch.exp(column // 2 * (-2 * math.log(1e4) / d_model))
+    angles = torch.arange(length, device=device)[:, None] * rates
+    return torch.where(column % 2 == 0, angles.sin(), angles.cos())[None]
 
 
 class PositionalEncoding(nn.Module):
@@ -98,13 +112,15 @@ class PositionalEncoding(nn.Module):
 
     def __init__(self, d_model: int, dropout: float = 0.1, max_len: int = 5000) -> None:
         super().__init__()
+        if isinstance(max_len, float) and max_len.is_integer():  # as in max_len=1e4
+            max_len = int(max_len)
+        limits.check_size("d_model", d_model, limits.MAX_WIDTH)
+        limits.check_size("max_len", max_len, limits.MAX_ROWS)
+        sizes = {"d_model": d_model, "max_len": max_len}
+        limits.check_total(sizes, int(d_model) * int(max_len), limits.MAX_SINUSOIDS)
+        limits.check_number("dropout", dropout, 1)
         self.dropout = nn.Dropout(dropout)
-        column = torch.arange(d_model)
-        angles = torch.arange(max_len)[:, None] * torch.exp(
-            column // 2 * (-2 * math.log(1e4) / d_model)
-        )
-        table = torch.where(column % 2 == 0, angles.sin(), angles.cos())
-        self.register_buffer("pe", table[None])
+        self.register_buffer("pe", sinusoids(max_len, d_model))
 
     def check_length(self, length: int) -> None:
         if length > self.pe.shape[1]:

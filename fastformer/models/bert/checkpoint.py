@@ -2,29 +2,80 @@
 
 import inspect
 import re
+from collections.abc import Collection
+from dataclasses import replace
 from typing import Any, TypeVar
 
-from torch import Tensor, nn
+from torch import nn
 
-from .. import checkpoint
+from .. import checkpoint, filling
+from ..checkpoint import Stored
+from ..outline import are_tied, check_comes_back, outline, refusal
 from .config import BertConfig, as_config
 
 Model = TypeVar("Model", bound="Pretrained")
 
+_POOLER = "add_pooling_layer"  # also the config's key, which is there only if it is false
 
-def _renamed(tensors: dict[str, Tensor], model: nn.Module) -> dict[str, Tensor]:
+
+def _renamed(stored: dict[str, Stored], model: nn.Module) -> dict[str, Stored]:
     """The model's share of a checkpoint, under today's names."""
-    has_heads = hasattr(model, "bert")
+    has_heads, own = hasattr(model, "bert"), model.state_dict().keys()
     roots = ("embeddings.", "encoder.") + ("pooler.",) * (has_heads or model.pooler is not None)
     wanted = {}
-    for name, tensor in tensors.items():
+    for name, entry in stored.items():
         name = re.sub(r"LayerNorm\.gamma$", "LayerNorm.weight", name.removeprefix("bert."))
         name = re.sub(r"LayerNorm\.beta$", "LayerNorm.bias", name)
         if name.startswith(roots) and not name.endswith(("position_ids", "token_type_ids")):
-            wanted["bert." * has_heads + name] = tensor
-        elif has_heads and name.startswith("cls."):
-            wanted[name] = tensor
+            wanted["bert." * has_heads + name] = entry
+        elif name in own or (has_heads and name.startswith("cls.")):
+            wanted[name] = entry
     return wanted
+
+
+def _build(cls: Any, config: BertConfig, pooler: bool) -> Any:
+    return cls(config) if pooler else cls(config, add_pooling_layer=False)
+
+
+def _takes(cls: type, keywords: Collection[str]) -> bool:
+    """Whether a config and `keywords` are all that `cls` needs."""
+    try:
+        inspect.signature(cls).bind(None, **dict.fromkeys(keywords))
+    except TypeError:
+        return False
+    return True
+
+
+def _is_tied(model: Any) -> bool:
+    return are_tied(
+        model.cls.predictions.decoder.weight, model.bert.embeddings.word_embeddings.weight
+    )
+
+
+def _current_config(model: Any) -> BertConfig:
+    """Read from the modules, which may have been changed since they were built."""
+    has_heads, config = hasattr(model, "bert"), model.config
+    base = model.bert if has_heads else model
+    tables, layer = base.embeddings, base.encoder.layer[0]
+    words, width = tables.word_embeddings.weight.shape
+    pad = tables.word_embeddings.padding_idx
+    return replace(
+        config,
+        vocab_size=words,
+        hidden_size=width,
+        num_hidden_layers=len(base.encoder.layer),
+        num_attention_heads=layer.attention.self.num_attention_heads,
+        intermediate_size=len(layer.intermediate.dense.weight),
+        # The vocabulary head reads its activation from the config on every call.
+        hidden_act=config.hidden_act if has_heads else layer.activation,
+        hidden_dropout_prob=getattr(tables.dropout, "p", 0.0),
+        attention_probs_dropout_prob=layer.attention.self.dropout.p,
+        max_position_embeddings=len(tables.position_embeddings.weight),
+        type_vocab_size=len(tables.token_type_embeddings.weight),
+        layer_norm_eps=tables.LayerNorm.eps,
+        pad_token_id=pad,
+        tie_word_embeddings=_is_tied(model) if has_heads else config.tie_word_embeddings,
+    )
 
 
 class Pretrained(nn.Module):
@@ -35,32 +86,62 @@ class Pretrained(nn.Module):
         cls: type[Model],
         source: checkpoint.Source,
         *,
-        add_pooling_layer: bool = True,
+        add_pooling_layer: bool | None = None,
         **changes: Any,
     ) -> Model:
         """Load a hub model or a folder, in float32 and in eval mode. `changes` edit the config.
 
         Every weight must be in the checkpoint. The heads of other tasks in it are passed over.
+        `add_pooling_layer` is true unless the model was saved without a pooler.
         """
         if unknown := changes.keys() - vars(BertConfig()).keys():
             raise TypeError(f"BertConfig has no field {sorted(unknown)}")
-        if not add_pooling_layer and "add_pooling_layer" not in inspect.signature(cls).parameters:
+        optional = _POOLER in inspect.signature(cls).parameters
+        if add_pooling_layer is not None and not add_pooling_layer and not optional:
             raise TypeError(f"{cls.__name__} needs its pooler: add_pooling_layer is BertModel's")
-        config = as_config(checkpoint.read_config(source) | changes)
-        tensors = checkpoint.read_tensors(source)
-        model = cls(config) if add_pooling_layer else cls(config, add_pooling_layer=False)
-        checkpoint.load_into(model, _renamed(tensors, model), source)
+        values = checkpoint.read_config(source) | changes
+        saved_without = values.pop(_POOLER, True) is False
+        config, header = as_config(values), checkpoint.read_header(source)
+        filling.check_depth("num_hidden_layers", config.num_hidden_layers, header, source)
+        pooler = add_pooling_layer
+        if pooler is None:
+            # Transformers keeps the key, also when it saves a pooler of its own.
+            pooler = not (optional and saved_without) or any("pooler." in name for name in header)
+        expected = outline(lambda: _build(cls, config, pooler))
+        stored = _renamed(header, expected)
+        filling.check_fit(expected, stored, source)
+        model = _build(cls, config, pooler)
+        filling.fill(model, stored)
+        if hasattr(model, "bert"):
+            model.config.tie_word_embeddings = _is_tied(model)
         return model.eval()
 
     def save_pretrained(self, folder: checkpoint.Source) -> None:
-        """Write config.json and model.safetensors, which transformers loads as they are."""
+        """Write config.json and model.safetensors, which transformers loads as they are.
+
+        The model is saved as it is now. One that would not come back the same, such as one with a
+        replaced layer, raises ValueError before the folder is touched.
+        """
+        has_heads = hasattr(self, "bert")
+        try:
+            config = _current_config(self)
+        except (AttributeError, IndexError, TypeError) as error:
+            raise refusal(f"a part of BERT was replaced ({error})") from error
+        except ValueError as error:
+            raise refusal(str(error)) from error
+        pooler = has_heads or self.pooler is not None
+        # A subclass that needs more than a config can come back only as its base.
+        cls = next(c for c in type(self).__mro__ if _takes(c, () if pooler else (_POOLER,)))
+        check_comes_back(self, outline(lambda: _build(cls, config, pooler)))
         tensors = checkpoint.distinct_tensors(self)
         bias = tensors.get("cls.predictions.bias")
-        if bias is not None and not self.config.tie_word_embeddings:
-            tensors["cls.predictions.decoder.bias"] = bias.clone()  # transformers unties this too
-        config = self.config.to_dict() | {
-            "architectures": ["BertForPreTraining" if hasattr(self, "bert") else "BertModel"],
+        if bias is not None and not config.tie_word_embeddings:
+            # Transformers unties this too.
+            tensors.setdefault("cls.predictions.decoder.bias", bias.clone())
+        values = config.to_dict() | {
+            "architectures": ["BertForPreTraining" if has_heads else "BertModel"],
             "dtype": str(next(self.parameters()).dtype).removeprefix("torch."),
         }
-        config.pop("torch_dtype", None)
-        checkpoint.save(folder, config, tensors)
+        for stale in ("torch_dtype", _POOLER):
+            values.pop(stale, None)
+        checkpoint.save(folder, values if pooler else values | {_POOLER: False}, tensors)

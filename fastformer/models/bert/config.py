@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
+from .. import limits
+
 # Transformers' names, and the kernel's.
 ACTIVATIONS = {
     "gelu": "gelu",
@@ -12,6 +14,15 @@ ACTIVATIONS = {
     "relu": "relu",
     "silu": "silu",
     "swish": "silu",
+}
+_LIMITS = {
+    "vocab_size": limits.MAX_ROWS,
+    "max_position_embeddings": limits.MAX_ROWS,
+    "type_vocab_size": limits.MAX_ROWS,
+    "num_hidden_layers": limits.MAX_LAYERS,
+    "hidden_size": limits.MAX_WIDTH,
+    "intermediate_size": limits.MAX_INNER_WIDTH,
+    "num_attention_heads": limits.MAX_WIDTH,
 }
 _REQUIRED = {
     "model_type": "bert",
@@ -43,11 +54,29 @@ class BertConfig:
     extra: dict[str, Any] = field(default_factory=dict, repr=False)
 
     def __post_init__(self) -> None:
-        for name, value in vars(self).items():
-            counts = name.endswith(("_size", "_layers", "_heads", "position_embeddings"))
-            if counts and (type(value) is not int or value < 1):
+        self._check()
+
+    def _check_numbers(self) -> None:
+        for name, most in _LIMITS.items():
+            if isinstance(value := getattr(self, name), bool):
                 raise ValueError(f"{name} must be a positive integer, got {value!r}")
-        if self.hidden_act not in ACTIVATIONS:
+            limits.check_size(name, value, most)
+        sizes = {name: int(getattr(self, name)) for name in _LIMITS}
+        *rows, layers, width, inner, _ = sizes.values()
+        limits.check_total(sizes, width * (sum(rows) + layers * (4 * width + 2 * inner)))
+        for name in ("hidden_dropout_prob", "attention_probs_dropout_prob"):
+            limits.check_number(name, getattr(self, name), 1)
+        for name in ("initializer_range", "layer_norm_eps"):
+            limits.check_number(name, getattr(self, name))
+        pad, words = self.pad_token_id, self.vocab_size
+        if pad is not None and not (hasattr(pad, "__index__") and -words <= pad < words):
+            raise ValueError(f"pad_token_id is {pad!r}, but there are {words} words")
+
+    def _check(self) -> None:
+        self._check_numbers()
+        if isinstance(tied := self.tie_word_embeddings, str):
+            raise ValueError(f"tie_word_embeddings must be true or false, got {tied!r}")
+        if not isinstance(self.hidden_act, str) or self.hidden_act not in ACTIVATIONS:
             raise ValueError(f"hidden_act must be one of {[*ACTIVATIONS]}, got {self.hidden_act!r}")
         if self.hidden_size % self.num_attention_heads:
             raise ValueError(
@@ -66,6 +95,7 @@ class BertConfig:
 def as_config(config: Any) -> BertConfig:
     """From ours, from a config of transformers, or from the contents of a config.json."""
     if isinstance(config, BertConfig):
+        config._check()  # its fields may have been set since it was made
         return config
     values = dict(config if isinstance(config, Mapping) else config.to_dict())
     names = [f.name for f in fields(BertConfig) if f.name in values and f.name != "extra"]
