@@ -1,6 +1,7 @@
 """The CUDA extension: loading it, and turning tensors into the addresses and sizes it takes."""
 
 import importlib
+import warnings
 from functools import cache
 from types import ModuleType
 
@@ -38,7 +39,19 @@ def device_error(index: int) -> str | None:
         return error
     with torch.cuda.device(index):
         error = _cuda_build().probe(index)
-    return f"the CUDA extension cannot run here: {error}" if error else None
+    return _warn_once(error) if error else None
+
+
+@cache
+def _warn_once(error: str) -> str:
+    """Once for all GPUs. Unlike an extension that was left out, this one was meant to run."""
+    reason = f"the CUDA extension cannot run here: {error}"
+    if "driver" in error:
+        reason += ". Update the NVIDIA driver: a build with CUDA 13 needs version 580 or later"
+    elif "PTX" in error or "kernel image" in error:
+        reason += ". Update the NVIDIA driver, or build with this GPU in FASTFORMER_CUDA_ARCHS"
+    warnings.warn(f"fastformer falls back to torch's own ops: {reason}", stacklevel=1)
+    return reason
 
 
 def _queue(tensor: Tensor) -> tuple[int, int]:
