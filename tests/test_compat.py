@@ -29,7 +29,6 @@ def test_private_names_stand_nowhere_else():
 def test_a_modules_entries():
     module = nn.Sequential(nn.Linear(2, 2), nn.LayerNorm(2, bias=False))
     assert _compat.children(module) == dict(module.named_children())
-    assert {*_compat.STATE_ATTRIBUTES} <= {*vars(module)}
     for child in module:
         assert [*map(id, _compat.weight_and_bias(child))] == [id(child.weight), id(child.bias)]
     vars(module[0])["weight"] = shadow = torch.ones(2, 2)
@@ -116,12 +115,13 @@ def test_allocations_and_streams_follow_the_current_device():
 
 
 @pytest.mark.gpu
-def test_clearing_frees_the_workspaces_of_cublas():
-    x = randn(8, 8)
-    x @ x
-    before = torch.cuda.memory_allocated()
-    _compat.clear_cublas_workspaces()
-    assert torch.cuda.memory_allocated() < before
+def test_memory_can_come_from_a_pool_that_outlives_its_tensors():
+    pool = torch.cuda.graph_pool_handle()
+    with _compat.allocating_from(pool):
+        address = torch.empty(8, device="cuda").data_ptr()
+    torch.cuda.empty_cache()
+    kept = [segment["address"] for segment in torch.cuda.memory_snapshot()]
+    assert address in kept and torch.empty(8, device="cuda").data_ptr() != address
 
 
 def test_a_repeated_launch_computes_and_tritons_profilers_hear_of_it():

@@ -102,7 +102,7 @@ def _obstacle(
 
 
 class GraphCache:
-    """It stands in for `run_eagerly`. Threads take turns, for as long as a replay takes to start."""
+    """It stands in for `run_eagerly`. Threads take turns at starting a replay."""
 
     def __init__(self, max_graphs: int) -> None:
         self.max_graphs, self.builds, self.lock = max_graphs, 0, threading.RLock()

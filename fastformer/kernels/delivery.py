@@ -1,4 +1,4 @@
-"""A copy whose target is read from device memory, so that each replay of a graph may have another."""
+"""A copy whose target is read from device memory, so that it can change between replays."""
 
 import triton
 import triton.language as tl

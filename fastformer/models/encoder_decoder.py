@@ -1,7 +1,8 @@
 """The whole encoder-decoder model: embeddings, stacks, loss, generation and checkpoints."""
 
 import os
-from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -13,19 +14,17 @@ from ..engine import fusable
 from ..engine.context import Memory, Request
 from ..engine.layout import Batch, Layout, lay_out
 from ..engine.run import run_stack
-from ..engine.spec import Linear, StackSpec
+from ..engine.spec import Linear, StackSpec, called_parts
 from ..generation import search
 from ..generation.cache import uncached_reason
-from ..generation.step import CachedDecoder, UncachedDecoder
+from ..generation.evaluating import in_eval_mode, without_dropout
+from ..generation.step import CachedDecoder, StepEmbedding, UncachedDecoder
 from ..ops import routing
 from ..ops.cross_entropy import projected_loss
 from ..ops.host import read_obstacle, upload
-from . import checkpoint, stack_calls
+from . import encoder_decoder_checkpoint, limits, stack_calls
 from .parts import Embeddings, Generator, PositionalEncoding
 from .token_masks import Side, read_sides, vocabulary
-
-FORMAT = "fastformer.EncoderDecoder"
-FORMAT_VERSION = 1
 
 
 class AttentionMaps(NamedTuple):
@@ -34,6 +33,22 @@ class AttentionMaps(NamedTuple):
     encoder: Tensor
     decoder: Tensor
     cross: Tensor
+
+
+def _is_classic(embed: Any) -> bool:
+    return (
+        fusable.is_fusable(embed, nn.Sequential)
+        and len(embed) == 2
+        and fusable.is_fusable(embed[0], Embeddings)
+        and fusable.is_fusable(embed[1], PositionalEncoding)
+    )
+
+
+def _without_dropout(embed: Any, ids: Tensor) -> Tensor:
+    if not _is_classic(embed):
+        return embed(ids)
+    embed[1].check_length(ids.shape[1])
+    return embed[0](ids) + embed[1].pe[:, : ids.shape[1]]
 
 
 class EncoderDecoder(nn.Module):
@@ -118,15 +133,16 @@ class EncoderDecoder(nn.Module):
         hidden, layout = self._run_pair(specs, batches, src, tgt)
         return self._relaid(layout.output(hidden))
 
-    def _encode(self, src: Tensor, src_mask: Tensor | None) -> tuple[Tensor, Batch]:
-        spec = stack_calls.describe(self.encoder)
+    def _encode(
+        self, spec: StackSpec, embed: Any, src: Tensor, src_mask: Tensor | None
+    ) -> tuple[Tensor, Batch]:
         batches, _ = self._read([Side("src", src, src_mask, False, self.src_embed)], src)
-        x = self._embed(self.src_embed, src)
+        x = self._embed(embed, src)
         (layout,) = lay_out(spec, x, batches)
         return self._relaid(layout.output(run_stack(spec, layout.pack(x), layout))), batches[0]
 
     def encode(self, src: Tensor, src_mask: Tensor | None = None) -> Tensor:
-        return self._encode(src, src_mask)[0]
+        return self._encode(stack_calls.describe(self.encoder), self.src_embed, src, src_mask)[0]
 
     def decode(
         self, memory: Tensor, src_mask: Tensor | None, tgt: Tensor, tgt_mask: Tensor | None = None
@@ -194,32 +210,29 @@ class EncoderDecoder(nn.Module):
             for weights, ids in kinds
         ))  # fmt: skip
 
-    def _embed_step(self, most: int) -> Callable[[Tensor, Tensor], Tensor]:
+    def _embed_step(self, most: int) -> StepEmbedding:
         """What embeds position `step` of a search's tokens."""
         embed = self.tgt_embed
-        if (
-            fusable.is_fusable(embed, nn.Sequential)
-            and len(embed) == 2
-            and fusable.is_fusable(embed[0], Embeddings)
-            and fusable.is_fusable(embed[1], PositionalEncoding)
-        ):
+        if _is_classic(embed):
             embed[1].check_length(most)
-            return lambda tokens, step: (
-                embed[0](tokens.index_select(1, step)) + embed[1].pe.index_select(1, step)
-            )[:, 0]
 
-        # Any other embedding knows positions only by where a token stands, so it sees them all.
-        def through_all(tokens: Tensor, step: Tensor) -> Tensor:
-            return self._relaid(embed(self._relaid(tokens[:, :-1]))).index_select(1, step)[:, 0]
+            def last_only(prefix: Tensor, step: Tensor) -> Tensor:
+                return (embed[0](prefix[:, -1:]) + embed[1].pe.index_select(1, step))[:, 0]
 
-        return through_all
+            return StepEmbedding(last_only, known=True)
+
+        # Any other embedding knows positions only by where a token stands, so it sees the prefix.
+        def whole_prefix(prefix: Tensor, step: Tensor) -> Tensor:
+            return self._relaid(embed(self._relaid(prefix)))[:, -1].clone()
+
+        return StepEmbedding(whole_prefix, known=False)
 
     def _step_decoder(
-        self, memory: Tensor, source: Any, options: search.Options
+        self, spec: StackSpec, memory: Tensor, source: Any, options: search.Options
     ) -> search.StepDecoder:
         if words := vocabulary(self.tgt_embed):
             options.check_vocabulary(words)
-        spec, padding = stack_calls.describe(self.decoder), upload(source.padding, memory.device)
+        padding = upload(source.padding, memory.device)
         if reason := uncached_reason(spec):
             routing.note("search", "uncached", reason)
             return UncachedDecoder(self.decode, self._head(), memory, padding, options)
@@ -251,43 +264,56 @@ class EncoderDecoder(nn.Module):
             bos_id, eos_id, self.pad_id, max_new_tokens, beams, length_penalty, n_best or 1
         )
         options.check(n_best)
-        training = [module for module in self.modules() if module.training]
-        try:
-            self.eval()
-            memory, source = self._encode(src, src_mask)
-            decoder = self._step_decoder(memory, source, options)
-            tokens, scores = search.search(decoder, memory, options)
-        finally:
-            for module in training:
-                module.training = True
+        encoder, decoder = (
+            without_dropout(stack_calls.describe(stack)) for stack in (self.encoder, self.decoder)
+        )
+        # Where all is known the modes stay as they are, so another thread may go on training.
+        known = (
+            not (encoder.padded_reason or uncached_reason(decoder))
+            and not (called_parts(encoder) or called_parts(decoder))
+            and _is_classic(self.src_embed)
+            and _is_classic(self.tgt_embed)
+            and isinstance(fusable.linear(self._head()), Linear)
+        )
+        with nullcontext() if known else in_eval_mode(self):
+            embed = partial(_without_dropout, self.src_embed)
+            memory, source = self._encode(encoder, embed, src, src_mask)
+            steps = self._step_decoder(decoder, memory, source, options)
+            tokens, scores = search.search(steps, memory, options)
         if n_best is None:
             tokens, scores = tokens[:, 0], scores[:, 0]
         return (tokens, scores) if return_scores else tokens
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
-        """Write config.json and model.safetensors. It takes a model from `make_model`."""
+        """Write config.json and model.safetensors. It takes a model from `make_model`.
+
+        The model is saved as it is now. One that would not come back the same, such as one with a
+        replaced layer, raises ValueError before the folder is touched.
+        """
         if self._config is None:
             raise ValueError("only make_model's models have a config: save this one's state_dict()")
-        config = {"format": FORMAT, "format_version": FORMAT_VERSION, **self._config}
-        checkpoint.save(folder, config, checkpoint.distinct_tensors(self))
+        encoder_decoder_checkpoint.save(self, folder, make_model)
 
     @staticmethod
     def from_pretrained(folder: str | os.PathLike[str]) -> "EncoderDecoder":
         """Load what `save_pretrained` wrote, on the CPU, in its saved dtype and in eval mode."""
-        config = checkpoint.read_config(folder)
-        kind, version = config.pop("format", None), config.pop("format_version", None)
-        if kind != FORMAT:
-            raise ValueError(f"{folder} holds no {FORMAT}: its config's format is {kind!r}")
-        if version != FORMAT_VERSION:
-            raise ValueError(
-                f"{folder} has format version {version}: upgrade fastformer to read it"
-            )
-        tensors = checkpoint.read_tensors(folder)
-        with torch.random.fork_rng(devices=[]):
-            model = make_model(**config)
-        dtypes = {tensor.dtype for tensor in tensors.values()}
-        checkpoint.load_into(model.to(dtypes.pop()) if len(dtypes) == 1 else model, tensors, folder)
-        return model.eval()
+        return encoder_decoder_checkpoint.load(folder, make_model)
+
+
+def _check_sizes(config: dict[str, Any]) -> None:
+    most = {
+        "src_vocab": limits.MAX_ROWS,
+        "tgt_vocab": limits.MAX_ROWS,
+        "layers": limits.MAX_LAYERS,
+        "d_model": limits.MAX_WIDTH,
+        "d_ff": limits.MAX_INNER_WIDTH,
+        "heads": limits.MAX_WIDTH,
+    }
+    for name in most:
+        limits.check_size(name, config[name], most[name])
+    sizes = {name: int(config[name]) for name in most}
+    source, target, layers, width, inner, _ = sizes.values()
+    limits.check_total(sizes, width * (source + 2 * target + layers * (12 * width + 4 * inner)))
 
 
 def make_model(
@@ -310,13 +336,12 @@ def make_model(
     source use them too, which needs one vocabulary for both languages.
     """
     config = dict(locals())
-    for name in ("src_vocab", "tgt_vocab", "layers", "d_model", "d_ff", "heads"):
-        if config[name] < 1:
-            raise ValueError(f"{name} must be at least 1, got {config[name]}")
+    _check_sizes(config)
+    limits.check_number("dropout", dropout, 1)
     if d_model % heads:
         raise ValueError(f"d_model={d_model} must be a multiple of heads={heads}")
-    if not 0 <= pad_id < min(src_vocab, tgt_vocab):
-        raise ValueError(f"pad_id={pad_id} must be in both vocabularies")
+    if not hasattr(pad_id, "__index__") or not 0 <= pad_id < min(src_vocab, tgt_vocab):
+        raise ValueError(f"pad_id={pad_id!r} must be in both vocabularies")
     if share_embeddings and src_vocab != tgt_vocab:
         raise ValueError(f"share_embeddings needs one vocabulary, got {src_vocab} and {tgt_vocab}")
 
