@@ -1,5 +1,6 @@
 """The steps whose cost to the host is measured and counted: base sizes, bf16, inputs on the GPU."""
 
+import gc
 from itertools import cycle
 
 import torch
@@ -15,7 +16,7 @@ WORDS = 8000
 
 def _prepared(model, name):
     if name.startswith("fastformer"):
-        ff.accelerate(model, skip_padding="skip" in name)
+        ff.accelerate(model, skip_padding="skip" in name, graphs="graphs" in name)
     return model
 
 
@@ -47,6 +48,16 @@ def fine_tuning(name, count, layers=12):
         {key: batch[key].cuda() for key in ("input_ids", "attention_mask")}
         | {"labels": batch["next_sentence_label"].cuda()}
         for batch in lengths.bert_batches("sst2", 32, count)
+    ]
+    return _training(model, lambda batch: model(**batch).loss, batches)
+
+
+def masked_lm(name, count, layers=12):
+    """The same for BERT's masked-LM head, over batches of 64 with WikiText's lengths."""
+    model = _bert("BertForMaskedLM", name, layers)
+    batches = [
+        {key: batch[key].cuda() for key in ("input_ids", "attention_mask", "labels")}
+        for batch in lengths.bert_batches("wikitext", 64, count)
     ]
     return _training(model, lambda batch: model(**batch).loss, batches)
 
@@ -90,3 +101,14 @@ def translation(name, count, layers=6):
         [ids.cuda() for ids in pair] for pair in lengths.translation_batches(32, count, WORDS)
     ]
     return _training(model, lambda batch: model(*batch), batches)
+
+
+def reserved_mib(build, count):
+    """The allocator's peak over `count` steps from a fresh start, captures included."""
+    gc.collect()
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    before, step = torch.cuda.memory_reserved(), build()
+    for _ in range(count):
+        step()
+    return (torch.cuda.max_memory_reserved() - before) / 2**20

@@ -9,33 +9,43 @@ from torch import Tensor
 from .._compat import copy_all
 
 
+@torch.no_grad()
 def join(groups: Sequence[Sequence[Any]], cast: torch.dtype | None) -> list[Any]:
-    """Each group's tensors, concatenated, and in the dtype `cast` if given. Nones give None.
+    """Each group's tensors, which are alike, concatenated and in the dtype `cast` if it is given.
 
-    The copies share a few buffers and one multi-tensor kernel. They are made for each call and
-    outside autograd, so a weight that was changed in any way is seen.
+    A group of Nones gives None. The copies are made for each call and outside autograd, so a weight
+    that was changed in any way is seen.
     """
-    joined: list[Tensor | None] = [group[0] for group in groups]
-    kinds: dict[tuple[torch.Size, int], list[int]] = {}  # by a row's shape and a group's size
-    for index, first in enumerate(joined):
-        if first is not None and (cast is not None or len(groups[index]) > 1):
-            kinds.setdefault((first.shape[1:], len(groups[index])), []).append(index)
+    return _concatenated(groups) if cast is None else _cast(groups, cast)
+
+
+def _cast(groups: Sequence[Sequence[Any]], dtype: torch.dtype) -> list[Any]:
+    """One multi-tensor kernel fills a tensor for each group, which backward frees in its turn."""
+    joined: list[Tensor | None] = []
     targets: list[Tensor] = []
     sources: list[Tensor] = []
-    with torch.no_grad():
-        for (row_shape, count), indices in kinds.items():
-            parts = [tensor for index in indices for tensor in groups[index]]
-            sizes = [part.shape[0] for part in parts]
-            if cast is None:
-                buffer = torch.cat(parts)  # cheaper for the host, since it needs no views
-            else:
-                buffer = parts[0].new_empty((sum(sizes), *row_shape), dtype=cast)
-            views = buffer.split_with_sizes([count * size for size in sizes[::count]])
-            for index, view in zip(indices, views):
-                joined[index] = view
-            if cast is not None:
-                targets += views if count == 1 else buffer.split_with_sizes(sizes)
-                sources += parts
-        if sources:
-            copy_all(targets, sources)
+    for group in groups:
+        if group[0] is None:
+            joined.append(None)
+            continue
+        rows, *rest = group[0].shape
+        joined.append(whole := group[0].new_empty(len(group) * rows, *rest, dtype=dtype))
+        targets += [whole] if len(group) == 1 else whole.split_with_sizes([rows] * len(group))
+        sources += group
+    copy_all(targets, sources)
+    return joined
+
+
+def _concatenated(groups: Sequence[Sequence[Any]]) -> list[Any]:
+    """One launch for all the groups whose rows are alike. A lone tensor is not copied."""
+    joined = [group[0] for group in groups]
+    kinds: dict[torch.Size, list[int]] = {}
+    for index, first in enumerate(joined):
+        if first is not None and len(groups[index]) > 1:
+            kinds.setdefault(first.shape[1:], []).append(index)
+    for indices in kinds.values():
+        whole = torch.cat([tensor for index in indices for tensor in groups[index]])
+        sizes = [len(groups[index]) * joined[index].shape[0] for index in indices]
+        for index, view in zip(indices, whole.split_with_sizes(sizes)):
+            joined[index] = view
     return joined

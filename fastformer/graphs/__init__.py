@@ -1,9 +1,9 @@
 """CUDA graphs over batches of changing lengths: `graphed`, and what `accelerate` turns on."""
 
+import functools
 import warnings
 import weakref
 from collections.abc import Callable
-from functools import cache, wraps
 from typing import Any, TypeVar
 
 import torch
@@ -41,7 +41,7 @@ class Graphed(nn.Module):
 
 
 def _routed(name: str, original: Any) -> Callable[..., Any]:
-    @wraps(getattr(original, name))
+    @functools.wraps(getattr(original, name))
     def method(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or self not in _VIEWS:  # as a replica of DataParallel
             return getattr(original, name)(self, *args, **kwargs)
@@ -52,14 +52,13 @@ def _routed(name: str, original: Any) -> Callable[..., Any]:
     return method
 
 
-@cache
+@functools.cache
 def _view_class(original: type) -> type:
     """Under the original's name, which checkpoints record."""
     members = {name: getattr(original, name) for name in ("__module__", "__qualname__", "__doc__")}
     names = [name for name in _ENTRY_POINTS if callable(getattr(original, name, None))]
     members |= {name: _routed(name, original) for name in names}
-    members["__reduce_ex__"] = Graphed.__reduce_ex__
-    return type(original.__name__, (original, Graphed), members)
+    return type(original.__name__, (Graphed, original), members)
 
 
 def _become_view(view: Any, model: nn.Module, max_graphs: int) -> Any:

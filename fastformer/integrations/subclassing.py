@@ -33,6 +33,9 @@ def subclass(original: type[nn.Module], make: Callable[[Any], type], of: type) -
 
     members = {name: getattr(original, name) for name in ("__module__", "__qualname__", "__doc__")}
     # A drop-in goes behind the user's class, whose other overrides must keep their precedence.
-    bases = (original, fast) if issubclass(fast, nn.Module) else (fast, original)
+    bases: tuple[type, ...] = (original, fast)
+    if not issubclass(fast, nn.Module):
+        bases = (original,)
+        members |= {name: value for name, value in vars(fast).items() if name[:2] != "__"}
     made = type(original.__name__, bases, {**members, "__reduce_ex__": reduce})
     return _MADE.setdefault((original, make, of), made)

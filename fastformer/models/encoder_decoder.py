@@ -199,7 +199,9 @@ class EncoderDecoder(nn.Module):
     def attention_maps(self, src: Tensor, tgt: Tensor) -> AttentionMaps:
         """The attention weights of every layer and head for `forward(src, tgt)`."""
         specs, batches, _ = self._read_pair(src, tgt)
-        if reason := specs[1].padded_reason or specs[0].padded_reason:
+        if reason := stack_calls.called_attention(specs[1]) or stack_calls.called_attention(
+            specs[0]
+        ):
             raise RuntimeError(f"the attention weights are out of reach: {reason}")
         maps: list[Tensor] = []
         self._run_pair(specs, batches, src, tgt, maps)

@@ -10,7 +10,7 @@ from .. import nn as drop_ins
 from ..engine.context import Context
 from ..engine.fusable import is_fusable
 from ..engine.layout import Layout
-from ..engine.spec import Layer, StackSpec
+from ..engine.spec import Called, Layer, StackSpec
 from ..nn import stacks
 from ..nn.masks import MEMORY, TARGET, Masks
 from . import blocks
@@ -22,6 +22,14 @@ def batch_first(stack: Any) -> bool:
     return not isinstance(stack, _TORCH) or stack.layers[0].self_attn.batch_first
 
 
+def called_attention(spec: StackSpec) -> str | None:
+    """Why an attention may run outside the engine, on masks in its own form, if one may."""
+    for layer in spec.layers:
+        if not layer.sublayers or any(isinstance(one.branch, Called) for one in layer.sublayers):
+            return layer.padded_reason
+    return None
+
+
 def describe(stack: Any) -> StackSpec:
     """A stack with anything in it that needs the caller's masks is one layer, which is called."""
     reason: str | None = "the encoder or decoder is custom or has hooks, and expects padded tensors"
@@ -30,7 +38,7 @@ def describe(stack: Any) -> StackSpec:
         spec = stacks.describe_stack(stack)
     elif is_fusable(stack, blocks.Encoder, blocks.Decoder):
         spec = blocks.describe_stack(stack)
-    if spec is not None and (reason := spec.padded_reason) is None:
+    if spec is not None and (reason := called_attention(spec)) is None:
         return spec
     return StackSpec(
         stack, (Layer((), None, reason, partial(_call, stack), None, stack),), None, reason

@@ -53,6 +53,14 @@ def test_a_layer_adds_25_launches_and_none_is_a_cast():
     assert deep["aten::_foreach_copy_"] == 1
 
 
+def test_a_classifiers_last_layer_finishes_one_row_per_sentence():
+    def flops(head):
+        return sum(event.flops for event in traced(steps.inference("fastformer", 1, 1, head)))
+
+    skipped = 2 * (128 - 1) * 9 * 768**2  # the output projection and the feed-forward
+    assert flops("BertModel") - flops("BertForSequenceClassification") == skipped - 2 * 2 * 768
+
+
 def test_frozen_weights_cost_no_products_and_keep_no_inputs():
     module, forward, (x, *_) = layer_step("fastformer", 2, 128, 768)
     training = saved_bytes(module, forward)

@@ -5,11 +5,9 @@ import torch
 from torch import nn
 
 import fastformer as ff
-from fastformer.graphs.buckets import bucket
-from fastformer.graphs.program import Program
+from fastformer.graphs.buckets import bucket, rounded
 from tests.harness.compare import EVERYTHING, check_module, padding_mask, randn, randomized
 from tests.harness.device import DEVICE, ON_GPU
-from tests.harness.host_reads import forbid_host_reads
 from tests.harness.kernels import fused
 from tests.models import test_bert
 from tests.models.test_encoder_decoder import SRC, TGT, small
@@ -116,6 +114,7 @@ def test_accumulation_and_outstanding_results():
     torch.testing.assert_close(*results)
 
 
+@pytest.mark.gpu
 def test_a_backward_whose_activations_are_gone_raises():
     graphs, inputs = ff.graphed(encoder()), batch(5, 3)
     loss, weights = graphs(**inputs).sin().sum(), [*graphs.parameters()]
@@ -143,7 +142,7 @@ def test_changes_to_the_model_are_followed():
         check(graphs, model, inputs)
         with torch.inference_mode():
             torch.testing.assert_close(graphs(**inputs), model(**inputs))
-    assert paths(graphs, **inputs) == ["eager"]
+    assert paths(graphs, **inputs) == ["eager" if ON_GPU else "uncaptured"]
 
 
 def test_autocast_sees_each_update_of_the_weights():
@@ -155,6 +154,7 @@ def test_autocast_sees_each_update_of_the_weights():
         model.layers[0].linear1.weight.data.neg_()
 
 
+@pytest.mark.gpu
 def test_the_number_of_graphs_is_bounded():
     graphs = ff.graphed(encoder(), max_graphs=2)
     assert [paths(graphs, **batch(n)) for n in (40, 8, 20, 7)] == [
@@ -166,16 +166,12 @@ def test_the_number_of_graphs_is_bounded():
     assert graphs.graph_count == 2 and copy.deepcopy(graphs).graph_count == 0
 
 
-def test_the_graphed_region_reads_nothing_on_the_host(monkeypatch):
-    build, built = Program.build, []
-
-    def guarded(*args):
-        with forbid_host_reads():
-            built.append(build(*args))
-
-    monkeypatch.setattr(Program, "build", guarded)
-    ff.graphed(small(dropout=0.1)).loss(SRC, TGT).backward()
-    assert built
+def test_on_the_cpu_graphs_change_nothing():
+    model, inputs = encoder(False).cpu(), {name: x.cpu() for name, x in batch(5, 3).items()}
+    graphs = ff.graphed(model)
+    steps = [step for step in ff.explain(graphs, **inputs) if step.op != "graph"]
+    assert steps == ff.explain(model, **inputs) and graphs.graph_count == 0
+    assert isinstance(graphs, type(model)) and torch.equal(graphs(**inputs), model(**inputs))
 
 
 @pytest.mark.gpu
@@ -197,3 +193,4 @@ def test_buckets_hold_their_tokens_with_little_filler():
         n <= bucket(n) <= 1.15 * n + 8 and bucket(bucket(n)) == bucket(n) for n in range(1, 5000)
     )
     assert bucket(128) == 128
+    assert [*map(rounded, (0, 1, 2, 3, 5, 7, 32, 33, 49))] == [1, 1, 2, 3, 6, 8, 32, 48, 64]

@@ -6,6 +6,9 @@ import pytest
 import torch
 
 import fastformer as ff
+from fastformer.engine import run
+from fastformer.engine.steps import cut_into_steps
+from fastformer.integrations.huggingface import encoder
 from tests.harness.compare import ATTENTION, EVERYTHING, NORM, check_module, randomized
 from tests.harness.device import DEVICE
 from tests.models.test_bert import IDS, KEPT, LABELS, MASK, SIZES, TARGETS
@@ -62,13 +65,16 @@ def test_skipping_padding_changes_no_loss_or_gradient(family, head):
 
 
 @pytest.mark.parametrize("family", ["Bert", "DistilBert"])
-def test_a_classifier_finishes_only_position_0_unless_someone_sees_more(family):
+def test_a_classifier_finishes_only_position_0_unless_someone_sees_more(family, monkeypatch):
     ours, stock = pair(family)
-    rows, states = [], []
-    last = [module for module in ours.base_model.modules() if type(module) is torch.nn.LayerNorm][
-        -1
-    ]
-    last.register_forward_hook(lambda module, args, out: rows.append(out.numel() // 16))
+    states, rows, run_stack = [], [], encoder.run_stack
+
+    def counting(*args):
+        out = run_stack(*args)
+        rows.append(out.numel() // 16)
+        return out
+
+    monkeypatch.setattr(encoder, "run_stack", counting)
     torch.testing.assert_close(ours(IDS).logits, stock(IDS).logits)
     ours.base_model(IDS)
     ours.base_model.register_forward_hook(lambda module, args, out: states.append(out[0]))
@@ -128,7 +134,7 @@ def test_hooks_take_effect(name):
     )
     ours = ff.accelerate(copy.deepcopy(stock), skip_padding=True)
     check_module(ours, stock, INPUTS | {"labels": CLASSES}, call=loss)
-    assert fused_throughout(ours, **INPUTS) == (name != ".attention.output")
+    assert fused_throughout(ours, **INPUTS) == (name not in ("", ".attention.output"))
 
 
 def test_other_models_and_instances_are_untouched():
@@ -158,7 +164,7 @@ def test_saving_copying_and_accelerating_twice(tmp_path):
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_gradient_checkpointing_recomputes_with_the_same_dropout(reentrant):
+def test_gradient_checkpointing_recomputes_with_the_same_dropout(reentrant, monkeypatch):
     model, _ = pair(hidden_dropout_prob=0.2, attention_probs_dropout_prob=0.2)
 
     def gradients():
@@ -171,11 +177,9 @@ def test_gradient_checkpointing_recomputes_with_the_same_dropout(reentrant):
 
     expected, calls = gradients(), []
     model.gradient_checkpointing_enable({"use_reentrant": reentrant})
-    model.bert.encoder.layer[0].attention.self.query.register_forward_hook(
-        lambda *a: calls.append(1)
-    )
+    monkeypatch.setattr(run, "cut_into_steps", lambda *a: calls.append(1) or cut_into_steps(*a))
     torch.testing.assert_close(gradients(), expected)
-    assert len(calls) == 3  # explain, forward, and the recomputation
+    assert len(calls) == 3 * 2  # explain, forward, and the recomputation of each layer
 
 
 @pytest.mark.parametrize("accelerate_first", [False, True])

@@ -86,14 +86,14 @@ def test_a_hook_on_a_layer_fires_and_one_on_a_mere_group_is_refused(folder):
         ours.bert.encoder.layer[0].output.register_forward_hook(print)
 
 
-def test_a_hook_on_the_decoder_sees_the_masked_rows_only(folder):
+def test_a_hook_on_the_decoder_sees_every_position_and_changes_no_loss(folder):
     ours, _ = load(folder)
     expected, shapes = ours(**INPUTS, **TARGETS).loss, []
     ours.cls.predictions.decoder.register_forward_hook(
         lambda m, args, out: shapes.append(out.shape)
     )
     torch.testing.assert_close(ours(**INPUTS, **TARGETS).loss, expected)
-    assert shapes == [(4, 23)]
+    assert shapes == [(3, 6, 23)]
 
 
 @pytest.mark.parametrize("name", ["BertModel", "BertForPreTraining"])

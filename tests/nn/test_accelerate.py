@@ -75,7 +75,7 @@ def test_a_hook_on_any_child_takes_effect(name, norm_first):
 @pytest.mark.parametrize("kind", ["forward_pre_hook", "full_backward_hook", "global"])
 def test_other_kinds_of_hook_fire(kind):
     model, seen = ff.accelerate(encoder()), []
-    target = model.layers[0].self_attn.out_proj
+    target = model.layers[0].linear2
     register = getattr(target, f"register_{kind}", nn.modules.module.register_module_forward_hook)
     with register(lambda module, *args: seen.append(module)), fused(*ATTENTION):
         model(randn(1, 3, 16).requires_grad_()).sum().backward()

@@ -42,7 +42,7 @@ def head_mixin(original: Any) -> type:
             kwargs[READS] = HeadReads(True)
         return stock(self, *args, **kwargs)
 
-    return type("ReadingHead", (), {"forward": forward})
+    return type("ReadingHead", (), {"forward": forward, "_tells_reads": True})
 
 
 def convert_head(model: Any) -> None:
@@ -56,5 +56,5 @@ def convert_head(model: Any) -> None:
         base._padding_is_read = any(name.endswith("ForQuestionAnswering") for name in names)
         base._first_is_read = not scores_tokens
     tells = (scores_tokens and base._skip_padding) or cls.__name__ in _first_token_heads(cls)
-    if tells and "ReadingHead" not in names:
+    if tells and not hasattr(cls, "_tells_reads"):
         model.__class__ = subclass(cls, head_mixin, cls)
