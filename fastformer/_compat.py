@@ -10,10 +10,8 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch._utils import _unflatten_dense_tensors as unflatten_like
 from torch.nn.modules import module as _global
 
-__all__ = ["unflatten_like"]
 _guards: Any = torch._C._dynamo.guards
 _PLAIN = (nn.Linear, nn.LayerNorm, nn.modules.linear.NonDynamicallyQuantizableLinear)
 _ABOVE_THE_KERNELS = torch._C.DispatchKeySet(torch._C.DispatchKey.ADInplaceOrView)

@@ -88,10 +88,10 @@ def test_modes_and_transforms_are_seen():
         assert _compat.is_tracer_tensor(torch.ones(1))
 
 
-def test_copies_and_views_of_many_tensors():
+def test_a_copy_of_many_tensors():
     sources = [randn(2, 3), randn(4)]
     flat = torch.zeros(10, dtype=torch.bfloat16, device=DEVICE)
-    _compat.copy_all([*_compat.unflatten_like(flat, sources)], sources)
+    _compat.copy_all([*(flat[:6].view(2, 3), flat[6:])], sources)
     assert torch.equal(flat, torch.cat([x.flatten() for x in sources]).bfloat16())
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.random import fork_rng
 
 from .._compat import in_dispatch_mode, in_saved_tensor_hooks
 from ..engine.context import Memory, Request
@@ -178,7 +179,8 @@ class GraphCache:
             self.builds += 1
             arena.replays += 1
             try:
-                with torch.inference_mode(False), torch.no_grad():
+                # Rehearsals draw numbers, and a resumed run would rehearse at other steps.
+                with torch.inference_mode(False), torch.no_grad(), fork_rng([x.device]):
                     pool = _pool_for(arena, sum(room.tokens for room in rooms), training, x.device)
                     program = Program(inputs, layouts, rooms)
                     program.capture(pool, specs, state, input_grads)

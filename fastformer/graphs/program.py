@@ -100,7 +100,7 @@ class Program:
             with torch.autocast(*autocast):
                 _run(specs, self.inputs, self.layouts)
         if training:
-            self.delivery = Delivery(state.parameters)
+            self.delivery = Delivery(len(state.parameters), pool.device)
         pool.rehearse(rehearsal)
         self.forward: Callable[[], None] = pool.capture(forward)
         self.out = made["out"].detach()

@@ -51,7 +51,7 @@ def test_every_module_of_a_transformer_is_called_as_torch_calls_it():
     for name in names:
         heard = [overheard(model, name, lambda m: m(**inputs)) for model in (ours, stock)]
         torch.testing.assert_close(*heard, msg=lambda text, name=name: f"{name}: {text}")
-    assert len(names) == 27
+    assert len(names) == 29
 
 
 @pytest.mark.parametrize("family", ["Bert", "DistilBert"])

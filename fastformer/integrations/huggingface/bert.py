@@ -21,6 +21,11 @@ def _describe_layer(layer: Any, home: str) -> tuple[Sublayer, ...] | None:
     return bert_sublayers(layer, heads, own.scaling, activation(function))
 
 
+def _embed(model: Any, arguments: dict[str, Any]) -> Any:
+    names = ("input_ids", "position_ids", "token_type_ids", "inputs_embeds")
+    return model.embeddings(**{name: arguments.get(name) for name in names})
+
+
 for _type, _name in (("bert", "Bert"), ("roberta", "Roberta"), ("xlm-roberta", "XLMRoberta")):
     _heads = {
         f"{_name}ForSequenceClassification": None if _type == "bert" else "classifier",
@@ -28,4 +33,4 @@ for _type, _name in (("bert", "Bert"), ("roberta", "Roberta"), ("xlm-roberta", "
         f"{_name}ForNextSentencePrediction": None,
     }
     _output = "BaseModelOutputWithPoolingAndCrossAttentions"
-    register(_type, Family(f"{_name}Model", "encoder", _describe_layer, _output, _heads))
+    register(_type, Family(f"{_name}Model", "encoder", _describe_layer, _embed, _output, _heads))

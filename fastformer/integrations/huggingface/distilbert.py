@@ -26,8 +26,12 @@ def _describe_layer(layer: Any, home: str) -> tuple[Sublayer, ...] | None:
     )
 
 
+def _embed(model: Any, arguments: dict[str, Any]) -> Any:
+    return model.embeddings(*map(arguments.get, ("input_ids", "inputs_embeds", "position_ids")))
+
+
 _HEADS = dict.fromkeys(["DistilBertForSequenceClassification", "DistilBertForMultipleChoice"])
 register(
     "distilbert",
-    Family("DistilBertModel", "transformer", _describe_layer, "BaseModelOutput", _HEADS),
+    Family("DistilBertModel", "transformer", _describe_layer, _embed, "BaseModelOutput", _HEADS),
 )

@@ -24,11 +24,10 @@ from ...ops import routing
 from .family import Family, are_stock, family_of
 from .heads import READS, HeadReads
 
-_EMBEDDING_INPUTS = ("input_ids", "token_type_ids", "position_ids", "inputs_embeds")
 # Arguments that the fused forward handles, or that mean nothing to an encoder.
 _UNDERSTOOD = {
-    *_EMBEDDING_INPUTS, "attention_mask", "output_hidden_states", "output_attentions",
-    "return_dict", "use_cache", "num_items_in_batch", "is_causal",
+    "input_ids", "token_type_ids", "position_ids", "inputs_embeds", "attention_mask", "is_causal",
+    "output_hidden_states", "output_attentions", "return_dict", "use_cache", "num_items_in_batch",
 }  # fmt: skip
 
 
@@ -173,7 +172,7 @@ def base_mixin(original: Any) -> type:
             if self._skip_padding and mask is not None:
                 _zero_padding(self, output, mask, head)
         else:
-            x = self.embeddings(**{n: arguments.get(n) for n in _EMBEDDING_INPUTS if n in names})
+            x = family.embed(self, arguments)
             request = Request(
                 None, [] if states else None, [] if option("output_attentions") else None
             )

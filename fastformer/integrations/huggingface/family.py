@@ -22,6 +22,7 @@ class Family(NamedTuple):
     stack: str  # the base model's child that holds the layers
     # Takes a layer and its class's module. None if something in it is not as stock has it.
     describe_layer: Callable[[Any, str], tuple[Sublayer, ...] | None]
+    embed: Callable[[Any, dict[str, Any]], Any]  # calls the embeddings as stock does
     output: str  # the name of the base model's output class
     # The heads that read position 0 alone, each with any child that is handed all positions.
     first_token_heads: dict[str, str | None]
