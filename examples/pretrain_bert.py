@@ -2,35 +2,30 @@
 
     python examples/pretrain_bert.py train.txt --held-out test.txt --out runs/bert
 
-The text is UTF-8, a paragraph or a sentence per line. A heading such as "= Title =" starts a new
-document, and in a file without headings an empty line does. The output folder loads in
-transformers as well. `torchrun --nproc-per-node N` trains on N devices.
-The script needs training.py beside it.
+The text is UTF-8, a paragraph or a sentence per line. An empty line, a rule such as "-----" or a
+heading such as "= Title =" starts a new document. In a text that opens with a heading and has
+more, only headings do. The output folder loads in transformers as well.
+`torchrun --nproc-per-node N` trains on N devices. The script needs the folder common/ beside it.
 """
 
 import argparse
-import json
+import io
+import math
 import random
-import re
-import zlib
 from pathlib import Path
 
 import torch
+from common.command_line import UsageError, add_training_options, flags, main, positive, warn
+from common.documents import BREAKS, split_documents, split_documents_of_version_1
+from common.files import read_lines, write_whole
+from common.place import Place
+from common.run import Run, checksum
+from common.training import Task, adjustable_settings, fit, padded
+from common.vocabularies import load_tokenizer, warn_of_unknown, wordpiece_files
 from matplotlib.figure import Figure
-from tokenizers import BertWordPieceTokenizer, Tokenizer
-from torch import Tensor
+from tokenizers import Tokenizer
+from torch import Tensor, nn
 from tqdm import tqdm
-from training import (
-    Place,
-    Run,
-    UsageError,
-    main,
-    padded,
-    positive,
-    read_lines,
-    set_learning_rate,
-    write_whole,
-)
 
 from fastformer.models import BertConfig, BertForPreTraining
 
@@ -39,33 +34,38 @@ IGNORE = -100
 Document = list[list[int]]  # sentences
 
 
-def read_documents(path: Path) -> list[list[str]]:
-    lines = [line.replace("<unk>", "[UNK]") for line in read_lines(path)]  # as WikiText spells it
-    headings = [bool(re.fullmatch(r"=.*=", line)) for line in lines]
-    documents: list[list[str]] = [[]]
-    for line, starts in zip(lines, headings if any(headings) else [not line for line in lines]):
-        if starts:
-            documents.append([])
-        elif line:
-            documents[-1] += re.split(r"(?<=[.!?]) |(?<=[\u3002\uff01\uff1f])(?=.)", line)
-    return [document for document in documents if document]
+def read_documents(path: Path, document_break: str, run: Run) -> list[list[str]]:
+    if run.record.version == 1:
+        documents = split_documents_of_version_1(read_lines(path))
+    else:
+        documents = split_documents(read_lines(path), document_break)
+    run.place.say(f"{path}: {len(documents)} documents, {sum(map(len, documents))} sentences")
+    return documents
 
 
 def encode_documents(
-    tokenizer: Tokenizer, documents: list[list[str]], path: Path
+    tokenizer: Tokenizer, documents: list[list[str]], path: Path, place: Place
 ) -> list[Document]:
     encoded = [
         [e.ids for e in tokenizer.encode_batch(document, add_special_tokens=False) if e.ids]
         for document in documents
     ]
     if not any(len(document) > 1 for document in encoded):
-        raise UsageError(f"{path} has no document of two sentences or more, so it gives no pair")
+        raise UsageError(
+            f"{path} has no document of two sentences or more, so it gives no pair: "
+            "see --document-break"
+        )
+    if not any(token > MASK for d in encoded for sentence in d for token in sentence):
+        raise UsageError(f"{path} has no word that the vocabulary knows")
+    if place.leads:
+        spelled = sum(sentence.count("[UNK]") for d in documents for sentence in d)
+        warn_of_unknown((sentence for d in encoded for sentence in d), UNKNOWN, path, spelled)
     return [document for document in encoded if document]
 
 
 def draw_pair(
     documents: list[Document], places: list[tuple[int, int]], room: int, rng: random.Random
-):
+) -> tuple[list[int], list[int], int]:
     """Two runs of sentences, and 0 if the second follows the first or 1 if it is from elsewhere."""
     index, cut = rng.choice(places)
     other, start, label = index, cut, rng.randrange(2)
@@ -123,9 +123,7 @@ def unigram_log_probabilities(documents: list[Document], words: int) -> Tensor:
     return (counts / counts.sum()).log()
 
 
-@torch.no_grad()
 def evaluate(model: BertForPreTraining, batches: list[dict], unigram: Tensor) -> dict[str, float]:
-    model.eval()
     found: dict[str, list[Tensor]] = {}
     for batch in batches:
         out = model.bert(batch["input_ids"], batch["attention_mask"], batch["token_type_ids"])
@@ -140,7 +138,6 @@ def evaluate(model: BertForPreTraining, batches: list[dict], unigram: Tensor) ->
             "NSP accuracy": guesses == batch["next_sentence_label"],
         }.items():
             found.setdefault(name, []).append(values.float())
-    model.train()
     return {name: torch.cat(values).mean().item() for name, values in found.items()}
 
 
@@ -161,93 +158,69 @@ def plot(history: list[dict], path: Path) -> None:
         )
     axes.set(xlabel="step", ylabel="masked-word loss (nats)")
     axes.legend()
-    figure.savefig(path)
+    image = io.BytesIO()
+    figure.savefig(image, format="png")
+    write_whole(path, image.getvalue())
 
 
-def write_tokenizer(documents: list[list[str]], size: int, folder: Path) -> None:
-    trained = BertWordPieceTokenizer(lowercase=True)
-    trained.train_from_iterator((s for d in documents for s in d), size, show_progress=False)
-    # Only a tokenizer that is built from a vocabulary adds [CLS] and [SEP] for later users.
-    tokenizer = BertWordPieceTokenizer(trained.get_vocab(), lowercase=True)
-    folder.mkdir(parents=True, exist_ok=True)
-    write_whole(folder / "tokenizer.json", tokenizer.to_str().encode())
-    write_whole(
-        folder / "tokenizer_config.json", json.dumps({"tokenizer_class": "BertTokenizer"}).encode()
-    )
+class Pretraining(Task):
+    def __init__(
+        self,
+        documents: list[Document],
+        held_out: list[Document],
+        words: int,
+        args: argparse.Namespace,
+        place: Place,
+    ) -> None:
+        self.place, self.steps, self.batches = place, args.steps, Batches(documents, words, args)
+        self.held_out = [*map(Batches(held_out, words, args), range(args.held_out_batches))]
+        self.unigram = unigram_log_probabilities(documents, words)
+        torch.manual_seed(args.seed)
+        config = BertConfig(
+            words, args.width, args.layers, args.heads, 4 * args.width, "gelu",
+            args.dropout, args.dropout, args.max_length,
+            initializer_range=0.55 * args.width**-0.5,  # BERT's 0.02 at width 768
+        )  # fmt: skip
+        self.model = self.module = BertForPreTraining(config).to(place.device)
+        # Training starts where the baseline stands.
+        self.model.cls.predictions.bias.data.copy_(self.unigram)
+        self.optimizer = torch.optim.AdamW(self.model.parameters(), betas=(0.9, 0.98), fused=True)
+
+    def loss(self, module: nn.Module, step: int) -> tuple[Tensor, dict[str, Tensor]]:
+        out = module(**self.batches(step * self.place.ranks + self.place.rank))
+        return out.loss, {"mlm": out.mlm_loss, "nsp": out.nsp_loss}
+
+    def measure(self, step: int, means: dict[str, float]) -> dict[str, float]:
+        scores = evaluate(self.model, self.held_out, self.unigram)
+        if not math.isfinite(scores["MLM loss"]):
+            raise UsageError(f"the loss is not finite at step {step}: lower --learning-rate")
+        tqdm.write(
+            f"step {step}, held out: " + ", ".join(f"{k} {v:.3f}" for k, v in scores.items())
+        )
+        return {"step": step, "training loss": means["mlm"], **scores}
+
+    def report(self, history: list[dict], folder: Path) -> None:
+        plot(history, folder / "loss.png")
 
 
 def pretrain(args: argparse.Namespace) -> None:
     if args.max_length < 5:
         raise UsageError(f"--max-length must be at least 5, got {args.max_length}")
     place = Place()
-    text, held_out_text = read_documents(args.text), read_documents(args.held_out)
-    fixed = ("vocab", "layers", "width", "heads", "batch", "max_length", "seed")
-    settings = {f"--{name.replace('_', '-')}": getattr(args, name) for name in fixed}
-    run = Run(args.out, settings | {"data checksum": zlib.crc32(repr(text).encode())}, args.resume)
-    place.wait()
-    if place.leads and not run.resumed:
-        write_tokenizer(text, args.vocab, args.out)
-    place.wait()
-    tokenizer = Tokenizer.from_file(str(args.out / "tokenizer.json"))
-    words, documents = tokenizer.get_vocab_size(), encode_documents(tokenizer, text, args.text)
-    batches, unigram = Batches(documents, words, args), unigram_log_probabilities(documents, words)
-    held_out = [
-        *map(
-            Batches(encode_documents(tokenizer, held_out_text, args.held_out), words, args),
-            range(args.held_out_batches),
-        )
-    ]
-
-    torch.manual_seed(args.seed)
-    config = BertConfig(
-        words, args.width, args.layers, args.heads, 4 * args.width, "gelu",
-        args.dropout, args.dropout, args.max_length,
-        initializer_range=0.55 * args.width**-0.5,  # BERT's 0.02 at width 768
-    )  # fmt: skip
-    model = BertForPreTraining(config).to(place.device)
-    model.cls.predictions.bias.data.copy_(unigram)  # training starts where the baseline stands
-    optimizer = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.98), fused=True)
-    run.restore(model, optimizer)
-    wrapped, losses, first = place.wrap(model), [], run.progress["step"]
-
-    bar = tqdm(
-        range(first, args.steps),
-        initial=first,
-        total=args.steps,
-        unit="step",
-        disable=not place.leads,
-    )
-    for step in bar:
-        # A seed per step and rank: resuming repeats the same run, and ranks drop differently.
-        torch.manual_seed(hash((args.seed, step, place.rank)))
-        set_learning_rate(optimizer, args.learning_rate, step, args.warmup, args.steps)
-        with place.autocast(args.precision):
-            out = wrapped(**batches(step * place.ranks + place.rank))
-        out.loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-        losses.append(out.mlm_loss.detach())
-        if step % 10 == 0:
-            bar.set_postfix(mlm=f"{out.mlm_loss.item():.3f}", nsp=f"{out.nsp_loss.item():.3f}")
-        if place.leads and ((step + 1) % args.save_every == 0 or step + 1 == args.steps):
-            with place.autocast(args.precision):
-                scores = evaluate(model, held_out, unigram)
-            if not torch.tensor(scores["MLM loss"]).isfinite():
-                raise UsageError(f"the loss is not finite at step {step}: lower --learning-rate")
-            training_loss, losses = torch.stack(losses).nanmean().item(), []
-            run.progress["step"] = step + 1
-            run.progress["history"].append(
-                {"step": step + 1, "training loss": training_loss, **scores}
-            )
-            model.save_pretrained(args.out)
-            run.save(model, optimizer)
-            plot(run.progress["history"], args.out / "loss.png")
-            bar.write(
-                f"step {step + 1}, held out: "
-                + ", ".join(f"{k} {v:.3f}" for k, v in scores.items())
-            )
-    place.say(f"the model and loss.png are in {args.out}")
+    settings = flags(args, "vocab", "layers", "width", "heads", "batch", "max_length", "seed")
+    with Run(place, args.out, settings, args.resume) as run:
+        if run.record.version == 1 and args.document_break != "auto" and place.leads:
+            warn("--document-break is passed over: this run keeps the documents that it began with")
+        text = read_documents(args.text, args.document_break, run)
+        held_out_text = read_documents(args.held_out, args.document_break, run)
+        adjustable = adjustable_settings(args, place, "steps", "held_out_batches")
+        adjustable["--held-out checksum"] = checksum(held_out_text)
+        sentences = [sentence for document in text for sentence in document]
+        run.begin(text, adjustable, lambda: wordpiece_files(sentences, args.vocab))
+        tokenizer = load_tokenizer(args.out)
+        documents = encode_documents(tokenizer, text, args.text, place)
+        held_out = encode_documents(tokenizer, held_out_text, args.held_out, place)
+        fit(Pretraining(documents, held_out, tokenizer.get_vocab_size(), args, place), run, args)
 
 
 def parse() -> argparse.Namespace:
@@ -258,24 +231,18 @@ def parse() -> argparse.Namespace:
     add = parser.add_argument
     add("text", type=Path, help="the text to train on")
     add("--held-out", type=Path, required=True, help="other text, to measure on")
+    add_training_options(parser, warmup=100, save_every=150)
     add(
-        "--out", type=Path, required=True, help="folder for the model, the run's state and the plot"
+        "--document-break", choices=("auto", *BREAKS), default="auto", help="what starts a document"
     )
-    add("--resume", action="store_true", help="continue the run in --out")
     add("--vocab", type=positive, default=4000, help="WordPiece tokens")
     add("--layers", type=positive, default=2, help="encoder layers")
     add("--width", type=positive, default=128, help="the hidden size")
     add("--heads", type=positive, default=4, help="attention heads")
     add("--max-length", type=positive, default=64, help="tokens per pair")
-    add("--dropout", type=float, default=0.1, help="dropout rate")
     add("--batch", type=positive, default=32, help="pairs per step and rank")
     add("--steps", type=positive, default=1500, help="optimizer steps")
-    add("--learning-rate", type=float, default=2e-3, help="at the end of the warm-up")
-    add("--warmup", type=int, default=100, help="steps")
-    add("--save-every", type=positive, default=150, help="steps between checkpoints")
     add("--held-out-batches", type=positive, default=30, help="batches per measurement")
-    add("--precision", choices=("auto", "bf16", "fp32"), default="auto", help="bf16 where fast")
-    add("--seed", type=int, default=0, help="for the weights, the pairs and dropout")
     return parser.parse_args()
 
 

@@ -5,31 +5,37 @@
     python examples/translate.py score test.out test.en
 
 Files are UTF-8, one sentence per line. `torchrun --nproc-per-node N` trains on N devices.
-The script needs training.py beside it.
+The script needs the folder common/ beside it.
 """
 
 import argparse
 import random
 import sys
-import zlib
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
-from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
+from common.command_line import (
+    UsageError,
+    add_precision,
+    add_training_options,
+    flags,
+    main,
+    positive,
+    rate,
+    share,
+    warn,
+)
+from common.files import read_lines, split_lines, write_output
+from common.languages import join_pieces
+from common.place import Place
+from common.run import Run, checksum
+from common.scoring import TOKENIZERS, bleu_report
+from common.training import Task, adjustable_settings, fit, padded
+from common.vocabularies import bpe_files, load_tokenizer, warn_of_unknown
+from tokenizers import Tokenizer
 from torch import Tensor, nn
 from tqdm import tqdm
-from training import (
-    Place,
-    Run,
-    UsageError,
-    main,
-    padded,
-    positive,
-    read_lines,
-    set_learning_rate,
-    split_lines,
-    write_whole,
-)
 
 from fastformer.models import EncoderDecoder, make_model
 
@@ -44,29 +50,14 @@ def read_parallel(first: Path, second: Path) -> list[tuple[str, str]]:
     return list(zip(left, right))
 
 
-def train_tokenizer(pairs: list[tuple[str, str]], size: int) -> Tokenizer:
-    """One vocabulary for both languages, so that names and numbers can be copied."""
-    tokenizer = Tokenizer(models.BPE(unk_token="<unk>"))
-    tokenizer.normalizer = normalizers.NFKC()
-    pieces = [pre_tokenizers.Metaspace(), pre_tokenizers.Punctuation()]
-    tokenizer.pre_tokenizer, tokenizer.decoder = (
-        pre_tokenizers.Sequence(pieces),
-        decoders.Metaspace(),
-    )
-    specials = ["<pad>", "<s>", "</s>", "<unk>"]
-    trainer = trainers.BpeTrainer(vocab_size=size, special_tokens=specials, show_progress=False)
-    tokenizer.train_from_iterator((line for pair in pairs for line in pair), trainer)
-    return tokenizer
-
-
-def load_tokenizer(folder: Path) -> Tokenizer:
-    tokenizer = Tokenizer.from_str((folder / "tokenizer.json").read_text(encoding="utf-8"))
+def load_bpe(folder: Path) -> Tokenizer:
+    tokenizer = load_tokenizer(folder)
     tokenizer.encode_special_tokens = True  # "<pad>" in the text is text
     return tokenizer
 
 
 def encode_pairs(
-    tokenizer: Tokenizer, pairs: list, limit: int, name: str, place: Place
+    tokenizer: Tokenizer, pairs: list[tuple[str, str]], limit: int, name: str, place: Place
 ) -> list[Pair]:
     sides = [[e.ids for e in tokenizer.encode_batch([pair[i] for pair in pairs])] for i in (0, 1)]
     filled = [(src, tgt) for src, tgt in zip(*sides) if src and tgt]
@@ -77,6 +68,8 @@ def encode_pairs(
     )
     if not kept:
         raise UsageError(f"no {name} pair is left")
+    if place.leads:
+        warn_of_unknown((side for pair in kept for side in pair), UNKNOWN, f"the {name} pairs")
     return kept
 
 
@@ -109,94 +102,70 @@ class Loss(nn.Module):
         return self.model.loss(src, tgt, label_smoothing=self.smoothing, reduction="sum")
 
 
-@torch.no_grad()
-def validation_loss(model: EncoderDecoder, pairs: list[Pair], tokens: int) -> float:
-    loss = Loss(model, 0.0).eval()
-    total = sum(loss(batch) for batch in batches_by_tokens(pairs, tokens, 0))
-    model.train()
-    return float(total) / scored_tokens(pairs)
+class Translation(Task):
+    def __init__(
+        self,
+        pairs: list[Pair],
+        valid: list[Pair],
+        words: int,
+        args: argparse.Namespace,
+        place: Place,
+    ) -> None:
+        self.place, self.valid = place, batches_by_tokens(valid, args.batch_tokens, 0)
+        self.batches = [
+            batch
+            for epoch in range(args.epochs)
+            for batch in batches_by_tokens(pairs, args.batch_tokens, args.seed + epoch)
+        ]
+        self.steps = len(self.batches)
+        torch.manual_seed(args.seed)
+        self.model = make_model(
+            words, words, layers=args.layers, d_model=args.width, d_ff=args.feed_forward,
+            heads=args.heads, dropout=args.dropout, tie_weights=True, share_embeddings=True,
+        ).to(place.device)  # fmt: skip
+        self.module = Loss(self.model, args.label_smoothing)
+        self.optimizer = torch.optim.AdamW(
+            self.model.parameters(), betas=(0.9, 0.98), weight_decay=0.1, fused=True
+        )
+
+    def loss(self, module: nn.Module, step: int) -> tuple[Tensor, dict[str, Tensor]]:
+        batch, ranks = self.batches[step], self.place.ranks
+        own = batch[self.place.rank :: ranks]
+        # Ranks hold different numbers of tokens, and their gradients are averaged.
+        loss = module(own or batch[:1]) * (bool(own) * ranks / scored_tokens(batch))
+        return loss, {"loss": loss}
+
+    def measure(self, step: int, means: dict[str, float]) -> tuple[int, float] | None:
+        if not self.valid:
+            return None
+        total = sum(map(Loss(self.model, 0.0), self.valid))
+        loss = float(total) / sum(map(scored_tokens, self.valid))
+        tqdm.write(f"step {step}: validation loss {loss:.3f}", file=sys.stderr)
+        return step, loss
 
 
 def train(args: argparse.Namespace) -> None:
     place = Place()
     text = read_parallel(args.source, args.target)
     held_out = read_parallel(*args.valid) if args.valid else None
-    fixed = (
-        "vocab",
-        "layers",
-        "width",
-        "feed_forward",
-        "heads",
-        "batch_tokens",
-        "max_length",
-        "seed",
-    )
-    settings = {f"--{name.replace('_', '-')}": getattr(args, name) for name in fixed}
-    settings["data checksum"] = zlib.crc32(repr(text).encode())
-    run = Run(args.out, settings, args.resume)
-    place.wait()
-    if place.leads and not run.resumed:
-        args.out.mkdir(parents=True, exist_ok=True)
-        write_whole(
-            args.out / "tokenizer.json", train_tokenizer(text, args.vocab).to_str().encode()
-        )
-    place.wait()
-    tokenizer = load_tokenizer(args.out)
-    pairs = encode_pairs(tokenizer, text, args.max_length, "training", place)
-    valid = held_out and encode_pairs(tokenizer, held_out, args.max_length, "validation", place)
-
-    torch.manual_seed(args.seed)
-    words = tokenizer.get_vocab_size()
-    model = make_model(
-        words, words, layers=args.layers, d_model=args.width, d_ff=args.feed_forward,
-        heads=args.heads, dropout=args.dropout, tie_weights=True, share_embeddings=True,
-    ).to(place.device)  # fmt: skip
-    optimizer = torch.optim.AdamW(
-        model.parameters(), betas=(0.9, 0.98), weight_decay=0.1, fused=True
-    )
-    run.restore(model, optimizer)
-    loss_of = place.wrap(Loss(model, args.label_smoothing))
-    epochs = [
-        batches_by_tokens(pairs, args.batch_tokens, args.seed + e) for e in range(args.epochs)
-    ]
-    batches = [batch for epoch in epochs for batch in epoch]
-
-    first = run.progress["step"]
-    bar = tqdm(
-        batches[first:], initial=first, total=len(batches), unit="step", disable=not place.leads
-    )
-    for step, batch in enumerate(bar, first):
-        # A seed per step and rank: resuming repeats the same run, and ranks drop differently.
-        torch.manual_seed(hash((args.seed, step, place.rank)))
-        set_learning_rate(optimizer, args.learning_rate, step, args.warmup, len(batches))
-        share = batch[place.rank :: place.ranks]
-        with place.autocast(args.precision):
-            # Ranks hold different numbers of tokens, and their gradients are averaged.
-            loss = loss_of(share or batch[:1]) * (bool(share) * place.ranks / scored_tokens(batch))
-        loss.backward()
-        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-        if step % 10 == 0:
-            bar.set_postfix(loss=f"{loss.item():.3f}")
-        if place.leads and ((step + 1) % args.save_every == 0 or step + 1 == len(batches)):
-            if not loss.isfinite():
-                raise UsageError(f"the loss is {loss.item()} at step {step}: lower --learning-rate")
-            run.progress["step"] = step + 1
-            if valid:
-                with place.autocast(args.precision):
-                    score = validation_loss(model, valid, args.batch_tokens)
-                run.progress["history"].append([step + 1, score])
-                bar.write(f"step {step + 1}: validation loss {score:.3f}", file=sys.stderr)
-            model.save_pretrained(args.out)
-            run.save(model, optimizer)
-    place.say(f"the model is in {args.out}")
+    sizes = ("vocab", "layers", "width", "feed_forward", "heads", "batch_tokens", "max_length")
+    adjustable = adjustable_settings(args, place, "epochs", "label_smoothing")
+    adjustable["--valid checksum"] = held_out and checksum(held_out)
+    with Run(place, args.out, flags(args, *sizes, "seed"), args.resume) as run:
+        run.begin(text, adjustable, lambda: bpe_files(text, args.vocab))
+        tokenizer, valid = load_bpe(args.out), []
+        pairs = encode_pairs(tokenizer, text, args.max_length, "training", place)
+        if held_out is not None:
+            valid = encode_pairs(tokenizer, held_out, args.max_length, "validation", place)
+        fit(Translation(pairs, valid, tokenizer.get_vocab_size(), args, place), run, args)
 
 
 def translate(args: argparse.Namespace) -> None:
     place = Place()
     model = EncoderDecoder.from_pretrained(args.model).to(place.device)
-    tokenizer = load_tokenizer(args.model)
+    tokenizer = load_bpe(args.model)
+    if tokenizer.get_vocab_size() != len(next(model.src_embed.parameters())):
+        raise UsageError(f"tokenizer.json in {args.model} belongs to another model")
     lines = (
         read_lines(args.file) if args.file else split_lines(sys.stdin.buffer.read(), "the input")
     )
@@ -207,32 +176,38 @@ def translate(args: argparse.Namespace) -> None:
         if len(ids) > size:
             place.say(f"line {number + 1} has {len(ids)} tokens, and is cut into pieces of {size}")
         pieces += [(number, start, ids[start : start + size]) for start in range(0, len(ids), size)]
+    warn_of_unknown((ids for _, _, ids in pieces), UNKNOWN, args.file or "the input")
     pieces.sort(key=lambda piece: len(piece[2]))
-    results = []
+    results, unfinished = [], set()
     for first in tqdm(range(0, len(pieces), args.batch), unit="batch", disable=None):
         batch = pieces[first : first + args.batch]
         src = padded([[*ids, EOS] for _, _, ids in batch], PAD)
+        limit = int(src.shape[1] * args.length_ratio) + 10
         with place.autocast(args.precision):
             out = model.generate(
-                src, bos_id=BOS, eos_id=EOS, max_new_tokens=src.shape[1] * 3 // 2 + 10,
+                src, bos_id=BOS, eos_id=EOS, max_new_tokens=limit,
                 beams=args.beams, length_penalty=args.length_penalty,
             )  # fmt: skip
-        results += zip(batch, tokenizer.decode_batch(out.tolist()))
+        rows = out.tolist()
+        results += zip(batch, tokenizer.decode_batch(rows))
+        unfinished |= {number + 1 for (number, _, _), row in zip(batch, rows) if EOS not in row}
+    if unfinished:
+        warn(
+            f"{len(unfinished)} translations, first that of line {min(unfinished)}, were cut off "
+            "at their length limit: see --length-ratio"
+        )
     translations: list[list[str]] = [[] for _ in lines]
     for (number, _, _), text in sorted(results):
-        translations[number] += text.split()
-    sys.stdout.buffer.write("".join(" ".join(words) + "\n" for words in translations).encode())
+        translations[number].append(text)
+    write_output("".join(join_pieces(texts) + "\n" for texts in translations))
 
 
 def score(args: argparse.Namespace) -> None:
-    from sacrebleu.metrics import BLEU
-
     pairs = read_parallel(args.translations, args.references)
     if not pairs:
         raise UsageError(f"{args.translations} is empty")
-    bleu = BLEU()
-    print(bleu.corpus_score([ours for ours, _ in pairs], [[theirs for _, theirs in pairs]]))
-    print(bleu.get_signature())
+    translations, references = map(list, zip(*pairs))
+    write_output(bleu_report(translations, references, args.tokenize) + "\n")
 
 
 def parse() -> argparse.Namespace:
@@ -241,47 +216,44 @@ def parse() -> argparse.Namespace:
     )
     commands = parser.add_subparsers(required=True)
 
-    def command(function, summary):
+    def command(function: Callable[..., None], summary: str) -> Callable[..., object]:
         sub = commands.add_parser(
             function.__name__, help=summary, formatter_class=argparse.ArgumentDefaultsHelpFormatter
         )
         sub.set_defaults(run=function)
+        if function is train:
+            add_training_options(sub, warmup=500, save_every=400)
+        if function is translate:
+            add_precision(sub)
         if function is not score:
-            choices = ("auto", "bf16", "fp32")
-            sub.add_argument("--precision", choices=choices, default="auto", help="bf16 where fast")
             sub.add_argument("--max-length", type=positive, default=128, help="tokens per sentence")
         return sub.add_argument
 
     add = command(train, "train a model on two parallel files")
     add("source", type=Path, help="sentences to translate from, one per line")
     add("target", type=Path, help="their translations, line for line")
-    add("--out", type=Path, required=True, help="folder for the model and the run's state")
     add("--valid", type=Path, nargs=2, metavar=("SOURCE", "TARGET"), help="held-out pairs")
-    add("--resume", action="store_true", help="continue the run in --out")
     add("--vocab", type=positive, default=5000, help="BPE pieces, for both languages")
     add("--layers", type=positive, default=3, help="of the encoder, and of the decoder")
     add("--width", type=positive, default=256, help="the model dimension")
     add("--feed-forward", type=positive, default=512, help="the feed-forward dimension")
     add("--heads", type=positive, default=4, help="attention heads")
-    add("--dropout", type=float, default=0.1, help="dropout rate")
-    add("--label-smoothing", type=float, default=0.1, help="share of each label spread evenly")
+    add("--label-smoothing", type=share, default=0.1, help="share of each label spread evenly")
     add("--epochs", type=positive, default=8, help="passes over the data")
     add("--batch-tokens", type=positive, default=1200, help="target tokens per step, all ranks")
-    add("--learning-rate", type=float, default=2e-3, help="at the end of the warm-up")
-    add("--warmup", type=int, default=500, help="steps")
-    add("--save-every", type=positive, default=400, help="steps between checkpoints")
-    add("--seed", type=int, default=0, help="for the weights, the batches and dropout")
 
     add = command(translate, "translate a file, one output line per input line")
     add("model", type=Path, help="the --out folder of a run")
     add("file", type=Path, nargs="?", help="standard input if left out")
     add("--beams", type=positive, default=4, help="1 is greedy search")
     add("--length-penalty", type=float, default=1.0, help="larger favours longer output")
+    add("--length-ratio", type=rate, default=1.5, help="most output tokens per input token")
     add("--batch", type=positive, default=32, help="sentences at a time")
 
     add = command(score, "print sacreBLEU and its signature")
     add("translations", type=Path, help="what `translate` wrote")
     add("references", type=Path, help="the right translations, line for line")
+    add("--tokenize", choices=("auto", *TOKENIZERS), default="auto", help="what counts as a word")
     return parser.parse_args()
 
 

@@ -1,0 +1,1 @@
+"""The parts of the example scripts that are not about their models."""
