@@ -45,7 +45,9 @@ Pair = tuple[list[int], list[int]]
 
 def read_parallel(first: Path, second: Path) -> list[tuple[str, str]]:
     left, right = read_lines(first), read_lines(second)
-    if len(left) != len(right):
+    # Editors leave empty lines at the end, which do no harm if both texts end on the same line.
+    ends = [max((n for n, line in enumerate(side, 1) if line), default=0) for side in (left, right)]
+    if len(left) != len(right) and ends[0] != ends[1]:
         raise UsageError(f"{first} has {len(left)} lines and {second} has {len(right)}")
     return list(zip(left, right))
 

@@ -39,7 +39,8 @@ def _usual_breaks(kinds: list[str]) -> tuple[str, ...]:
 
 
 def split_documents(lines: list[str], document_break: str = "auto") -> list[list[str]]:
-    lines = [composed(line).replace("<unk>", "[UNK]") for line in lines]  # as WikiText spells it
+    # Files that were joined keep their byte-order marks, and WikiText spells [UNK] its own way.
+    lines = [composed(line).lstrip("\ufeff ").replace("<unk>", "[UNK]") for line in lines]
     kinds = [_kind(line) for line in lines]
     breaks = _usual_breaks(kinds) if document_break == "auto" else (document_break,)
     documents: list[list[str]] = [[]]

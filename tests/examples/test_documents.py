@@ -11,7 +11,7 @@ RULES = ["=====", "= = = =", "-----", "* * *", "____", "~~~", "###", "-=-=-", "â
 
 
 @pytest.mark.parametrize("at", [0, 100])
-@pytest.mark.parametrize("stray", [*RULES, "= Title =", "== Notes =="])
+@pytest.mark.parametrize("stray", [*RULES, "= Title =", "== Notes ==", "\ufeff= Title ="])
 def test_one_stray_line_changes_no_document(stray, at):
     assert split_documents([*LINES[:at], stray, *LINES[at:]]) == DOCUMENTS
 

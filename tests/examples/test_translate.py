@@ -94,6 +94,15 @@ def test_a_score_that_must_be_zero_is_explained(tmp_path, capsys):
     assert "BLEU = 0.00" in out and "no translation has four words" in err
 
 
+def test_empty_lines_at_the_end_are_passed_over_unless_they_hide_a_missing_line(tmp_path):
+    for name, content in {"clean": "a\nb\n", "loose": "c\nd\n\n \n", "short": "c\n\n\n"}.items():
+        (tmp_path / name).write_text(content)
+    pairs = translate.read_parallel(tmp_path / "clean", tmp_path / "loose")
+    assert pairs == [("a", "c"), ("b", "d")]
+    with pytest.raises(translate.UsageError, match=r"has 2 lines and .* has 3"):
+        translate.read_parallel(tmp_path / "clean", tmp_path / "short")
+
+
 def test_pieces_are_joined_as_their_script_is_written():
     assert join_pieces(["狗在跑。", " 人在走", "", "a  dog", "runs"]) == "狗在跑。人在走 a dog runs"
 
