@@ -1,7 +1,9 @@
 """Installing, importing and `python -m fastformer`."""
 
+import contextlib
 import os
 import shutil
+import types
 import warnings
 import zipfile
 
@@ -9,11 +11,13 @@ import pytest
 import torch
 
 from fastformer import selfcheck
+from fastformer.kernels import extension
 from fastformer.ops import routing
 from tests.harness.compare import EVERYTHING, LOSS
 from tests.harness.device import DEVICE
 from tests.harness.kernels import fused
 from tests.harness.processes import ROOT, python
+from tests.simulator import toolchain
 
 IMPORT_ALONE = """
 import sys
@@ -58,6 +62,65 @@ def test_without_a_cpp_compiler_it_builds_without_the_extension(tmp_path):
     packed = zipfile.ZipFile(next(tmp_path.glob("*.whl"))).namelist()
     modules = {os.fspath(path.relative_to(ROOT)) for path in ROOT.glob("fastformer/**/*.py")}
     assert modules <= {*packed}
+
+
+@pytest.fixture
+def project(tmp_path):
+    """The real build script around a small source that does not compile."""
+    if reason := toolchain.obstacle():
+        pytest.skip(reason)
+    for name in ("setup.py", "pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, tmp_path)
+    for folder in ("csrc", "fastformer"):
+        (tmp_path / folder).mkdir()
+    (tmp_path / "fastformer/__init__.py").touch()
+    (tmp_path / "csrc/broken.cu").write_text("#error a fault of ours\n")
+    return tmp_path
+
+
+def build_wheel(project, ok=True, **variables):
+    """What the build printed."""
+    settings = {"FASTFORMER_REQUIRE_EXTENSION": "", "FASTFORMER_CUDA_ARCHS": "80", "NVCC_CCBIN": ""}
+    build = "from setuptools.build_meta import build_wheel; build_wheel('dist')"
+    done = python("-c", build, ok=ok, cwd=project, **settings | variables)
+    return done.stdout + done.stderr
+
+
+def packed(project):
+    return {*zipfile.ZipFile(next(project.glob("dist/*.whl"))).namelist()}
+
+
+@pytest.mark.offline
+def test_a_compiler_that_nvcc_refuses_leaves_the_extension_out(project):
+    too_new = "g++ -U__GNUC__ -D__GNUC__=99"  # nvcc sees this only if it is handed CXX
+    said = build_wheel(project, CXX=too_new)
+    assert "installing without the CUDA extension" in said and "unsupported GNU version" in said
+    assert {name for name in packed(project) if "-info/" not in name} == {"fastformer/__init__.py"}
+
+
+@pytest.mark.offline
+def test_an_error_in_our_sources_is_an_error_unless_the_extension_is_skipped(project):
+    assert "a fault of ours" in build_wheel(project, ok=False)
+    assert "FASTFORMER_SKIP_EXTENSION is set" in build_wheel(project, FASTFORMER_SKIP_EXTENSION="1")
+    assert "fastformer/__init__.py" in packed(project)
+
+
+@pytest.mark.offline
+def test_an_unknown_architecture_is_named(project):
+    assert "ARCHS has ['8.0']" in build_wheel(project, ok=False, FASTFORMER_CUDA_ARCHS="8.0")
+
+
+def test_a_driver_that_is_too_old_is_named_once(monkeypatch):
+    error = "CUDA error: CUDA driver version is insufficient for CUDA runtime version"
+    monkeypatch.setattr(extension, "load_error", lambda: None)
+    monkeypatch.setattr(
+        extension, "_cuda_build", lambda: types.SimpleNamespace(probe=lambda _: error)
+    )
+    monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
+    extension._warn_once.cache_clear()
+    with pytest.warns(UserWarning, match="version 580 or later") as caught:
+        reasons = [extension.device_error.__wrapped__(index) for index in (0, 0, 1)]
+    assert len(caught) == 1 and all(error in reason for reason in reasons)
 
 
 @pytest.mark.unsimulated

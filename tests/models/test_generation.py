@@ -1,3 +1,4 @@
+import gc
 import itertools
 import math
 
@@ -8,6 +9,7 @@ from torch import nn
 import fastformer as ff
 from fastformer import models
 from fastformer.generation import search
+from fastformer.generation.cache import KeyValueCache
 from tests.harness.compare import randomized
 from tests.harness.device import DEVICE, ON_GPU
 from tests.harness.host_reads import forbid_host_reads
@@ -121,6 +123,44 @@ def test_a_stock_transformer_with_the_users_own_embeddings():
     )
 
 
+@pytest.mark.parametrize("beams", [1, 2])
+def test_a_search_that_outgrows_its_state_finds_the_same(monkeypatch, beams):
+    model = small(layers=1)
+    model.generator.proj.bias.data[EOS] -= 3
+    options = {"max_new_tokens": 13, "beams": beams, "n_best": beams, "return_scores": True}
+    expected = model.generate(SRC[1:], **IDS, **options)
+    for name in ("_FIRST_POSITIONS", "_FIRST_POSITIONS_ON_GPU"):
+        monkeypatch.setattr(search, name, 5)
+    torch.testing.assert_close(model.generate(SRC[1:], **IDS, **options), expected)
+    assert expected[0].shape[2] > 10
+
+
+@pytest.mark.parametrize("cached", [True, False])
+def test_the_users_embedding_sees_the_prefix_and_nothing_after_the_end(cached):
+    model, lengths = small(layers=1), []
+
+    def end_at_five(module, inputs):
+        lengths.append(inputs[0].shape[1])
+        model.generator.proj.bias.data[EOS] = 50.0 if len(lengths) == 5 else -50.0
+
+    model.tgt_embed.register_forward_pre_hook(end_at_five)
+    options = {"max_new_tokens": 10**6}
+    tokens = model.generate(SRC, **IDS, **options) if cached else uncached(model, SRC, **options)
+    assert lengths == [1, 2, 3, 4, 5] and tokens[:, 4:].tolist() == [[EOS]] * 3
+
+
+def test_a_search_frees_its_state_without_the_garbage_collector():
+    model = small(layers=1)
+    gc.collect()
+    gc.disable()
+    try:
+        model.generate(SRC[2:], **IDS, max_new_tokens=6, beams=2)
+        kinds = {type(found) for found in gc.get_objects()}
+    finally:
+        gc.enable()
+    assert not kinds & {search._Search, KeyValueCache}
+
+
 def test_a_step_reads_nothing_on_the_host(monkeypatch):
     advance, steps = search._Search.advance, []
 
@@ -156,6 +196,9 @@ def test_no_sentences_empty_sentences_and_autocast():
         ({"n_best": 2}, "n_best must be between 1 and beams=1"),
         ({"bos_id": 11}, "bos_id is 11, but there are 11 words"),
         ({"max_new_tokens": 5001}, "there are 5000 positions"),
+        ({"length_penalty": math.nan}, "length_penalty must be finite"),
+        ({"length_penalty": -math.inf}, "length_penalty must be finite"),
+        ({"length_penalty": 100}, "length_penalty=100 would overflow"),
     ],
 )
 def test_bad_input_is_named(change, message):
