@@ -58,7 +58,10 @@ def save(folder: Source, config: Mapping[str, Any], tensors: Mapping[str, Tensor
     with tempfile.TemporaryDirectory(prefix=".saving-", dir=folder) as temporary:
         staged = Path(temporary)
         (staged / CONFIG).write_text(text, encoding="utf-8")
-        save_file(stored, staged / WEIGHTS, {"format": "pt", _CONFIG_COPY: text})
+        try:
+            save_file(stored, staged / WEIGHTS, {"format": "pt", _CONFIG_COPY: text})
+        except _optional("safetensors").SafetensorError as error:  # such as a full disk
+            raise OSError(f"could not write {folder / WEIGHTS}: {error}") from error
         (staged / WEIGHTS).chmod((staged / CONFIG).stat().st_mode)
         for name in (WEIGHTS, CONFIG):
             with open(staged / name, "rb+") as file:

@@ -20,7 +20,7 @@ FORMAT_VERSION = 1
 _CONSTANT = "constant."  # before the name of a table that is not in the state dict
 _SWITCHES = ("norm_first", "tie_weights", "share_embeddings")
 _EMBEDDINGS = ("src_embed", "tgt_embed")
-_SETTINGS = {
+_SETTINGS: dict[type[nn.Module], str] = {
     nn.Dropout: "p",
     nn.MultiheadAttention: "dropout",
     nn.LayerNorm: "eps",
@@ -90,7 +90,8 @@ def _apply_settings(model: nn.Module, settings: Any) -> None:
 def _changed_positions(model: Any, expected: Any) -> dict[str, Tensor]:
     """The tables that loading would not compute again, bit for bit."""
     changed = {}
-    plain = sinusoids(*expected.src_embed[1].pe.shape[1:], device="cpu")
+    _, length, d_model = expected.src_embed[1].pe.shape
+    plain = sinusoids(length, d_model, "cpu")
     for side in _EMBEDDINGS:
         embed = getattr(model, side)
         parts = [*embed.children()]

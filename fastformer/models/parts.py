@@ -112,7 +112,7 @@ class PositionalEncoding(nn.Module):
 
     def __init__(self, d_model: int, dropout: float = 0.1, max_len: int = 5000) -> None:
         super().__init__()
-        if isinstance(max_len, float) and max_len.is_integer():  # as in max_len=1e4
+        if isinstance(max_len, float) and max_len % 1 == 0:  # as in max_len=1e4
             max_len = int(max_len)
         limits.check_size("d_model", d_model, limits.MAX_WIDTH)
         limits.check_size("max_len", max_len, limits.MAX_ROWS)

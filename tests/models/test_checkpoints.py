@@ -122,7 +122,7 @@ def test_each_weight_keeps_its_dtype_and_saving_draws_no_random_numbers(tmp_path
 def test_a_subclass_of_bert_keeps_its_own_weights(tmp_path):
     class Classifier(BertModel):
         def __init__(self, config):
-            super().__init__(config)
+            super().__init__(config, add_pooling_layer=False)
             self.head = nn.Linear(8, 3)
 
     assert round_trip(bert(Classifier), tmp_path).head.out_features == 3
@@ -190,6 +190,20 @@ def test_a_model_that_would_not_come_back_is_refused_and_nothing_is_written(tmp_
         with pytest.raises(ValueError, match=message):
             model.save_pretrained(folder)
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_a_write_that_fails_is_an_os_error_and_keeps_the_old_model(tmp_path):
+    resource = pytest.importorskip("resource")
+    (old := small(layers=1).cpu()).save_pretrained(tmp_path)
+    new, limits = small().cpu(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    with pytest.raises(OSError, match=r"could not write .*model\.safetensors"):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (4096, limits[1]))
+        try:
+            new.save_pretrained(tmp_path)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    loaded = EncoderDecoder.from_pretrained(tmp_path)
+    torch.testing.assert_close(loaded.state_dict(), old.state_dict(), rtol=0, atol=0)
 
 
 def test_a_released_file_with_two_values_for_a_tied_weight_loads_untied():

@@ -2,7 +2,6 @@
 
 import inspect
 import re
-from collections.abc import Collection
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -33,14 +32,17 @@ def _renamed(stored: dict[str, Stored], model: nn.Module) -> dict[str, Stored]:
     return wanted
 
 
+def _may_lack_pooler(cls: type) -> bool:
+    return _POOLER in inspect.signature(cls).parameters
+
+
 def _build(cls: Any, config: BertConfig, pooler: bool) -> Any:
-    return cls(config) if pooler else cls(config, add_pooling_layer=False)
+    return cls(config, **({_POOLER: False} if not pooler and _may_lack_pooler(cls) else {}))
 
 
-def _takes(cls: type, keywords: Collection[str]) -> bool:
-    """Whether a config and `keywords` are all that `cls` needs."""
+def _needs_only_a_config(cls: type) -> bool:
     try:
-        inspect.signature(cls).bind(None, **dict.fromkeys(keywords))
+        inspect.signature(cls).bind(None)
     except TypeError:
         return False
     return True
@@ -96,8 +98,7 @@ class Pretrained(nn.Module):
         """
         if unknown := changes.keys() - vars(BertConfig()).keys():
             raise TypeError(f"BertConfig has no field {sorted(unknown)}")
-        optional = _POOLER in inspect.signature(cls).parameters
-        if add_pooling_layer is not None and not add_pooling_layer and not optional:
+        if add_pooling_layer is not None and not add_pooling_layer and not _may_lack_pooler(cls):
             raise TypeError(f"{cls.__name__} needs its pooler: add_pooling_layer is BertModel's")
         values = checkpoint.read_config(source) | changes
         saved_without = values.pop(_POOLER, True) is False
@@ -106,7 +107,7 @@ class Pretrained(nn.Module):
         pooler = add_pooling_layer
         if pooler is None:
             # Transformers keeps the key, also when it saves a pooler of its own.
-            pooler = not (optional and saved_without) or any("pooler." in name for name in header)
+            pooler = not saved_without or any("pooler." in name for name in header)
         expected = outline(lambda: _build(cls, config, pooler))
         stored = _renamed(header, expected)
         filling.check_fit(expected, stored, source)
@@ -131,7 +132,7 @@ class Pretrained(nn.Module):
             raise refusal(str(error)) from error
         pooler = has_heads or self.pooler is not None
         # A subclass that needs more than a config can come back only as its base.
-        cls = next(c for c in type(self).__mro__ if _takes(c, () if pooler else (_POOLER,)))
+        cls = next(filter(_needs_only_a_config, type(self).__mro__))
         check_comes_back(self, outline(lambda: _build(cls, config, pooler)))
         tensors = checkpoint.distinct_tensors(self)
         bias = tensors.get("cls.predictions.bias")
