@@ -74,7 +74,7 @@ def project(tmp_path):
     for folder in ("csrc", "fastformer"):
         (tmp_path / folder).mkdir()
     (tmp_path / "fastformer/__init__.py").touch()
-    (tmp_path / "csrc/broken.cu").write_text("#error a fault of ours\n")
+    (tmp_path / "csrc/broken.cpp").write_text("#error a fault of ours\n")
     return tmp_path
 
 
@@ -92,7 +92,8 @@ def packed(project):
 
 @pytest.mark.offline
 def test_a_compiler_that_nvcc_refuses_leaves_the_extension_out(project):
-    too_new = "g++ -U__GNUC__ -D__GNUC__=99"  # nvcc sees this only if it is handed CXX
+    # nvcc sees this version only if it is handed CXX.
+    too_new = "g++ -U__GNUC__ -D__GNUC__=99 -Wfatal-errors"
     said = build_wheel(project, CXX=too_new)
     assert "installing without the CUDA extension" in said and "unsupported GNU version" in said
     assert {name for name in packed(project) if "-info/" not in name} == {"fastformer/__init__.py"}
