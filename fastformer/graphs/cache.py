@@ -182,8 +182,8 @@ class GraphCache:
                 # Rehearsals draw numbers, and a resumed run would rehearse at other steps.
                 with torch.inference_mode(False), torch.no_grad(), fork_rng([x.device]):
                     pool = _pool_for(arena, sum(room.tokens for room in rooms), training, x.device)
-                    program = Program(inputs, layouts, rooms)
-                    program.capture(pool, specs, state, input_grads)
+                    program = Program(pool, inputs, layouts, rooms)
+                    program.capture(specs, state, input_grads)
             except CaptureError as error:
                 arena.clear()
                 return arena.failures.setdefault(settings, f"its capture failed: {error}")

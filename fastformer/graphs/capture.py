@@ -78,10 +78,11 @@ class Pool:
         # A pool dies with its last graph, and an empty one draws a warning.
         self._keeper = self.capture(lambda: torch.zeros(1, device=device))
 
-    def rehearse(self, work: Callable[[], object]) -> None:
-        """Run `work` in this memory, so that what it leaves cached serves its capture."""
+    @contextmanager
+    def memory(self) -> Iterator[None]:
+        """A block that runs at once, and takes its memory from here."""
         with _on_the_side(self.device), _compat.allocating_from(self.handle, release=True):
-            work()
+            yield
 
     def capture(self, work: Callable[[], object]) -> Graph:
         """Record `work`, which must have run once already, for replay on the current stream.

@@ -1,6 +1,7 @@
 """Getting the weights' gradients out of a graph, with no copy of them kept in its memory.
 
-The graph gathers them into parcels as they come, and sends each to memory that is new each time.
+The graph sends each large one off as it comes, and the small ones together, to memory that is new
+for each replay.
 """
 
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ from torch import Tensor
 from .. import kernels
 from ..ops.host import upload
 
-_PARCEL = 2**22  # elements; about a layer's, so that this costs two launches a layer
+_LARGE = 2**18  # elements from which a gradient is worth a launch of its own
 
 
 class _Parcel(NamedTuple):
@@ -42,10 +43,11 @@ class Delivery:
 
         def collect(leaf: Tensor) -> None:
             if (grad := leaf.grad) is not None:
-                own = waiting.setdefault(leaf.dtype, {})
-                own[indices[id(leaf)]], leaf.grad = grad, None
-                if sum(map(Tensor.numel, own.values())) >= _PARCEL:
-                    self._send(waiting.pop(leaf.dtype), rehearsing)
+                index, leaf.grad = indices[id(leaf)], None
+                if grad.numel() >= _LARGE:
+                    self._send({index: grad}, rehearsing)
+                else:
+                    waiting.setdefault(grad.dtype, {})[index] = grad
 
         for leaf in weights:
             if leaf.requires_grad:
@@ -64,7 +66,7 @@ class Delivery:
             strides = torch.empty(grad.shape, device="meta").stride()
             contents.append((index, (tuple(grad.shape), strides, size)))
             size += len(pieces[-1])
-        whole, slot = torch.cat(pieces), len(self.parcels)
+        whole, slot = torch.cat(pieces) if len(pieces) > 1 else pieces[0], len(self.parcels)
         if rehearsing:  # there is no target yet, and the kernel has to be compiled
             self.addresses.fill_(whole.data_ptr())
         kernels.delivery.deliver(self.addresses, slot, whole)

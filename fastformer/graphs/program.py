@@ -47,10 +47,13 @@ class Program:
     """Rows past the last sentence belong to none, so they change no real row and no gradient."""
 
     def __init__(
-        self, inputs: Sequence[Tensor], layouts: Sequence[Layout], rooms: Sequence[Room]
+        self, pool: Pool, inputs: Sequence[Tensor], layouts: Sequence[Layout], rooms: Sequence[Room]
     ) -> None:
-        self.inputs = [x.new_zeros(room.tokens, *x.shape[1:]) for x, room in zip(inputs, rooms)]
-        self.layouts = [_static(layout, room) for layout, room in zip(layouts, rooms)]
+        """The buffers lie in the pool, where other programs overwrite them between two uses."""
+        self.pool = pool
+        with pool.memory():
+            self.inputs = [x.new_empty(room.tokens, *x.shape[1:]) for x, room in zip(inputs, rooms)]
+            self.layouts = [_static(layout, room) for layout, room in zip(layouts, rooms)]
         self.load(inputs, layouts)
 
     def load(self, inputs: Sequence[Tensor], layouts: Sequence[Layout]) -> None:
@@ -63,7 +66,6 @@ class Program:
 
     def capture(
         self,
-        pool: Pool,
         specs: Sequence[StackSpec],
         state: Fingerprint,
         input_grads: Sequence[bool] | None,
@@ -84,29 +86,26 @@ class Program:
                 out = _run(with_tensors(tuple(specs), fresh), inputs, self.layouts)
             made.update(out=out, inputs=inputs, weights=weights)
 
-        def backward(d_out: Tensor, rehearsing: bool = False) -> None:
+        def backward(rehearsing: bool = False) -> None:
             with torch.autocast("cuda", enabled=False):
                 self.delivery.differentiate(
-                    made["out"], d_out, made["inputs"], made["weights"], rehearsing
+                    made["out"], self.d_out, made["inputs"], made["weights"], rehearsing
                 )
-
-        def rehearsal() -> None:
-            forward()
-            if training:
-                backward(torch.zeros_like(made["out"]), rehearsing=True)
-            made.clear()
 
         if state.calls_modules:  # what they set up on a first call must not lie in the pool
             with torch.autocast(*autocast):
                 _run(specs, self.inputs, self.layouts)
-        if training:
-            self.delivery = Delivery(len(state.parameters), pool.device)
-        pool.rehearse(rehearsal)
-        self.forward: Callable[[], None] = pool.capture(forward)
+        with self.pool.memory():  # what the rehearsal leaves cached then serves the capture
+            forward()
+            if training:
+                self.delivery = Delivery(len(state.parameters), self.pool.device)
+                self.d_out = torch.zeros_like(made["out"])
+                backward(rehearsing=True)
+            made.clear()
+        self.forward: Callable[[], None] = self.pool.capture(forward)
         self.out = made["out"].detach()
         if training:
-            self.d_out = torch.zeros_like(self.out)
-            self.backward = pool.capture(lambda: backward(self.d_out))
+            self.backward = self.pool.capture(backward)
             self.d_inputs = [x.grad for x in made["inputs"]]
         made.clear()  # this returns the activations to the pool, for the next capture
 
