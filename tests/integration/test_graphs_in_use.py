@@ -170,7 +170,7 @@ def test_tiles_follow_the_batch_whatever_came_before():
 def test_graphs_reserve_at_most_a_quarter_more():
     with simulator.without_values():
         eager, graphs = (
-            steps.reserved_mib(lambda name=name: steps.fine_tuning(name, 12), 12)
+            steps.reserved_mib(lambda name=name: steps.fine_tuning(name, 40), 40)
             for name in ("fastformer", "fastformer, graphs")
         )
     assert graphs <= 1.25 * eager
