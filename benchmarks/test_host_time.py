@@ -13,7 +13,7 @@ from tests import simulator
 
 from . import steps
 
-NAMES = ("stock", "fastformer, skip_padding", "fastformer", "fastformer, skip_padding, graphs")
+NAMES = ("fastformer, skip_padding", "stock", "fastformer", "fastformer, skip_padding, graphs")
 CASES = {
     "BERT-base fine-tuning, batch 32, SST-2 lengths": steps.fine_tuning,
     "nn.Transformer base training, batch 32, Multi30k lengths": steps.translation,

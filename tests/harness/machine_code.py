@@ -18,6 +18,7 @@ import triton
 
 import fastformer as ff
 from fastformer.kernels.attention import tiles
+from fastformer.kernels.delivery import deliver
 from tests.simulator.environment import environment
 
 from .binaries import report
@@ -78,6 +79,11 @@ def cross_entropy(dtype, words):
     _backward(ff.functional.linear_cross_entropy(hidden, weight, target, label_smoothing=0.1))
 
 
+def delivery():
+    source = _leaf(4096, dtype=torch.float32)
+    deliver(source.new_zeros(1, dtype=torch.int64), 0, source)
+
+
 def _variants(table, dim, strict):
     """The features that cost the most registers and shared memory, and the commonest ones."""
     if table == "dense mask":
@@ -116,6 +122,7 @@ def cases(arch):
         run = partial(layer_norm, dtype, width)
         yield Case(f"layer norm {dtype}, width {width}", arch, run, arch in TUNED and width < 4096)
     yield Case("cross entropy", arch, partial(cross_entropy, torch.half, 30522), True, "LDG.E.128")
+    yield Case("delivery", arch, partial(delivery), True, "STG.E.128")
 
 
 SAMPLE = {

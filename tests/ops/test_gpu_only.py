@@ -168,3 +168,15 @@ def test_the_launch_cache_picks_tritons_binary():
 def test_auto_takes_the_kernels():
     layer, x = small_layer()
     assert {step.path for step in ff.explain(layer, x)} == {"triton", "cuda"}
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_a_delivery_fills_its_target_and_nothing_else(dtype):
+    from fastformer.kernels.delivery import deliver
+
+    source, targets = randn(4096 + 48, dtype=dtype), torch.zeros(3, 4096 + 48).to("cuda", dtype)
+    addresses = torch.tensor([row.data_ptr() for row in targets], device="cuda")
+    with fused("copy_to_address"):
+        deliver(addresses, 1, source)
+    assert torch.equal(targets[1], source) and not targets[::2].any()
