@@ -46,8 +46,9 @@ def has_own_forward(module: Any) -> bool:
         return True
     # Transformers gives an activation on a GPU a hub kernel of the same function, if it can.
     kernel = f"{getattr(module, 'kernel_layer_name', None)}.forward".lower()
+    kind: Any = type(module)
     function = forward.__func__
-    return function is not type(module).forward and function.__qualname__.lower() != kernel
+    return function is not kind.forward and function.__qualname__.lower() != kernel
 
 
 def has_hooks(module: Any, excused: tuple[str, ...] = ()) -> bool:

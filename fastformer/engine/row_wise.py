@@ -40,7 +40,7 @@ def works_row_by_row(part: Any) -> bool:
         kind.__name__ in _NAMES.get(kind.__module__, ())
         or kind in _CLASSES
         or (isinstance(part, nn.Linear) and kind.forward is nn.Linear.forward)
-        or (kind is nn.RMSNorm and len(part.normalized_shape) == 1)
+        or (type(part) is nn.RMSNorm and len(part.normalized_shape) == 1)
     )
     if not known or not is_unpatched(kind) or has_hooks(part, _WEIGHT_HOOKS):
         return False

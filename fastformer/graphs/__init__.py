@@ -61,16 +61,16 @@ def _view_class(original: type) -> type:
     return type(original.__name__, (Graphed, original), members)
 
 
-def _become_view(view: Any, model: nn.Module, max_graphs: int) -> Any:
-    object.__setattr__(view, "__class__", _view_class(type(model)))
+def _become_view(view: Any, model: Any, max_graphs: int) -> Any:
+    object.__setattr__(view, "__class__", _view_class(model.__class__))
     object.__setattr__(view, "__dict__", model.__dict__)
     _VIEWS[view] = model, GraphCache(max_graphs)
     return view
 
 
-def _view(model: nn.Module, max_graphs: int) -> Any:
+def _view(model: Any, max_graphs: int) -> Any:
     """Pickles name this function, so it has to keep its name and its module."""
-    return _become_view(object.__new__(_view_class(type(model))), model, max_graphs)
+    return _become_view(object.__new__(_view_class(model.__class__)), model, max_graphs)
 
 
 def _stacks(model: nn.Module) -> list[Any]:

@@ -22,7 +22,7 @@ def leaf_for_fx(forward: _Forward) -> _Forward:
 
 
 def _record(module: Any, tracer: Any, args: Any, kwargs: Any) -> Any:
-    stock = next(cls for cls in type(module).__mro__ if cls.__module__.startswith("torch.nn."))
+    stock: Any = next(cls for cls in type(module).__mro__ if cls.__module__.startswith("torch.nn."))
     ours = type(module).forward.__module__.startswith("fastformer.")
     if module is tracer.root or not ours:  # it is being traced through, as torch's would be
         return stock.forward(module, *args, **kwargs)

@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
-from .toolchain import CXX, cuda_home, package, torch_version
+from .toolchain import CXX, NVCC_ENVIRONMENT, cuda_home, package, torch_version
 
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[1]
@@ -57,7 +57,8 @@ def _run(step: Step) -> None:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not step.target.exists():
             partial = step.target.with_name("partial")
-            subprocess.run([*step.command, "-o", partial], check=True, stdout=sys.stderr)
+            command = [*step.command, "-o", partial]
+            subprocess.run(command, check=True, stdout=sys.stderr, env=NVCC_ENVIRONMENT)
             partial.rename(step.target)
 
 

@@ -5,12 +5,14 @@ import platform
 import re
 import shlex
 import shutil
+import subprocess
 import sys
 import sysconfig
 from importlib.util import find_spec
 from pathlib import Path
 
 CXX = shlex.split(os.environ.get("CXX", "g++"))
+NVCC_ENVIRONMENT = {"NVCC_CCBIN": CXX[-1], **os.environ}  # nvcc does not read CXX
 
 
 def package(name: str) -> Path:
@@ -47,4 +49,14 @@ def obstacle() -> str | None:
         return "the Python headers were not found"
     missing = [name for name in ("triton", "pybind11") if not find_spec(name)]
     missing += [] if cuda_home() else ["nvcc"]
-    return f"{' and '.join(missing)} not found: install the 'dev' extra" if missing else None
+    if missing:
+        return f"{' and '.join(missing)} not found: install the 'dev' extra"
+    return _compiler_error()
+
+
+def _compiler_error() -> str | None:
+    """The nvcc that suits torch refuses the newest GCC and glibc."""
+    command = [cuda_home() / "bin/nvcc", "-x", "cu", "-ptx", os.devnull, "-o", os.devnull]
+    trial = subprocess.run(command, capture_output=True, text=True, env=NVCC_ENVIRONMENT)
+    errors = [line for line in trial.stderr.splitlines() if "error" in line] or ["it failed"]
+    return f"nvcc does not work with {CXX[0]}: {errors[0].strip()}" if trial.returncode else None
