@@ -84,11 +84,18 @@ def replica(module: Any, parameters: Mapping[int, Tensor]) -> nn.Module:
     return made
 
 
+def is_replica(module: Any) -> bool:
+    """One of DataParallel's copies, which last for one call."""
+    return getattr(module, "__dict__", {}).get("_is_replica", False)
+
+
 def overrides_blocks(layer: nn.Module, base: type) -> bool:
     """Whether a layer replaces one of the steps of torch's `forward`, as subclasses often do."""
     kind, own = type(layer), layer.__dict__
     for name in ("_sa_block", "_mha_block", "_ff_block"):
         if name in own or getattr(kind, name, None) is not getattr(base, name, None):
+            return True
+        if hasattr(base, name) and not is_unpatched(base, name):
             return True
     return False
 
@@ -107,18 +114,16 @@ def constant_when_compiled(function: _Function) -> _Function:
 
 
 @constant_when_compiled
-def is_unpatched(kind: Any) -> bool:
-    """Whether the class's `forward`, and all that wraps it, is still its own library's."""
-    forward = kind.forward
-    if forward not in _unpatched:
-        owner = next(cls for cls in kind.__mro__ if "forward" in vars(cls))
-        libraries, step = {owner.__module__.partition(".")[0], "torch", "fastformer"}, forward
-        while (
-            step and getattr(step, "__globals__", {}).get("__name__", "").split(".")[0] in libraries
-        ):
+def is_unpatched(kind: Any, method: str = "forward") -> bool:
+    """Whether the class's method, and all that wraps it, is still its own library's."""
+    function = step = getattr(kind, method)
+    if function not in _unpatched:
+        owner = next(cls for cls in kind.__mro__ if method in vars(cls))
+        libraries = {owner.__module__.partition(".")[0], "torch", "fastformer"}
+        while getattr(step, "__globals__", {}).get("__name__", "").partition(".")[0] in libraries:
             step = getattr(step, "__wrapped__", None)
-        _unpatched[forward] = step is None
-    return _unpatched[forward]
+        _unpatched[function] = step is None
+    return _unpatched[function]
 
 
 def foreign_attention(config: Any) -> str | None:

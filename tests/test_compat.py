@@ -67,6 +67,16 @@ def test_the_steps_of_torchs_layers(base):
         assert _compat.overrides_blocks(type("Own", (base,), {name: print})(2, 1, 2), base)
 
 
+def test_replicas():
+    module = nn.Sequential(nn.Linear(2, 2))
+    assert _compat.is_replica(module._replicate_for_data_parallel()) and not _compat.is_replica(
+        module
+    )
+    weight, zeros = module[0].weight, torch.zeros(2, 2)
+    assert torch.equal(_compat.replica(module, {id(weight): zeros})(torch.ones(2)), module[0].bias)
+    assert module[0].weight is weight
+
+
 def test_the_constant_mark_is_dynamos():
     marked = torch.compiler.assume_constant_result(lambda: 0)
     assert vars(_compat.constant_when_compiled(lambda: 0)) == vars(marked)

@@ -50,8 +50,9 @@ def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanat
 
     `model` may also be a method, such as `model.generate`, or a function.
 
-    The path is "triton" or "cuda" for a kernel, "reference" for its plain-PyTorch twin, "module"
-    for a child that was called instead of fused, and "torch" for torch's own `forward`.
+    The path is "triton" or "cuda" for a kernel, "reference" for plain PyTorch, "module" for a
+    child that was called instead of fused, and "torch" or "transformers" for the stock `forward`.
+    Other steps say whether the batch was "packed" or "padded", and a graph "replayed" or "eager".
     """
     owner = getattr(inspect.unwrap(model), "__self__", model)
     modules = [*unwrapped(owner).named_modules()] if isinstance(owner, nn.Module) else []

@@ -17,7 +17,7 @@ class Request(NamedTuple):
     maps: list[Tensor] | None = None  # receives each attention's weights; needs a padded layout
 
     def obstacle(self) -> str | None:
-        """To packing."""
+        """Why this request rules out packing, if it does."""
         return None if self.maps is None else "the attention weights were asked for"
 
 

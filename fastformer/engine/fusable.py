@@ -42,7 +42,7 @@ def has_forward_of(module: object, *classes: type[nn.Module]) -> bool:
             return False
         if not any(kind.forward is cls.forward for cls in classes):
             return False
-    return is_unpatched(kind)
+    return is_unpatched(kind) and is_unpatched(getattr(kind, "_stock_class", kind))
 
 
 def is_fusable(module: object, *classes: type[nn.Module]) -> bool:

@@ -18,7 +18,7 @@ from ..ops.layer_norm import Norm
 from ..ops.library import first_order, needs_dispatcher, trains
 from . import fused_parts as parts
 from .context import Context
-from .fused_parts import Run, Wanted
+from .fused_parts import Gradients, Run, SavedAttention, SavedFeedForward, SavedNorm, Wanted
 from .spec import Attention, Operands, input_projections
 from .steps import Step, draw_step_seeds
 from .weights import join
@@ -56,19 +56,19 @@ class _Inputs(NamedTuple):
     seeds: Any  # an iterator over each step's seeds
     keys: list[Any]  # of self-attention and of cross-attention, from `split_visibility`
     memory: Tensor | None  # as a matrix in `run.dtype`
+    memory_trains: bool
 
 
 class _Record(NamedTuple):
     """What backward has to know of a step, beyond its saved tensors."""
 
     step: Step
-    keys: Any
-    saved: int  # how many tensors its branch saved
-    wanted: Any
+    keys: Any  # of an attention
+    wanted: Any  # of a branch
     hidden_was_given: bool
-    shape: Any
-    out_dtype: Any  # of the gradient of the norm kernel's input, or None if none is needed
-    residual_dtype: Any
+    shape: torch.Size
+    out_dtype: torch.dtype | None  # of the gradient of the branch's output; None if none is needed
+    residual_dtype: torch.dtype | None
     vectors: tuple[bool, bool, bool]  # whether the norm's weight and bias and the last bias train
 
 
@@ -81,64 +81,64 @@ def _parameters(step: Any) -> tuple[Any, ...]:
     return *weights, *biases, *step.branch.out, weight, bias
 
 
+def _wanted(branch: Any, upstream: bool, memory_trains: bool) -> Wanted:
+    weight = bias = False
+    for part in input_projections(branch):
+        weight, bias = weight or part.weight.requires_grad, bias or trains(part.bias)
+    memory = memory_trains and type(branch) is Attention and branch.cross
+    return Wanted(upstream, memory, weight, bias, branch.out.weight.requires_grad)
+
+
 def _forward(
     inputs: _Inputs, steps: Any, shape: Any, hidden: Any, residual: Any, ctx: Any = None
 ) -> tuple[Tensor | None, Tensor]:
     """`shape` is that of the stack's output, for the last layer. With `ctx`, it saves."""
-    run, full, weights, seeds, all_keys, all_memory = inputs
+    run, full, weights, seeds, all_keys, memory, memory_trains = inputs
     training, records = ctx is not None, []
-    saved: list[Any] = []
-    kept: tuple[Any, ...]
-    if training:
-        _, _, _, hidden_needs, residual_needs, memory_needs, *needs = ctx.needs_input_grad
-        upstream = hidden_needs or residual_needs  # whether anything before a step wants gradients
+    saved: list[Tensor | None] = []
+    upstream = training and residual.requires_grad  # whether anything before a step trains
     for step, (branch_seed, seed) in zip(steps, seeds):
         branch, p, norm, pre_norm, following, rows = step
-        keys = memory = bias = added = None
-        out, kept, seed = residual, (), seed if p else None
+        kept: Any = None
+        keys = wanted = out_bias = added = None
+        out, seed = residual, seed if p else None
         if branch is not None:
             x = residual.to(run.dtype) if hidden is None else hidden
-            weight, first_bias, out_weight = next(weights), next(weights), next(weights)
+            weight, bias, out_weight = next(weights), next(weights), next(weights)
             branch_seed = branch_seed if branch.dropout else None
+            wanted = _wanted(branch, upstream, memory_trains) if training else None
             if type(branch) is Attention:
-                (keys, masks), memory = all_keys[branch.cross], all_memory if branch.cross else None
+                keys, masks = all_keys[branch.cross]
                 out, kept = parts.attention_forward(
-                    run, branch, keys, masks, weight, first_bias, out_weight, x, memory, rows,
-                    branch_seed,
+                    run, branch, keys, masks, weight, bias, out_weight,
+                    x, memory if branch.cross else None, rows, branch_seed, wanted,
                 )  # fmt: skip
             else:
                 out, kept = parts.feed_forward_forward(
-                    run, branch, weight, out_weight, x, branch_seed
+                    run, branch, weight, out_weight, x, branch_seed, wanted
                 )
-            bias = branch.out.bias
+            out_bias = branch.out.bias
             added = residual if rows is None else residual.index_select(0, rows)
 
         y_dtype = None if norm is None else full if following is None else run.dtype
         copy_dtype = None if pre_norm or y_dtype in (None, full) else full
         keep_sum = added is not None and (training or pre_norm or norm is None)
+        norm = norm or _NO_NORM
         y, y_copy, total, stats = parts.add_norm_forward(
-            run, out, bias, p, seed, added, norm or _NO_NORM, y_dtype, copy_dtype, keep_sum
+            run, out, out_bias, p, seed, added, norm, y_dtype, copy_dtype, keep_sum
         )
         total = residual if added is None else total
 
         if training:
-            wanted, into_branch, out_bias_needs = None, upstream, False
-            if branch is not None:
-                n = len(input_projections(branch))
-                first, first_bias = True in needs[:n], True in needs[n : 2 * n]
-                out_weight_needs, out_bias_needs, *needs = needs[2 * n :]
-                cross = memory_needs and memory is not None
-                wanted = Wanted(upstream, cross, first, first_bias, out_weight_needs)
-                kept = ((x, memory) if first else (None, None)) + kept
-                into_branch = True in wanted
-            weight_needs, bias_needs, *needs = needs
-            vectors = (weight_needs, bias_needs, out_bias_needs)
+            into_branch = upstream if wanted is None else True in wanted
+            vectors = (trains(norm.weight), trains(norm.bias), trains(out_bias))
             records.append(_Record(
-                step, keys, len(kept), wanted, hidden is not None, out.shape,
+                step, keys, wanted, hidden is not None, out.shape,
                 out.dtype if into_branch else None,
                 added.dtype if upstream and added is not None else None, vectors,
             ))  # fmt: skip
-            saved += (*kept, *((None,) * 3 if y is None else (total, stats, norm.weight)), seed)
+            saved += kept or ()
+            saved += SavedNorm(None if y is None else total, stats, norm.weight, seed)
             upstream = into_branch or True in vectors
 
         hidden = None if following is None else y
@@ -155,51 +155,57 @@ def _forward(
     return hidden, residual if shape is None else residual.view(shape)
 
 
-def _backward(
-    ctx: Any, saved: list[Any], d_hidden: Any, d_residual: Any
-) -> tuple[Tensor | None, ...]:
+def _pop(saved: list[Any], kind: Any) -> Any:
+    """The last of the saved tensors, under their names again."""
+    count = len(kind.__annotations__)
+    found, saved[-count:] = kind(*saved[-count:]), ()
+    return found
+
+
+def _backward(ctx: Any, saved: list[Any], d_hidden: Any, d_residual: Any) -> tuple[Any, ...]:
+    """Returns the gradients of `hidden`, `residual`, the memory, and each step's `_parameters`."""
     run, d_memory = ctx.run, None
-    grads: tuple[Any, ...] = ()
+    grads: tuple[Tensor | None, ...] = ()
     d_residual = d_residual.contiguous()
     for record in reversed(ctx.records):
-        step, keys, count, wanted, hidden_was_given, shape, out_dtype, residual_dtype, vectors = (
-            record
-        )
-        branch, p, norm, pre_norm, following, rows = step
-        kept, norm_saved = saved[-count - 4 : -4], saved[-4:]
-        del saved[-count - 4 :]
+        branch, p, norm, pre_norm, following, rows = record.step
+        # The gradients of the norm's output, of its copy, and of the sum.
         if following is not None:
             incoming = (d_hidden, None, d_residual) if pre_norm else (d_hidden, d_residual, None)
         else:
             incoming = (None, None, d_residual) if norm is None else (d_residual, None, None)
-        d_out = d_hidden = d_residual = d_weight = d_bias = d_out_bias = None
-        if out_dtype is not None or True in vectors:
-            d_out, d_residual, d_weight, d_bias, d_out_bias = parts.add_norm_backward(
-                run, shape, incoming, norm_saved, p, out_dtype, residual_dtype, vectors
-            )
+        d_out = d_hidden = d_residual = d_norm_weight = d_norm_bias = d_out_bias = None
+        kept = _pop(saved, SavedNorm)
+        if record.out_dtype is not None or True in record.vectors:
+            d_out, d_residual, d_norm_weight, d_norm_bias, d_out_bias = parts.add_norm_backward(
+                run, record.shape, incoming, kept, p,
+                record.out_dtype, record.residual_dtype, record.vectors,
+            )  # fmt: skip
         if branch is None:
-            d_residual, grads = d_out, (d_weight, d_bias, *grads)
+            d_residual, grads = d_out, (d_norm_weight, d_norm_bias, *grads)
             continue
 
-        own: Any = (None,) * 5
-        if d_out is not None and keys is None:
-            own = parts.feed_forward_backward(run, branch, wanted, kept, d_out)
-        elif d_out is not None:
-            own = parts.attention_backward(run, branch, keys, wanted, kept, d_out)
-        dx, d_source, d_first, d_first_bias, d_out_weight = own
-        if d_source is not None:
-            d_memory = d_source if d_memory is None else d_memory + d_source
-        if dx is not None and rows is not None:
-            d_residual = d_residual.new_zeros(dx.shape).index_copy_(0, rows, d_residual)
-        if hidden_was_given:
-            d_hidden = dx
-        elif dx is not None:
-            d_residual = d_residual + dx
-        firsts: Any = (d_first, d_first_bias)
-        if keys is not None and len(branch.inputs) == 3:
-            firsts = (*_thirds(d_first), *_thirds(d_first_bias))
-        grads = (*firsts, d_out_weight, d_out_bias, d_weight, d_bias, *grads)
-    return None, None, None, d_hidden, d_residual, d_memory, *grads
+        attends = type(branch) is Attention
+        kept = _pop(saved, SavedAttention if attends else SavedFeedForward)
+        if d_out is None:
+            own = Gradients()
+        elif attends:
+            own = parts.attention_backward(run, branch, record.keys, record.wanted, kept, d_out)
+        else:
+            own = parts.feed_forward_backward(run, branch, record.wanted, kept, d_out)
+        if own.memory is not None:
+            d_memory = own.memory if d_memory is None else d_memory + own.memory
+        if own.x is not None and rows is not None:
+            d_residual = d_residual.new_zeros(own.x.shape).index_copy_(0, rows, d_residual)
+        if record.hidden_was_given:
+            d_hidden = own.x
+        elif own.x is not None:
+            d_residual = d_residual + own.x
+        firsts: Sequence[Tensor | None] = (own.weight, own.bias)
+        if attends and len(branch.inputs) == 3:
+            firsts = (*_thirds(own.weight), *_thirds(own.bias))
+        grads = (*firsts, own.out_weight, d_out_bias, d_norm_weight, d_norm_bias, *grads)
+    return d_hidden, d_residual, d_memory, *grads
 
 
 def _thirds(grad: Tensor | None) -> Sequence[Tensor | None]:
@@ -220,7 +226,7 @@ class FusedLayer(torch.autograd.Function):
     def backward(ctx: Any, d_hidden: Any, d_residual: Tensor) -> tuple[Tensor | None, ...]:
         saved = [*ctx.saved_tensors]  # under checkpointing, this runs the forward pass again
         with below_autograd():
-            return _backward(ctx, saved, d_hidden, d_residual)
+            return None, None, None, *_backward(ctx, saved, d_hidden, d_residual)
 
 
 def _note(part: Any, op: str, path: str) -> None:
@@ -270,6 +276,7 @@ def run_layers(
             for c in (False, True)
         ],
         None if memory is None else memory.detach().to(dtype),
+        trains(memory),
     )
     whole = x.dim() > 2 and all(step.rows is None for step in steps)
     hidden, residual, training = None, x.flatten(0, -2).contiguous(), torch.is_grad_enabled()

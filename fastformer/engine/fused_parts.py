@@ -1,8 +1,8 @@
 """Attention, feed-forward and add-and-norm, forward and backward by hand, on the launchers.
 
 Every microsecond here is paid once per layer. So activations are contiguous (rows, width) matrices
-whatever the layout, a launch is worked out once per run of layers, and nothing is checked that
-`fusable.layer` has checked. A branch stops short of its last bias.
+whatever the layout, a launch is worked out once per run of layers, and nothing is checked again
+that the layer's `Operands` vouch for. A branch stops short of its last bias.
 """
 
 from collections.abc import Callable
@@ -90,7 +90,7 @@ def _launches(
     return run.once(_attention_launches, forward, run.device, run.dtype, keys, *shapes, *settings)
 
 
-class _Columns:
+class _ColumnPointer:
     """The columns of a matrix from `first` on. To a launch it is a tensor, at far less cost."""
 
     __slots__ = ("address", "dtype")
@@ -104,15 +104,68 @@ class _Columns:
 
 def _qkv(q: Tensor, kv: Tensor | None, inner: int) -> tuple[Any, ...]:
     if kv is None:
-        return q, _Columns(q, inner), _Columns(q, 2 * inner)
-    return q, kv, _Columns(kv, inner)
+        return q, _ColumnPointer(q, inner), _ColumnPointer(q, 2 * inner)
+    return q, kv, _ColumnPointer(kv, inner)
+
+
+class Wanted(NamedTuple):
+    """Which gradients a branch has to give."""
+
+    x: bool
+    memory: bool
+    weight: bool  # of Q, K and V stacked, or of the feed-forward's way up
+    bias: bool
+    out_weight: bool
+
+
+class Gradients(NamedTuple):
+    x: Tensor | None = None
+    memory: Tensor | None = None
+    weight: Tensor | None = None
+    bias: Tensor | None = None
+    out_weight: Tensor | None = None
+
+
+class SavedAttention(NamedTuple):
+    x: Any  # None, like the memory, if the weight is frozen
+    memory: Any
+    weight: Tensor
+    out_weight: Tensor
+    q: Tensor  # or Q, K and V side by side
+    kv: Tensor | None
+    attended: Tensor
+    stats: Tensor
+    rows: Tensor | None
+    query_starts: Tensor | None
+    key_starts: Tensor | None
+    padding: Tensor | None
+    mask: Tensor | None
+    seed: Tensor | None
+
+
+class SavedFeedForward(NamedTuple):
+    x: Any
+    weight: Tensor
+    bias: Tensor | None
+    out_weight: Tensor
+    up: Tensor
+    seed: Tensor | None
+
+
+class SavedNorm(NamedTuple):
+    total: Tensor | None
+    stats: Tensor | None
+    weight: Tensor | None
+    seed: Tensor | None
 
 
 def attention_forward(
     run: Run, part: Attention, keys: Keys, masks: Any, weight: Tensor, bias: Tensor | None,
     out_weight: Tensor, x: Tensor, memory: Tensor | None, rows: Tensor | None, seed: Tensor | None,
-) -> tuple[Tensor, tuple[Any, ...]]:  # fmt: skip
-    """Returns the output's `rows`, and what backward takes after the input and the memory."""
+    wanted: Wanted | None,
+) -> tuple[Tensor, SavedAttention | None]:  # fmt: skip
+    """Returns the output's `rows`. Nothing is saved unless gradients are `wanted`."""
+    query_starts, key_starts, padding, mask = masks
     inner = weight.shape[0] // 3
     if memory is None:
         q, kv = F.linear(x, weight, bias), None
@@ -124,32 +177,28 @@ def attention_forward(
     n_rows = x.shape[0]
     attended = empty_matrix(n_rows, inner, run.dtype)
     stats = empty_matrix(n_rows, 2 * part.heads, torch.float32)
-    launch = _launches(True, run, part, keys, q, kv, masks[-1])
-    launch(attended, stats, *_qkv(q, kv, inner), *masks, seed)
+    launch = _launches(True, run, part, keys, q, kv, mask)
+    launch(attended, stats, *_qkv(q, kv, inner), query_starts, key_starts, padding, mask, seed)
     out = F.linear(attended if rows is None else attended.index_select(0, rows), out_weight)
-    return out, (weight, out_weight, q, kv, attended, stats, rows, *masks, seed)
-
-
-class Wanted(NamedTuple):
-    """Which gradients a branch gives, and in which order."""
-
-    x: bool
-    memory: bool
-    weight: bool  # of Q, K and V stacked, or of the feed-forward's way up
-    bias: bool
-    out_weight: bool
+    if wanted is None:
+        return out, None
+    kept_x, kept_memory = (x, memory) if wanted.weight else (None, None)
+    return out, SavedAttention(
+        kept_x, kept_memory, weight, out_weight, q, kv, attended, stats, rows,
+        query_starts, key_starts, padding, mask, seed,
+    )  # fmt: skip
 
 
 def attention_backward(
-    run: Run, part: Attention, keys: Keys, wanted: Wanted, saved: Any, d_out: Tensor
-) -> tuple[Tensor | None, ...]:
-    x, memory, weight, out_weight, q, kv, attended, stats, rows, *rest = saved
-    dx = d_memory = d_weight = d_bias = d_out_weight = None
+    run: Run, part: Attention, keys: Keys, wanted: Wanted, saved: SavedAttention, d_out: Tensor
+) -> Gradients:
+    x, memory, weight, out_weight, q, kv, attended, stats, rows, *masks_and_seed = saved
+    d_weight = d_bias = d_out_weight = None
     if wanted.out_weight:
         chosen = attended if rows is None else attended.index_select(0, rows)
         d_out_weight = run.gradient(d_out.T, chosen)
     if not (wanted.x or wanted.memory or wanted.weight or wanted.bias):
-        return dx, d_memory, d_weight, d_bias, d_out_weight
+        return Gradients(out_weight=d_out_weight)
     d_attended = d_out.mm(out_weight)
     if rows is not None:
         d_attended = torch.zeros_like(attended).index_copy_(0, rows, d_attended)
@@ -157,15 +206,15 @@ def attention_backward(
     n_rows, inner = attended.shape
     dq, dkv = torch.empty_like(q), None if kv is None else torch.empty_like(kv)
     row_terms = empty_matrix(n_rows, kernels.attention.ROW_TERMS * part.heads, torch.float32)
-    inputs, (_, dk, dv) = (*_qkv(q, kv, inner), *rest), _qkv(dq, dkv, inner)
-    queries, keys_and_values = _launches(False, run, part, keys, q, kv, rest[-2])
+    inputs, (_, dk, dv) = (*_qkv(q, kv, inner), *masks_and_seed), _qkv(dq, dkv, inner)
+    queries, keys_and_values = _launches(False, run, part, keys, q, kv, saved.mask)
     queries(dq, None, attended, stats, d_attended, row_terms, *inputs)
     keys_and_values(dk, dv, d_attended, row_terms, *inputs)
 
     if dkv is None:
         d_weight = run.gradient(dq.T, x) if wanted.weight else None
         d_bias = dq.sum(0, dtype=run.stored) if wanted.bias else None
-        return dq.mm(weight) if wanted.x else None, None, d_weight, d_bias, d_out_weight
+        return Gradients(dq.mm(weight) if wanted.x else None, None, d_weight, d_bias, d_out_weight)
     sizes = (inner, 2 * inner)
     if wanted.weight:
         d_weight = empty_matrix(3 * inner, weight.shape[1], run.stored)
@@ -178,23 +227,33 @@ def attention_backward(
     q_weight, kv_weight = weight.split_with_sizes(sizes)
     # Every layer adds to the memory's gradient, so that stays as wide as the parameters.
     d_memory = run.gradient(dkv, kv_weight) if wanted.memory else None
-    return dq.mm(q_weight) if wanted.x else None, d_memory, d_weight, d_bias, d_out_weight
+    dx = dq.mm(q_weight) if wanted.x else None
+    return Gradients(dx, d_memory, d_weight, d_bias, d_out_weight)
 
 
 def feed_forward_forward(
-    run: Run, part: Any, weight: Tensor, out_weight: Tensor, x: Tensor, seed: Tensor | None
-) -> tuple[Tensor, tuple[Any, ...]]:
+    run: Run,
+    part: Any,
+    weight: Tensor,
+    out_weight: Tensor,
+    x: Tensor,
+    seed: Tensor | None,
+    wanted: Wanted | None,
+) -> tuple[Tensor, SavedFeedForward | None]:
     """The activation's output is a layer's widest tensor, so its backward kernel makes it again."""
     up, bias = F.linear(x, weight), part.up.bias
     activated = empty_matrix(x.shape[0], weight.shape[0], run.dtype)
     extension.bias_activation(activated, up, bias, seed, part.activation, part.dropout)
-    return F.linear(activated, out_weight), (weight, bias, out_weight, up, seed)
+    out = F.linear(activated, out_weight)
+    if wanted is None:
+        return out, None
+    return out, SavedFeedForward(x if wanted.weight else None, weight, bias, out_weight, up, seed)
 
 
 def feed_forward_backward(
-    run: Run, part: FeedForward, wanted: Wanted, saved: Any, d_out: Tensor
-) -> tuple[Tensor | None, ...]:
-    x, _, weight, bias, out_weight, up, seed = saved
+    run: Run, part: FeedForward, wanted: Wanted, saved: SavedFeedForward, d_out: Tensor
+) -> Gradients:
+    x, weight, bias, out_weight, up, seed = saved
     n_rows, inner = up.shape
     d_up = empty_matrix(n_rows, inner, run.dtype)
     d_bias = empty_vector(inner, run.stored) if wanted.bias else None
@@ -204,7 +263,7 @@ def feed_forward_backward(
     d_out_weight = None if activated is None else run.gradient(d_out.T, activated)
     del activated, options
     d_weight = run.gradient(d_up.T, x) if wanted.weight else None
-    return d_up.mm(weight) if wanted.x else None, None, d_weight, d_bias, d_out_weight
+    return Gradients(d_up.mm(weight) if wanted.x else None, None, d_weight, d_bias, d_out_weight)
 
 
 def add_norm_forward(
@@ -226,7 +285,7 @@ def add_norm_forward(
 
 
 def add_norm_backward(
-    run: Run, shape: Any, incoming: Any, saved: Any, p: float,
+    run: Run, shape: Any, incoming: Any, saved: SavedNorm, p: float,
     x_dtype: Any, residual_dtype: Any, vectors: tuple[bool, bool, bool],
 ) -> tuple[Any, ...]:  # fmt: skip
     """From the gradients of `y`, its copy and the sum, those of `ops.layer_norm.backward`."""

@@ -17,6 +17,9 @@ from ..ops.host import download, read_obstacle, upload
 from .replay import replayer
 from .spec import StackSpec
 
+# Off the GPU, attention pads the sentences again, and that costs about this share of a layer.
+_LEAST_SAVING_ON_CPU = 1 / 6
+
 
 class Batch(NamedTuple):
     """The tokens that an attention takes its keys from, as the caller masked them.
@@ -47,9 +50,12 @@ class Layout(NamedTuple):
     longest: int = 0
     kept: Tensor | None = None  # (sentences, length) on the CPU: which positions are packed
     static: bool = False  # in a graph's buffers, whose values nothing may read
+    blank: Tensor | None = None  # (sentences, length): padding that goes in as zeros
 
     def pack(self, x: Tensor) -> Tensor:
-        return x if self.rows is None else x.flatten(0, 1).index_select(0, self.rows)
+        if self.rows is not None:
+            return x.flatten(0, 1).index_select(0, self.rows)
+        return x if self.blank is None else x.masked_fill(self._along(self.blank, x), 0)
 
     def unpack(self, x: Tensor) -> Tensor:
         if self.rows is not None:
@@ -62,17 +68,17 @@ class Layout(NamedTuple):
     def output(self, x: Tensor) -> Tensor:
         """Unpacked, with zeros at all unread padding."""
         x = self.unpack(x)
-        return x if self.zeros is None else x.masked_fill(self._zeros_like(x), 0)
+        return x if self.zeros is None else x.masked_fill(self._along(self.zeros, x), 0)
 
-    def computed(self, output: Tensor, x: Tensor) -> Tensor:
+    def with_unread(self, output: Tensor, x: Tensor) -> Tensor:
         """`output` with what was computed in place of its zeros, and still a function of it."""
         if self.zeros is None:
             return output
-        return torch.where(self._zeros_like(output), self.unpack(x), output)
+        return torch.where(self._along(self.zeros, output), self.unpack(x), output)
 
-    def _zeros_like(self, x: Tensor) -> Tensor:
-        assert self.zeros is not None
-        return (self.zeros if self.batch_first else self.zeros.T).reshape(*x.shape[:-1], 1)
+    def _along(self, mask: Tensor, x: Tensor) -> Tensor:
+        """A (sentences, length) mask in the shape of a padded `x`."""
+        return (mask if self.batch_first else mask.T).reshape(*x.shape[:-1], 1)
 
     def pack_labels(self, labels: Tensor) -> Tensor:
         """`pack` for a (sentences, length) tensor on the CPU."""
@@ -217,9 +223,23 @@ def lay_out(
             batches = read_on_host(batches)
             reason = _mask_obstacle(batches)
         if reason is None:
-            choices = [_kept(batch) for batch in batches]
-            if _for_a_graph(spec, x) or not all(kept.all() for kept, _ in choices):
-                routing.note("packing", "packed")
-                return [_packed(b, x.device, *choice) for b, choice in zip(batches, choices)]
-        routing.note("packing", "padded", reason or "the batch has no padding to leave out")
+            return _pack_if_it_pays(x, batches, _for_a_graph(spec, x))
+        routing.note("packing", "padded", reason)
     return [padded(batch, x.device) for batch in batches]
+
+
+def _pack_if_it_pays(x: Tensor, batches: Sequence[Batch], forced: bool) -> list[Layout]:
+    choices = [_kept(batch) for batch in batches]
+    positions = sum(kept.numel() for kept, _ in choices)
+    saved = positions - sum(int(kept.sum()) for kept, _ in choices)
+    if forced or saved > (0 if x.is_cuda else _LEAST_SAVING_ON_CPU * positions):
+        routing.note("packing", "packed")
+        return [_packed(batch, x.device, *choice) for batch, choice in zip(batches, choices)]
+    routing.note(
+        "packing", "padded", f"the batch has {'little' if saved else 'no'} padding to skip"
+    )
+    layouts = [padded(batch, x.device) for batch in batches]
+    if not saved:
+        return layouts
+    # As when it is packed, a NaN in the padding must reach nothing.
+    return [one._replace(blank=upload(~kept, x.device)) for one, (kept, _) in zip(layouts, choices)]

@@ -1,4 +1,4 @@
-"""`run_stack`, which serves training, inference, decoding and graphs."""
+"""Running a stack, for training, inference, decoding and graphs alike, or one of its layers."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -12,7 +12,7 @@ from ..ops.layer_norm import Norm
 from . import fused, stepwise
 from .context import Cache, Context, Memory, Request
 from .fusable import called_layer, norm_fits
-from .layout import Layout
+from .layout import Batch, Layout, lay_out
 from .replay import replayer
 from .spec import Called, Layer, StackSpec
 from .steps import Step, cut_into_steps
@@ -32,6 +32,19 @@ def run_stack(
     if cache is None and (replay := replayer(spec)) is not None:
         return replay(spec, x, layout, request, memory)
     return run_eagerly(spec, x, layout, request, memory, cache)
+
+
+def run_padded(
+    spec: StackSpec,
+    x: Tensor,
+    batches: Sequence[Batch],
+    memory: Tensor | None = None,
+    skip: bool = True,
+) -> Tensor:
+    """From padded tensors to a padded result. `batches` describe `x` and any `memory`."""
+    own, *source = lay_out(spec, x, batches, skip)
+    keys = None if memory is None else Memory(source[0].pack(memory), source[0])
+    return own.output(run_stack(spec, own.pack(x), own, memory=keys))
 
 
 def run_eagerly(
@@ -105,7 +118,7 @@ def _run_layers(
 def _record(x: Tensor, layout: Layout, states: list[Tensor]) -> Tensor:
     """The stack goes on from the recorded tensor, which puts that in the loss's graph."""
     states.append(layout.output(x))
-    return layout.pack(layout.computed(states[-1], x))
+    return layout.pack(layout.with_unread(states[-1], x))
 
 
 def hooked_layer(module: nn.Module, described: Layer) -> Layer:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..ops.arguments import draw_seeds
 from ..ops.layer_norm import Norm
+from .replay import seed_generator
 from .spec import Attention, Branch, Called, Dropout, Layer
 
 Seeds = Sequence[Tensor | None]  # one for the branch, and one for the dropout after it
@@ -62,6 +63,6 @@ def draw_step_seeds(steps: Sequence[Step], device: torch.device) -> list[Seeds]:
     """All of them in one launch, or none if nothing is dropped."""
     for step in steps:
         if step.dropout or getattr(step.branch, "dropout", 0.0):
-            seeds = draw_seeds(2 * len(steps), device).view(-1, 1).unbind()
+            seeds = draw_seeds(2 * len(steps), device, seed_generator()).view(-1, 1).unbind()
             return [seeds[2 * i : 2 * i + 2] for i in range(len(steps))]
     return [(None, None)] * len(steps)

@@ -32,6 +32,8 @@ def uncached_reason(spec: StackSpec) -> str | None:
     for attention in _attentions(spec):
         if not all(isinstance(p, Linear) and is_ordinary(p.weight) for p in attention.inputs):
             return "an attention projection is custom or has hooks"
+        if attention.scale is not None:
+            return "an attention has a scale of its own"
         if len({(part.weight.shape, part.bias is None) for part in attention.inputs}) > 1:
             return "an attention's projections differ in shape"
     return None

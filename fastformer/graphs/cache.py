@@ -7,9 +7,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.random import fork_rng
 
-from .._compat import in_dispatch_mode, in_saved_tensor_hooks
+from .._compat import in_dispatch_mode, in_saved_tensor_hooks, is_replica
 from ..engine.context import Memory, Request
 from ..engine.layout import Layout
 from ..engine.run import run_eagerly
@@ -21,7 +20,7 @@ from ..ops.library import first_order
 from .buckets import bucket, rounded
 from .capture import CaptureError, Pool
 from .fingerprint import Fingerprint, fingerprint
-from .program import Program, Room
+from .program import Capacity, Program
 
 _BUILDS_PER_GRAPH = 8  # past this, something changes on every call and capturing is a loss
 
@@ -33,13 +32,27 @@ class _Arena:
         self.programs: dict[Hashable, Program] = {}
         self.pool: Pool | None = None
         self.addresses: tuple[int, ...] = ()
-        self.most_tokens: dict[bool, int] = {}  # that the pool was laid out for, training or not
+        self.most_tokens: dict[bool, int] = {}  # of any batch so far, in training and outside it
         self.failures: dict[Hashable, str] = {}
         self.replays = 0
         self.awaiting_backward: Callable[[], object] = lambda: None
 
     def clear(self) -> None:
-        self.programs, self.pool, self.most_tokens = {}, None, {}
+        self.programs, self.pool = {}, None
+
+    def pool_for(self, tokens: int, training: bool, device: torch.device) -> Pool:
+        """Small tensors fit the blocks of large ones and not the reverse, so growing starts afresh.
+
+        Evaluation needs far less than training, and is no reason to capture that again.
+        """
+        most = self.most_tokens.get(training, tokens)
+        if tokens > most and (training or True not in self.most_tokens):
+            self.clear()
+        self.most_tokens[training] = max(tokens, most)
+        if self.pool is None:
+            torch.cuda.empty_cache()  # a pool can use neither a dead pool's memory nor the cache's
+            self.pool = Pool(device)
+        return self.pool
 
 
 class _Ticket:
@@ -76,14 +89,16 @@ class _Replay(torch.autograd.Function):
             return None, None, None, None, *ctx.arena.programs[ctx.key].gradients(d_out, ctx.rows)
 
 
-def _rooms(specs: Sequence[StackSpec], inputs: Sequence[Tensor], layouts: Sequence[Layout]) -> Any:
+def _capacities(
+    specs: Sequence[StackSpec], inputs: Sequence[Tensor], layouts: Sequence[Layout]
+) -> Any:
     """The kernels never ask for the longest sentence. The reference pads every sentence to it."""
     first = specs[0].layers[0].sublayers[0].branch
     wide = not isinstance(first, Attention) or inputs[0].shape[-1] > first.heads * MAX_HEAD_DIM
     pads = wide or routing.obstacle(inputs[0]) is not None
     sizes = [(bucket(len(x)), layout) for x, layout in zip(inputs, layouts)]
     return tuple(
-        Room(tokens, rounded(layout.sentences), rounded(layout.longest) if pads else tokens)
+        Capacity(tokens, rounded(layout.sentences), rounded(layout.longest) if pads else tokens)
         for tokens, layout in sizes
     )
 
@@ -93,6 +108,8 @@ def _obstacle(
 ) -> str | None:
     if layout.starts is None:
         return "the batch is not packed"
+    if is_replica(specs[0].module):
+        return "DataParallel makes its replicas anew for each call"
     if request.states is not None:
         return "hidden states were asked for"
     if in_saved_tensor_hooks() or in_dispatch_mode():
@@ -111,9 +128,6 @@ class GraphCache:
 
     def __len__(self) -> int:
         return sum(len(arena.programs) for arena in self.arenas.values())
-
-    def __bool__(self) -> bool:
-        return True
 
     def __reduce__(self) -> tuple[Any, ...]:
         return GraphCache, (self.max_graphs,)  # a copy of the model captures its own graphs
@@ -169,37 +183,34 @@ class GraphCache:
         )
         precision = torch.backends.cuda.matmul.fp32_precision
         settings = (state.settings, routing.current_backend(), autocast_dtype(x), precision)
-        rooms = _rooms(specs, inputs, layouts)
-        key = (settings, input_grads, kinds, rooms)
+        capacities = _capacities(specs, inputs, layouts)
+        key = (settings, input_grads, kinds, capacities)
         if key not in arena.programs:
-            if settings in arena.failures:
-                return arena.failures[settings]
-            if len(self) >= self.max_graphs or self.builds >= _BUILDS_PER_GRAPH * self.max_graphs:
-                return f"all {self.max_graphs} graphs are taken"
+            if reason := arena.failures.get(settings) or arena.failures.get(key) or self._full():
+                return reason
             self.builds += 1
             arena.replays += 1
+            tokens = sum(capacity.tokens for capacity in capacities)
             try:
-                # Rehearsals draw numbers, and a resumed run would rehearse at other steps.
-                with torch.inference_mode(False), torch.no_grad(), fork_rng([x.device]):
-                    pool = _pool_for(arena, sum(room.tokens for room in rooms), training, x.device)
-                    program = Program(pool, inputs, layouts, rooms)
+                with torch.inference_mode(False), torch.no_grad():
+                    program = Program(
+                        arena.pool_for(tokens, training, x.device), inputs, layouts, capacities
+                    )
                     program.capture(specs, state, input_grads)
-            except CaptureError as error:
+            except (CaptureError, torch.OutOfMemoryError) as error:
                 arena.clear()
-                return arena.failures.setdefault(settings, f"its capture failed: {error}")
+                too_large = torch.OutOfMemoryError in (type(error), type(error.__cause__))
+                reason = f"its capture failed: {str(error).splitlines()[0]}"
+                return arena.failures.setdefault(key if too_large else settings, reason)
             arena.programs[key] = program
         arena.replays += 1
         if not training:
             return arena.programs[key].run(inputs, layouts)
         return _Replay.apply(self.lock, arena, key, layouts, *inputs, *state.parameters)
 
-
-def _pool_for(arena: _Arena, tokens: int, training: bool, device: torch.device) -> Pool:
-    """Small tensors fit the blocks of large ones and not the reverse, so growing starts afresh."""
-    if tokens > arena.most_tokens.get(training, tokens):
-        arena.clear()
-    arena.most_tokens[training] = max(tokens, arena.most_tokens.get(training, 0))
-    if arena.pool is None:
-        torch.cuda.empty_cache()  # a pool can use neither a dead pool's memory nor the cache's
-        arena.pool = Pool(device)
-    return arena.pool
+    def _full(self) -> str | None:
+        if len(self) >= self.max_graphs:
+            return f"all {self.max_graphs} graphs are taken"
+        if self.builds >= _BUILDS_PER_GRAPH * self.max_graphs:
+            return f"{self.builds} graphs have been captured, so something keeps changing"
+        return None

@@ -39,7 +39,7 @@ def _side(replay_stream: torch.cuda.Stream) -> tuple[torch.cuda.Stream, Any]:
 @contextmanager
 def _on_the_side(device: torch.device) -> Iterator[None]:
     current = torch.cuda.current_stream(device)
-    # Backward stays on this thread, whose allocations and cuBLAS handle are the ones seen to.
+    # Pools and workspaces are set up for this thread alone, so backward must stay on it.
     single = torch.autograd.set_multithreading_enabled(False)
     with _ONE_AT_A_TIME, single, torch.cuda.device(device):
         stream, workspaces = _side(current)
@@ -63,7 +63,8 @@ class Graph:
         self.captured = torch.cuda.CUDAGraph()
 
     def __call__(self) -> None:
-        self.captured.replay()
+        with _ONE_AT_A_TIME:  # a rehearsal on the side stream may be using its workspace
+            self.captured.replay()
 
     def __del__(self, lock: Any = _ONE_AT_A_TIME) -> None:
         with lock:  # or it would free the workspace of another thread's capture, midway
@@ -97,7 +98,7 @@ class Pool:
                 with suppress(RuntimeError):
                     _compat.stop_allocating_from(self.handle)
                 self._record(lambda: torch.zeros(1, device=self.device), None)
-                raise CaptureError(str(error).partition("\n")[0]) from error
+                raise CaptureError(str(error).partition("\n")[0] or type(error).__name__) from error
 
     @staticmethod
     def _record(work: Callable[[], object], pool: Any) -> Graph:

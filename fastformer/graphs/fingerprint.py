@@ -25,7 +25,7 @@ def _state(module: nn.Module) -> str:
 
 
 def fingerprint(specs: Sequence[StackSpec]) -> Fingerprint | str:
-    """Or why no graph can stand in for them. It runs on every call, so it is flat."""
+    """Returns a reason if no graph can stand in for them. It runs on each call, so it is flat."""
     if any(layer.call or layer.checkpoint for spec in specs for layer in spec.layers):
         return "a layer is sharded or checkpointed"
     parts: list[Any] = [*specs]
@@ -52,8 +52,8 @@ def fingerprint(specs: Sequence[StackSpec]) -> Fingerprint | str:
         buffers += module.buffers(recurse=False)
     parameters = [tensor for _, tensor in tensors.values()]
     if not all(isinstance(tensor, nn.Parameter) for tensor in parameters):
-        return "a weight is made anew for each call, as under DataParallel"
-    settings += [tensor.requires_grad for tensor in parameters]
+        return "a weight is computed anew for each call"
+    settings += [(tensor.requires_grad, tensor.stride()) for tensor in parameters]
     addresses = tuple(tensor.data_ptr() for tensor in parameters + buffers)
     return Fingerprint(addresses, tuple(settings), parameters, bool(called))
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..engine.context import Memory
 from ..engine.layout import Layout
+from ..engine.replay import rehearsing
 from ..engine.run import run_eagerly
 from ..engine.spec import StackSpec
 from .capture import Pool
@@ -15,7 +16,7 @@ from .fingerprint import Fingerprint, with_tensors
 from .gradients import Delivery
 
 
-class Room(NamedTuple):
+class Capacity(NamedTuple):
     """What a graph holds of one input."""
 
     tokens: int
@@ -28,9 +29,9 @@ def _run(specs: Sequence[StackSpec], inputs: Sequence[Tensor], layouts: Sequence
     return run_eagerly(specs[0], inputs[0], layouts[0], memory=memory)
 
 
-def _static(layout: Any, room: Room) -> Layout:
+def _static(layout: Any, capacity: Capacity) -> Layout:
     """The same kind of layout in buffers of its own, which `Program.load` fills."""
-    (tokens, sentences, longest), padding = room, layout.keys.padding
+    (tokens, sentences, longest), padding = capacity, layout.keys.padding
     keys = layout.keys._replace(padding=None if padding is None else padding.new_zeros(1, tokens))
     starts = layout.starts.new_zeros(sentences + 1)
     return Layout(sentences, longest, keys=keys, starts=starts, longest=longest, static=True)
@@ -47,13 +48,22 @@ class Program:
     """Rows past the last sentence belong to none, so they change no real row and no gradient."""
 
     def __init__(
-        self, pool: Pool, inputs: Sequence[Tensor], layouts: Sequence[Layout], rooms: Sequence[Room]
+        self,
+        pool: Pool,
+        inputs: Sequence[Tensor],
+        layouts: Sequence[Layout],
+        capacities: Sequence[Capacity],
     ) -> None:
         """The buffers lie in the pool, where other programs overwrite them between two uses."""
         self.pool = pool
         with pool.memory():
-            self.inputs = [x.new_empty(room.tokens, *x.shape[1:]) for x, room in zip(inputs, rooms)]
-            self.layouts = [_static(layout, room) for layout, room in zip(layouts, rooms)]
+            self.inputs = [
+                x.new_empty(capacity.tokens, *x.shape[1:])
+                for x, capacity in zip(inputs, capacities)
+            ]
+            self.layouts = [
+                _static(layout, capacity) for layout, capacity in zip(layouts, capacities)
+            ]
         self.load(inputs, layouts)
 
     def load(self, inputs: Sequence[Tensor], layouts: Sequence[Layout]) -> None:
@@ -86,21 +96,22 @@ class Program:
                 out = _run(with_tensors(tuple(specs), fresh), inputs, self.layouts)
             made.update(out=out, inputs=inputs, weights=weights)
 
-        def backward(rehearsing: bool = False) -> None:
+        def backward(first: bool = False) -> None:
             with torch.autocast("cuda", enabled=False):
                 self.delivery.differentiate(
-                    made["out"], self.d_out, made["inputs"], made["weights"], rehearsing
+                    made["out"], self.d_out, made["inputs"], made["weights"], first
                 )
 
         if state.calls_modules:  # what they set up on a first call must not lie in the pool
-            with torch.autocast(*autocast):
+            with torch.autocast(*autocast), rehearsing(self.pool.device):
                 _run(specs, self.inputs, self.layouts)
-        with self.pool.memory():  # what the rehearsal leaves cached then serves the capture
+        # What the rehearsal leaves cached in the pool then serves the capture.
+        with self.pool.memory(), rehearsing(self.pool.device):
             forward()
             if training:
                 self.delivery = Delivery(len(state.parameters), self.pool.device)
                 self.d_out = torch.zeros_like(made["out"])
-                backward(rehearsing=True)
+                backward(first=True)
             made.clear()
         self.forward: Callable[[], None] = self.pool.capture(forward)
         self.out = made["out"].detach()

@@ -4,7 +4,7 @@ from torch import nn
 from torch.nn.utils.parametrize import is_parametrized
 
 from .. import nn as drop_ins
-from .._compat import has_own_forward
+from .._compat import has_own_forward, is_unpatched
 from ..nn.layers import keeps_blocks
 from .subclassing import subclass
 
@@ -41,6 +41,8 @@ def fallback_reason(module: nn.Module) -> str | None:
             continue
         if has_own_forward(module) or type(module).forward not in (stock.forward, fast.forward):
             return "it has its own forward"
+        if not is_unpatched(stock):
+            return f"the forward of torch's {stock.__name__} has been patched"
         if isinstance(module, _LAYERS) and not keeps_blocks(module):
             return "it replaces one of the steps of torch's forward"
         if not isinstance(module, fast):

@@ -85,7 +85,7 @@ def _run_alone(
             x = layer.sublayer[1](x, lambda x: layer.src_attn(x, memory, memory, src_mask))
         return layer.sublayer[-1](x, layer.feed_forward)
     given = src_mask if isinstance(layer, DecoderLayer) else mask
-    if isinstance(given, Context):
+    if isinstance(given, Context):  # from `hooked_layer`
         return run_layer(described, x, given, memory)
     return run_layer(described, x, _context([described], x, mask, memory, src_mask))
 

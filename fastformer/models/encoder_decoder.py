@@ -13,7 +13,7 @@ from .. import nn as drop_ins
 from ..engine import fusable
 from ..engine.context import Memory, Request
 from ..engine.layout import Batch, Layout, lay_out
-from ..engine.run import run_stack
+from ..engine.run import run_padded, run_stack
 from ..engine.spec import Linear, StackSpec, called_parts
 from ..generation import search
 from ..generation.cache import uncached_reason
@@ -138,8 +138,7 @@ class EncoderDecoder(nn.Module):
     ) -> tuple[Tensor, Batch]:
         batches, _ = self._read([Side("src", src, src_mask, False, self.src_embed)], src)
         x = self._embed(embed, src)
-        (layout,) = lay_out(spec, x, batches)
-        return self._relaid(layout.output(run_stack(spec, layout.pack(x), layout))), batches[0]
+        return self._relaid(run_padded(spec, x, batches)), batches[0]
 
     def encode(self, src: Tensor, src_mask: Tensor | None = None) -> Tensor:
         return self._encode(stack_calls.describe(self.encoder), self.src_embed, src, src_mask)[0]
@@ -158,9 +157,7 @@ class EncoderDecoder(nn.Module):
         spec = stack_calls.describe(self.decoder)
         batches, _ = self._read([Side("tgt", tgt, tgt_mask, True, self.tgt_embed), source], memory)
         y = self._embed(self.tgt_embed, tgt)
-        own, keys = lay_out(spec, y, batches)
-        encoded = Memory(keys.pack(self._relaid(memory)), keys)
-        return self._relaid(own.output(run_stack(spec, own.pack(y), own, memory=encoded)))
+        return self._relaid(run_padded(spec, y, batches, self._relaid(memory)))
 
     def loss(
         self, src: Tensor, tgt: Tensor, *, label_smoothing: float = 0.1, reduction: str = "mean"

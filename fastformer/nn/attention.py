@@ -12,8 +12,8 @@ from ..engine.spec import Attention, Linear
 from ..engine.stepwise import Projected, attend_heads, project, project_inputs
 from ..ops import routing
 from ..ops.attention import Visibility
+from .drop_in import drop_in
 from .masks import ATTENTION, Masks, describe_batch
-from .tracing import leaf_for_fx
 
 
 def describe_attention(module: Any, cross: bool = False) -> Attention:
@@ -64,13 +64,13 @@ def _add_extra_keys(
     return (q, k, v), Visibility(mask, None if padding is None else F.pad(padding, extra), causal)
 
 
+@drop_in
 class MultiheadAttention(nn.MultiheadAttention):
     """`torch.nn.MultiheadAttention` on the fused kernel, which needs `need_weights=False`.
 
     Unlike torch's, it also takes `is_causal=True` without a mask.
     """
 
-    @leaf_for_fx
     def forward(
         self,
         query: Tensor,

@@ -1,7 +1,7 @@
 """The encoder and decoder layer drop-ins, and their description."""
 
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -13,18 +13,11 @@ from ..engine.run import run_layer
 from ..engine.spec import Attention, Called, FeedForward, Layer, Sublayer
 from ..ops import routing
 from .attention import MultiheadAttention, describe_attention, has_extra_keys
+from .drop_in import drop_in
 from .masks import ATTENTION, MEMORY, NO_MASKS, SOURCE, TARGET, Masks, describe_batch
 from .normalization import LayerNorm
-from .tracing import leaf_for_fx
 
-_Class = TypeVar("_Class", bound=type[Any])
 _DROPOUTS, _NORMS = ("dropout1", "dropout2", "dropout3"), ("norm1", "norm2", "norm3")
-
-
-def torchs_signature(cls: _Class) -> _Class:
-    """Show the base class's arguments to `inspect`, which `skip_init` and `help` rely on."""
-    cls.__init__.__wrapped__ = cls.__bases__[0].__init__  # type: ignore[misc]
-    return cls
 
 
 def adopt_children(module: nn.Module) -> None:
@@ -55,7 +48,7 @@ def _call_attention(
 def describe_layer(
     layer: Any, masks: Masks = NO_MASKS, memory_masks: Masks = NO_MASKS, batch_first: Any = None
 ) -> Layer:
-    """The masks are for an attention that has to be called, as one of another layout has to."""
+    """An attention that is custom, or whose `batch_first` differs, is called with the masks."""
     parts, first = children(layer), layer.norm_first
     decodes = isinstance(layer, nn.TransformerDecoderLayer)
 
@@ -93,7 +86,7 @@ def _needs_torch(layer: nn.Module, x: Tensor) -> bool:
     return True
 
 
-@torchs_signature
+@drop_in
 class TransformerEncoderLayer(nn.TransformerEncoderLayer):
     """`torch.nn.TransformerEncoderLayer` on the fused kernels."""
 
@@ -101,7 +94,6 @@ class TransformerEncoderLayer(nn.TransformerEncoderLayer):
         super().__init__(*args, **kwargs)
         adopt_children(self)
 
-    @leaf_for_fx
     def forward(
         self,
         src: Tensor,
@@ -109,7 +101,7 @@ class TransformerEncoderLayer(nn.TransformerEncoderLayer):
         src_key_padding_mask: Tensor | None = None,
         is_causal: bool = False,
     ) -> Tensor:
-        if isinstance(src_mask, Context):
+        if isinstance(src_mask, Context):  # from `hooked_layer`
             return run_layer(describe_layer(self), src, src_mask)
         if _needs_torch(self, src):
             return super().forward(src, src_mask, src_key_padding_mask, is_causal)
@@ -118,7 +110,7 @@ class TransformerEncoderLayer(nn.TransformerEncoderLayer):
         return run_layer(describe_layer(self, masks), src, Context(padded(batch, src.device)))
 
 
-@torchs_signature
+@drop_in
 class TransformerDecoderLayer(nn.TransformerDecoderLayer):
     """`torch.nn.TransformerDecoderLayer` on the fused kernels."""
 
@@ -126,7 +118,6 @@ class TransformerDecoderLayer(nn.TransformerDecoderLayer):
         super().__init__(*args, **kwargs)
         adopt_children(self)
 
-    @leaf_for_fx
     def forward(
         self,
         tgt: Tensor,
@@ -138,7 +129,7 @@ class TransformerDecoderLayer(nn.TransformerDecoderLayer):
         tgt_is_causal: bool = False,
         memory_is_causal: bool = False,
     ) -> Tensor:
-        if isinstance(tgt_mask, Context):
+        if isinstance(tgt_mask, Context):  # from `hooked_layer`
             return run_layer(describe_layer(self), tgt, tgt_mask, memory)
         if _needs_torch(self, tgt):
             return super().forward(

@@ -4,13 +4,13 @@ from torch import Tensor, nn
 
 from ..engine.fusable import LAYER_NORMS
 from ..ops.layer_norm import Norm, add_norm
-from .tracing import leaf_for_fx
+from .drop_in import drop_in
 
 
+@drop_in
 class LayerNorm(nn.LayerNorm):
     """`torch.nn.LayerNorm` on the fused kernel."""
 
-    @leaf_for_fx
     def forward(self, input: Tensor) -> Tensor:
         shape = tuple(self.normalized_shape)
         if input.is_nested or not shape:

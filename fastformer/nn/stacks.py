@@ -8,9 +8,9 @@ from torch import Tensor, nn
 
 from .._compat import FSDP_HOOKS, has_hooks
 from ..engine import fusable
-from ..engine.context import Context, Memory
-from ..engine.layout import Batch, lay_out
-from ..engine.run import hooked_layer, run_stack
+from ..engine.context import Context
+from ..engine.layout import Batch
+from ..engine.run import hooked_layer, run_padded
 from ..engine.spec import Layer, StackSpec
 from .layers import (
     TransformerDecoderLayer,
@@ -74,8 +74,6 @@ def describe_stack(
 def run(
     spec: StackSpec, x: Tensor, batches: Sequence[Batch], skip: bool, memory: Tensor | None = None
 ) -> Tensor:
-    """From padded tensors to a padded result. `batches` describe `x` and any `memory`."""
+    """Without `skip` the caller reads the padding of `x`. No one reads the memory's."""
     batches = [batches[0]._replace(read=not skip), *[b._replace(read=False) for b in batches[1:]]]
-    own, *source = lay_out(spec, x, batches, skip)
-    keys = None if memory is None else Memory(source[0].pack(memory), source[0])
-    return own.output(run_stack(spec, own.pack(x), own, memory=keys))
+    return run_padded(spec, x, batches, memory, skip)

@@ -8,10 +8,10 @@ from ..engine.fusable import is_fusable
 from ..engine.layout import hidden_by, may_pack, read_on_host
 from ..ops import routing
 from ..ops.host import download, read_obstacle
-from .layers import adopt_children, torchs_signature
+from .drop_in import drop_in
+from .layers import adopt_children
 from .masks import MEMORY, TARGET, Masks, batch_and_length, describe_batch
 from .stacks import adopt_layers, describe_stack, run
-from .tracing import leaf_for_fx
 
 _SOURCE = ("mask", "src_key_padding_mask")
 
@@ -32,7 +32,7 @@ def _note_read_padding() -> None:
     routing.note("packing", "padded", "the decoder attends to the source's padding")
 
 
-@torchs_signature
+@drop_in
 class TransformerEncoder(nn.TransformerEncoder):
     """`torch.nn.TransformerEncoder` on the fused kernels. It never makes nested tensors."""
 
@@ -42,7 +42,6 @@ class TransformerEncoder(nn.TransformerEncoder):
         super().__init__(*args, **kwargs)
         adopt_layers(self)
 
-    @leaf_for_fx
     def forward(
         self,
         src: Tensor,
@@ -62,7 +61,7 @@ class TransformerEncoder(nn.TransformerEncoder):
         return run(describe_stack(self, masks), src, [batch], skip)
 
 
-@torchs_signature
+@drop_in
 class TransformerDecoder(nn.TransformerDecoder):
     """`torch.nn.TransformerDecoder` on the fused kernels."""
 
@@ -72,7 +71,6 @@ class TransformerDecoder(nn.TransformerDecoder):
         super().__init__(*args, **kwargs)
         adopt_layers(self)
 
-    @leaf_for_fx
     def forward(
         self,
         tgt: Tensor,
@@ -124,7 +122,7 @@ def _run_together(
     return run(specs[1], tgt, [target, memory], decoder._skip_padding, encoded)
 
 
-@torchs_signature
+@drop_in
 class Transformer(nn.Transformer):
     """`torch.nn.Transformer` on the fused kernels. A custom encoder or decoder is left as it is."""
 
@@ -137,7 +135,6 @@ class Transformer(nn.Transformer):
                 adopt_layers(stack)
                 adopt_children(stack)
 
-    @leaf_for_fx
     def forward(
         self,
         src: Tensor,

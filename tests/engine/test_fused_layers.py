@@ -105,20 +105,22 @@ def test_under_autocast_a_weights_gradient_is_never_rounded_to_half():
     assert all(x.dtype == torch.float32 and not x.equal(x.bfloat16().float()) for x in matrices)
 
 
-# As in any flash attention, backward starts from the output as it was rounded. Under Q = K each
-# token attends mostly to itself, and that rounding exceeds the rule in a gradient that is truly 0.
-_ROUNDED_OUTPUT = pytest.mark.xfail(reason="the gradient of K's bias is 5e-4", strict=False)
+# As in any flash attention, backward starts from the output as it was rounded to half precision.
+# K's bias has no effect on the softmax, so that rounding is all there is to its gradient.
+_ROUNDED_OUTPUT = pytest.mark.xfail(reason="K's bias gets 5e-4 where 2e-4 is allowed", strict=False)
 
 
 @pytest.mark.parametrize(
-    "low, tied", [(False, True), (True, False), pytest.param(True, True, marks=_ROUNDED_OUTPUT)]
+    "low, key_bias", [(False, True), (True, False), pytest.param(True, True, marks=_ROUNDED_OUTPUT)]
 )
-def test_separate_projections_are_joined_and_each_gets_its_share(low, tied):
+def test_separate_projections_are_joined_and_each_gets_its_share(low, key_bias):
     model = classic()
     model.decoder.layers[0].src_attn.linears[1].weight.requires_grad_(False)
-    if tied:
-        own = model.encoder.layers[1].self_attn.linears
-        own[1].weight = own[0].weight
+    own = model.encoder.layers[1].self_attn.linears
+    own[1].weight = own[0].weight
+    for name, parameter in model.named_parameters():
+        if name.endswith("linears.1.bias"):
+            parameter.requires_grad_(key_bias)
     with torch.autocast("cuda", torch.bfloat16, enabled=low):
         assert fused_nodes(model(SRC, TGT)) == 4
         check_module(model, model, {"src": SRC, "tgt": TGT}, EVERYTHING, None, plain_classic)

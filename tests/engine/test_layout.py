@@ -158,3 +158,13 @@ def test_a_replaced_pooler_gets_every_position():
     ours, stock = pair()
     ours.bert.pooler = stock.bert.pooler = randomized(Mean())
     check_module(ours, stock, INPUTS | {"labels": CLASSES}, call=loss)
+
+
+def test_the_cpu_computes_a_little_padding_with_the_same_results():
+    ours, stock = (model.encoder.cpu() for model in models())
+    x, padding = torch.randn(4, 7, 16), torch.arange(28).view(4, 7) == 13
+    assert packing(ours, x, None, padding) == ["padded"]
+    expected = stock(x, None, padding).masked_fill(padding[..., None], 0)
+    torch.testing.assert_close(
+        ours(x.masked_fill(padding[..., None], torch.nan), None, padding), expected
+    )

@@ -318,3 +318,51 @@ def test_our_own_models_work_on_after_restore_and_a_class_that_cannot_be_is_name
     parametrize.register_parametrization(norm, "weight", nn.Tanh())
     with pytest.warns(UserWarning, match="ParametrizedLayerNorm is not restored"):
         ff.restore(norm)
+
+
+@pytest.mark.parametrize(
+    "cls, method",
+    [
+        (nn.MultiheadAttention, "forward"),
+        (nn.LayerNorm, "forward"),
+        (nn.TransformerEncoderLayer, "forward"),
+        (nn.TransformerDecoderLayer, "_ff_block"),
+        (nn.TransformerEncoder, "forward"),
+        (nn.Transformer, "forward"),
+    ],
+)
+def test_a_patch_on_one_of_torchs_classes(cls, method, monkeypatch):
+    def bent(*args, old=getattr(cls, method), **kwargs):  # noqa: B008
+        out = old(*args, **kwargs)
+        return (out[0].sin(), None) if isinstance(out, tuple) else out.sin()
+
+    ours, stock = models()
+    monkeypatch.setattr(cls, method, bent)
+    inputs = {"src": randn(4, 7, 16), "tgt": randn(4, 5, 16), "src_key_padding_mask": SOURCE}
+    check_module(ours, stock, inputs)
+
+
+@pytest.mark.parametrize("name", ["BertModel", "BertForSequenceClassification"])
+def test_a_patch_on_a_model_of_transformers(name, monkeypatch):
+    def halved(self, input_ids, *args, old=getattr(transformers, name).forward, **kwargs):  # noqa: B008
+        return old(self, input_ids // 2, *args, **kwargs)
+
+    ours, stock = pair()
+    monkeypatch.setattr(getattr(transformers, name), "forward", halved)
+    check_module(ours, stock, LABELLED, call=loss)
+
+
+def test_our_bert_calls_a_hooked_base_and_a_replaced_pooler_and_refuses_a_replaced_group():
+    class Mean(nn.Module):
+        def forward(self, hidden):
+            return hidden.mean(1)
+
+    stock = build("Bert", "ForPreTraining")
+    ours, inputs = ff.models.BertForPreTraining(stock.config).to(DEVICE), INPUTS | test_bert.TARGETS
+    ours.load_state_dict(stock.state_dict())
+    assert len(overheard(ours, "bert", lambda m: check_module(m, stock, inputs, call=loss))) == 1
+    ours.bert.pooler = stock.bert.pooler = Mean()
+    check_module(ours, stock, inputs, call=loss)
+    ours.bert.encoder.layer[0].output = stock.bert.encoder.layer[0].output
+    with pytest.raises(TypeError, match="a BertOutput has replaced a module that only groups"):
+        ours(**inputs)

@@ -275,3 +275,47 @@ def test_in_place_graphs_keep_the_class_and_survive_a_copy():
     for twin in (model, copy.deepcopy(model)):
         assert type(twin) is ff.models.EncoderDecoder and paths(twin.loss, SRC, TGT) == ["replayed"]
     assert paths(ff.restore(model).loss, SRC, TGT) == []
+
+
+def test_training_and_evaluation_in_turn_stop_capturing():
+    graphs = ff.graphed(encoder())
+
+    def cycle():
+        for length in (5, 12, 20):
+            graphs(**batch(length)).sum().backward()
+        with torch.no_grad():
+            graphs(**batch(9)), graphs(**batch(30))
+
+    cycle(), cycle()
+    with mock.patch.object(torch.cuda.CUDAGraph, "capture_begin") as begin:
+        replayed(cycle)
+    assert graphs.graph_count == 5 and not begin.called
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_evaluating_under_data_parallel_captures_nothing():
+    model = ff.accelerate(build("Bert", "Model"), graphs=True)
+    with torch.no_grad():
+        nn.DataParallel(model, [0, 1])(IDS, MASK)
+    assert not model.encoder._graphs.arenas
+
+
+def test_a_capture_changes_no_dropout_and_a_transposed_weight_is_seen():
+    model, inputs = encoder(dropout=0.5), batch(5, 3)
+    graphs, results = ff.graphed(model), []
+    for _ in range(2):
+        torch.manual_seed(1)
+        results.append(graphs(**inputs).detach())
+    assert torch.equal(*results)
+    check(graphs.eval(), model, inputs)
+    weight = model.layers[0].self_attn.out_proj.weight
+    weight.data = weight.data.T
+    check(graphs, model, inputs)
+
+
+def test_a_batch_too_large_for_a_graph_runs_eagerly_and_smaller_ones_do_not():
+    model = encoder()
+    graphs, large = ff.graphed(model), batch(30, 3)
+    with mock.patch("fastformer.graphs.program._run", side_effect=torch.OutOfMemoryError("full")):
+        check(graphs, model, large)
+    assert [paths(graphs, **inputs) for inputs in (large, batch(5, 3))] == [["eager"], ["replayed"]]

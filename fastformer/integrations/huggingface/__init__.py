@@ -13,7 +13,7 @@ from ..._compat import has_own_forward
 from ..subclassing import subclass
 from . import bert, distilbert  # noqa: F401  (each registers its families)
 from .encoder import base_mixin, describe, layer_mixin
-from .family import Family, family_of
+from .family import Family, covered, family_of
 from .heads import convert_head
 
 __all__ = ["convert_base", "convert_head", "fallback_reason", "is_transformers_model"]
@@ -42,12 +42,12 @@ def convert_base(model: Any, skip_padding: bool) -> str | None:
         if (family := family_of(stock)) and stock.__name__ == family.base_model:
             break
     else:
-        return "it is not a BERT, RoBERTa, XLM-RoBERTa or DistilBERT"
+        return f"it is not a BERT or its like: {', '.join(covered())}"
     if reason := _refusal(model, stock):
         return reason
     if not hasattr(model, "_skip_padding"):
         model.__class__ = subclass(type(model), base_mixin, stock)
-        for layer in getattr(model, family.stack).layer:
+        for layer in getattr(getattr(model, family.stack), family.layers):
             if type(layer).__module__ == stock.__module__:
                 layer.__class__ = subclass(type(layer), layer_mixin, type(layer))
     if skip_padding:

@@ -8,13 +8,13 @@ from ...models.bert.modules import bert_sublayers
 from .family import Family, activation, are_stock, count_heads, register
 
 
-def _describe_layer(layer: Any, home: str) -> tuple[Sublayer, ...] | None:
+def _describe_layer(layer: Any, module_name: str) -> tuple[Sublayer, ...] | None:
     parts = children(layer)
     attention, intermediate = parts["attention"], parts["intermediate"]
-    if not are_stock(home, attention, intermediate, parts["output"]):
+    if not are_stock(module_name, attention, intermediate, parts["output"]):
         return None
     own = children(attention)["self"]
-    if not are_stock(home, own, children(attention)["output"]) or own.is_causal:
+    if not are_stock(module_name, own, children(attention)["output"]) or own.is_causal:
         return None
     function = children(intermediate).get("intermediate_act_fn") or intermediate.intermediate_act_fn
     heads = count_heads(own, children(own)["query"], own.num_attention_heads)
@@ -33,4 +33,6 @@ for _type, _name in (("bert", "Bert"), ("roberta", "Roberta"), ("xlm-roberta", "
         f"{_name}ForNextSentencePrediction": None,
     }
     _output = "BaseModelOutputWithPoolingAndCrossAttentions"
-    register(_type, Family(f"{_name}Model", "encoder", _describe_layer, _embed, _output, _heads))
+    register(
+        _type, Family(f"{_name}Model", "encoder", "layer", _describe_layer, _embed, _output, _heads)
+    )

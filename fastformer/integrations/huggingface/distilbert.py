@@ -8,10 +8,10 @@ from ...engine.spec import Attention, FeedForward, Sublayer
 from .family import Family, activation, are_stock, count_heads, register
 
 
-def _describe_layer(layer: Any, home: str) -> tuple[Sublayer, ...] | None:
+def _describe_layer(layer: Any, module_name: str) -> tuple[Sublayer, ...] | None:
     parts = children(layer)
     attention, ffn = parts["attention"], parts["ffn"]
-    if not are_stock(home, attention, ffn) or attention.is_causal:
+    if not are_stock(module_name, attention, ffn) or attention.is_causal:
         return None
     own, mix = children(attention), children(ffn)
     inputs = (linear(own["q_lin"]), linear(own["k_lin"]), linear(own["v_lin"]))
@@ -33,5 +33,13 @@ def _embed(model: Any, arguments: dict[str, Any]) -> Any:
 _HEADS = dict.fromkeys(["DistilBertForSequenceClassification", "DistilBertForMultipleChoice"])
 register(
     "distilbert",
-    Family("DistilBertModel", "transformer", _describe_layer, _embed, "BaseModelOutput", _HEADS),
+    Family(
+        "DistilBertModel",
+        "transformer",
+        "layer",
+        _describe_layer,
+        _embed,
+        "BaseModelOutput",
+        _HEADS,
+    ),
 )

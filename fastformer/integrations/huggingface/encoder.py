@@ -31,20 +31,24 @@ _UNDERSTOOD = {
 }  # fmt: skip
 
 
-def describe(model: Any, family: Family, home: str) -> StackSpec | str:
-    """Or why the original `forward` has to run."""
+def describe(model: Any, family: Family, module_name: str) -> StackSpec | str:
+    """The model's stack as a spec, or the reason why its original `forward` has to run."""
     config, stack = model.config, children(model)[family.stack]
     if name := foreign_attention(config):
         return f"the attention function {name!r} is not one of transformers'"
     if vars(config).get("is_decoder"):
         return "its config has is_decoder=True"
-    if not are_stock(home, stack):
+    if not is_unpatched(model._stock_model):
+        return "its class's forward has been patched"
+    if not are_stock(module_name, stack):
         return f"its {family.stack} is custom or has hooks"
     layers = []
-    for index, layer in enumerate(stack.layer):
+    for index, layer in enumerate(children(stack)[family.layers]):
         ours, sublayers = hasattr(type(layer), "_stock_layer"), None
-        if not has_hooks(layer, FSDP_HOOKS if ours else ()) and _is_stock_layer(type(layer), home):
-            sublayers = family.describe_layer(layer, home)
+        if not has_hooks(layer, FSDP_HOOKS if ours else ()) and _is_stock_layer(
+            type(layer), module_name
+        ):
+            sublayers = family.describe_layer(layer, module_name)
         if sublayers is None:
             return f"layer {index} is custom, changed or hooked, in itself or in a container"
         described = fusable.layer(*sublayers, checkpoint=checkpoint_function(layer))
@@ -52,23 +56,23 @@ def describe(model: Any, family: Family, home: str) -> StackSpec | str:
     return fusable.stack(stack, layers)
 
 
-def _is_stock_layer(kind: Any, home: str) -> bool:
+def _is_stock_layer(kind: Any, module_name: str) -> bool:
     stock = getattr(kind, "_stock_layer", kind)
-    return stock.__module__ == home and is_unpatched(stock)
+    return stock.__module__ == module_name and is_unpatched(stock)
 
 
 @cache
 def layer_mixin(original: Any) -> type:
     """A layer that FSDP has sharded has to be called. This lets that call be fused too."""
-    home, stock = original.__module__, original.forward
+    module_name, stock = original.__module__, original.forward
     family: Any = family_of(original)
 
     @wraps(stock)
     def forward(self: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
         if args and isinstance(args[0], Context):
-            sublayers = family.describe_layer(self, home)
+            sublayers = family.describe_layer(self, module_name)
             return run_layer(fusable.layer(*sublayers), hidden_states, args[0])
-        return stock(self, hidden_states, *args, **kwargs)
+        return original.forward(self, hidden_states, *args, **kwargs)
 
     return type("FusedLayer", (), {"forward": forward, "_stock_layer": original})
 
@@ -130,7 +134,9 @@ def _encode(
         "attentions": None if request.maps is None else tuple(request.maps),
     }
     if pooler is not None:
-        fields["pooler_output"] = pooler(last if head.first_only else layout.computed(last, hidden))
+        fields["pooler_output"] = pooler(
+            last if head.first_only else layout.with_unread(last, hidden)
+        )
     return fields
 
 
@@ -145,7 +151,7 @@ def _zero_padding(model: Any, output: Any, mask: Tensor, head: HeadReads) -> Non
 def base_mixin(original: Any) -> type:
     from transformers import modeling_outputs
 
-    home, stock = original.__module__, original.forward
+    module_name, stock = original.__module__, original.forward
     family: Any = family_of(original)
     names = [*inspect.signature(stock).parameters][1:]
     output_class = getattr(modeling_outputs, family.output)
@@ -159,16 +165,16 @@ def base_mixin(original: Any) -> type:
         def option(name: str, default: bool = False) -> Any:
             return arguments[name] if name in arguments else getattr(self.config, name, default)
 
-        spec, reason = describe(self, family, home), _uncovered(arguments)
+        spec, reason = describe(self, family, module_name), _uncovered(arguments)
         states, mask = option("output_hidden_states"), arguments.get("attention_mask")
         if not isinstance(states, bool):
             reason = "output_hidden_states selects layers"
         if reason is not None:
             routing.note("model", "transformers", reason)
-            return stock(self, *args, **kwargs)
+            return original.forward(self, *args, **kwargs)
         if isinstance(spec, str):
             routing.note("model", "transformers", spec)
-            output = stock(self, *args, **kwargs | {"return_dict": True})
+            output = original.forward(self, *args, **kwargs | {"return_dict": True})
             if self._skip_padding and mask is not None:
                 _zero_padding(self, output, mask, head)
         else:

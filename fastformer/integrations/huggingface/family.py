@@ -20,6 +20,7 @@ _ACTIVATIONS = {
 class Family(NamedTuple):
     base_model: str  # the class's name
     stack: str  # the base model's child that holds the layers
+    layers: str  # the stack's child that lists them
     # Takes a layer and its class's module. None if something in it is not as stock has it.
     describe_layer: Callable[[Any, str], tuple[Sublayer, ...] | None]
     embed: Callable[[Any, dict[str, Any]], Any]  # calls the embeddings as stock does
@@ -36,16 +37,20 @@ def register(model_type: str, family: Family) -> None:
     _FAMILIES[f"transformers.models.{name}.modeling_{name}"] = family
 
 
+def covered() -> list[str]:
+    return [family.base_model for family in _FAMILIES.values()]
+
+
 def family_of(cls: type) -> Family | None:
     """Of any class in a family's own module."""
     return _FAMILIES.get(cls.__module__)
 
 
-def are_stock(home: str, *modules: Any) -> bool:
-    """Whether they are still the classes of the module `home`, and nothing watches them."""
+def are_stock(module_name: str, *modules: Any) -> bool:
+    """Whether they are still the classes of that Python module, and nothing watches them."""
     for module in modules:
         kind = type(module)
-        if kind.__module__ != home or has_hooks(module) or not is_unpatched(kind):
+        if kind.__module__ != module_name or has_hooks(module) or not is_unpatched(kind):
             return False
     return True
 

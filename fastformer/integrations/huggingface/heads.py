@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ..._compat import has_hooks
+from ..._compat import has_hooks, is_unpatched
 from ..subclassing import subclass
 from .family import are_stock, family_of
 
@@ -28,19 +28,21 @@ def _first_token_heads(cls: type) -> dict[str, str | None]:
 def head_mixin(original: Any) -> type:
     stock, heads = original.forward, _first_token_heads(original)
     classifies, reader = original.__name__ in heads, heads.get(original.__name__)
-    names, home = [*inspect.signature(stock).parameters][1:], original.__module__
+    names, module_name = [*inspect.signature(stock).parameters][1:], original.__module__
 
     @wraps(stock)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         base = self.base_model
-        if not hasattr(type(base), "_skip_padding"):
-            return stock(self, *args, **kwargs)
+        if not hasattr(type(base), "_skip_padding") or not is_unpatched(original):
+            return original.forward(self, *args, **kwargs)
         if not classifies:
             labels = (dict(zip(names, args)) | kwargs).get("labels")
             kwargs[READS] = HeadReads(padding=None if labels is None else labels != -100)
-        elif not has_hooks(base) and (reader is None or are_stock(home, getattr(self, reader))):
+        elif not has_hooks(base) and (
+            reader is None or are_stock(module_name, getattr(self, reader))
+        ):
             kwargs[READS] = HeadReads(True)
-        return stock(self, *args, **kwargs)
+        return original.forward(self, *args, **kwargs)
 
     return type("ReadingHead", (), {"forward": forward, "_tells_reads": True})
 

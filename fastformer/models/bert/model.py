@@ -17,7 +17,7 @@ from ...ops.host import check_ids, download, read_obstacle, upload
 from ...reference.activation import FUNCTIONS
 from .checkpoint import Pretrained
 from .config import ACTIVATIONS, BertConfig, as_config
-from .modules import Group, Layer, initialise, norm
+from .modules import Group, Layer, check_groups, initialise, norm
 
 IGNORE = -100
 
@@ -120,9 +120,12 @@ class BertModel(Pretrained):
         initialise(self, config)
 
     def _encode(self, given: dict[str, Any], want_states: bool, want_maps: bool) -> _Encoded:
+        check_groups(self.embeddings, self.encoder)
         stack = fusable.stack(self.encoder, [_describe(one) for one in self.encoder.layer])
         before = (fusable.norm(self.embeddings.LayerNorm), fusable.dropout(self.embeddings.dropout))
         foreign = fusable.foreign_reason(before)
+        if self.pooler is not None and type(self.pooler) is not Group:
+            foreign = "the pooler is custom, and may read the padding"
         tables, device = self.embeddings, _device(self, given["input_ids"])
         read = _read(self.config, given, device)
         ids = upload(given["input_ids"], device)
@@ -151,10 +154,12 @@ class BertModel(Pretrained):
         if self.pooler is None:
             return None
         hidden, layout = encoded.hidden, encoded.layout
+        if type(self.pooler) is not Group:  # as in transformers, it is given every position
+            return self.pooler(hidden if output is None else layout.with_unread(output, hidden))
         if output is None:
             first = hidden.flatten(0, -2).index_select(0, layout.first_rows(hidden.device))
         else:
-            first = layout.computed(output, hidden)[:, 0]
+            first = layout.with_unread(output, hidden)[:, 0]
         return self.pooler.dense(first).tanh()
 
     def forward(
@@ -166,12 +171,14 @@ class BertModel(Pretrained):
         *,
         output_hidden_states: bool = False,
         output_attentions: bool = False,
+        _labels: Tensor | None = None,
     ) -> BertOutput:
         given = {
             "input_ids": input_ids,
             "attention_mask": attention_mask,
             "token_type_ids": token_type_ids,
             "position_ids": position_ids,
+            "labels": _labels,  # padding that has one is computed
         }
         encoded = self._encode(given, output_hidden_states, output_attentions)
         output = encoded.layout.output(encoded.hidden)
@@ -202,6 +209,21 @@ class BertForPreTraining(Pretrained):
     def mlm_logits(self, hidden: Tensor) -> Tensor:
         """The vocabulary logits of any selection of `last_hidden_state`'s rows."""
         return self.cls.predictions.decoder(self._transform(hidden))
+
+    def _encode(
+        self, given: dict[str, Any], want_states: bool, want_maps: bool
+    ) -> tuple[_Encoded, Tensor | None]:
+        """Also returns the pooled output."""
+        if fusable.is_fusable(self.bert, BertModel):
+            encoded = self.bert._encode(given, want_states, want_maps)
+            return encoded, self.bert._pool(encoded)
+        read = _read(self.config, given, _device(self, given["input_ids"]))
+        *inputs, labels, _ = given.values()
+        options = {"output_hidden_states": want_states, "output_attentions": want_maps}
+        if fusable.has_forward_of(self.bert, BertModel):
+            options["_labels"] = labels
+        hidden, pooled, states, maps = self.bert(*inputs, **options)
+        return _Encoded(hidden, Layout(*hidden.shape[:2]), states, maps, read), pooled
 
     def _head_is_foreign(self) -> bool:
         """Whether it holds code that has to see (batch, length, width), as under transformers."""
@@ -257,8 +279,9 @@ class BertForPreTraining(Pretrained):
             "labels": labels,
             "next_sentence_label": next_sentence_label,
         }
-        encoded = self.bert._encode(given, output_hidden_states, output_attentions)
-        relationship = self.cls.seq_relationship(self.bert._pool(encoded))
+        check_groups(self.cls, self.cls.predictions, self.cls.predictions.transform)
+        encoded, pooled = self._encode(given, output_hidden_states, output_attentions)
+        relationship = self.cls.seq_relationship(pooled)
         logits = mlm = nsp = None
         if labels is not None:
             mlm = self._mlm_loss(encoded)

@@ -59,6 +59,15 @@ class Group(nn.Module):
     register_full_backward_hook = register_full_backward_pre_hook = _refuse
 
 
+def check_groups(*groups: object) -> None:
+    for group in groups:
+        if type(group) is not Group:
+            raise TypeError(
+                f"a {type(group).__name__} has replaced a module that only groups others, and "
+                "would never be called: replace a whole layer, or one of the group's children"
+            )
+
+
 def norm(config: BertConfig) -> LayerNorm:
     return LayerNorm(config.hidden_size, config.layer_norm_eps)
 
@@ -83,6 +92,8 @@ class Layer(nn.Module):
         self.activation = config.hidden_act
 
     def describe(self) -> spec.Layer:
+        attention = self.attention
+        check_groups(attention, attention.self, attention.output, self.intermediate, self.output)
         heads = self.attention.self.num_attention_heads
         return fusable.layer(*bert_sublayers(self, heads, None, ACTIVATIONS[self.activation]))
 
