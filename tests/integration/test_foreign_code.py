@@ -339,7 +339,7 @@ def test_a_patch_on_one_of_torchs_classes(cls, method, monkeypatch):
     ours, stock = models()
     monkeypatch.setattr(cls, method, bent)
     inputs = {"src": randn(4, 7, 16), "tgt": randn(4, 5, 16), "src_key_padding_mask": SOURCE}
-    check_module(ours, stock, inputs)
+    check_module(ours, stock, inputs | {"memory_key_padding_mask": SOURCE})
 
 
 @pytest.mark.parametrize("name", ["BertModel", "BertForSequenceClassification"])

@@ -167,13 +167,24 @@ def test_tiles_follow_the_batch_whatever_came_before():
 
 @pytest.mark.simulator
 @pytest.mark.xdist_group("counts")
-def test_graphs_reserve_at_most_a_quarter_more():
+def test_the_pool_is_as_large_as_the_largest_batch_needs_in_any_order():
+    layer = nn.TransformerEncoderLayer(768, 12, 3072, activation="gelu", batch_first=True)
+
+    def reserved(lengths, graphs=True):
+        stack = ff.accelerate(nn.TransformerEncoder(layer, 2).cuda().bfloat16(), graphs=graphs)
+        inputs = torch.zeros(32, 512, 768, dtype=torch.bfloat16, device="cuda")
+
+        def build():
+            each = iter(lengths)
+            return lambda: stack(inputs[:, : next(each)]).sum().backward()
+
+        return steps.reserved_mib(build, len(lengths))
+
     with simulator.without_values():
-        eager, graphs = (
-            steps.reserved_mib(lambda name=name: steps.fine_tuning(name, 40), 40)
-            for name in ("fastformer", "fastformer, graphs")
-        )
-    assert graphs <= 1.25 * eager
+        largest = reserved([512])
+        assert reserved([200, 250, 320, 400, 512, 320, 200, 400]) <= 1.25 * largest
+        # A rehearsal outside the pool would need an eager step's memory on top of the pool's.
+        assert largest < 2 * reserved([512], graphs=False)
 
 
 def test_someone_elses_graph_keeps_its_workspace():
@@ -317,5 +328,5 @@ def test_a_batch_too_large_for_a_graph_runs_eagerly_and_smaller_ones_do_not():
     model = encoder()
     graphs, large = ff.graphed(model), batch(30, 3)
     with mock.patch("fastformer.graphs.program._run", side_effect=torch.OutOfMemoryError("full")):
-        check(graphs, model, large)
+        torch.testing.assert_close(graphs(**large), model(**large))
     assert [paths(graphs, **inputs) for inputs in (large, batch(5, 3))] == [["eager"], ["replayed"]]
