@@ -62,7 +62,7 @@ def measure(dim: int, length: int, tokens: int, timed: bool, job: tuple[str, tup
     )  # fmt: skip
     stats = torch.ones(batch, heads, 2, length, device=DEVICE)
     row_terms = torch.ones(batch, heads, length, ROW_TERMS, device=DEVICE)
-    with mock.patch.object(tiles, "choose", lambda *a, **k: tiles.Plan(tile, tile, tile)):
+    with mock.patch.object(tiles, "choose", lambda *a, **k: tiles.Plan(*[tiles.Tile(*tile)] * 3)):
         forward = launch.forward_launch(problem, strides)
         query, key_value = launch.backward_launches(problem, *[strides] * 5)
     own = {
