@@ -157,9 +157,15 @@ def in_forward_mode() -> bool:
     return torch.autograd.forward_ad._current_level >= 0
 
 
-def in_saved_tensor_hooks() -> bool:
-    """As inside activation checkpointing and `save_on_cpu`."""
-    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+def may_be_recomputed() -> bool:
+    """As in either kind of activation checkpointing, the first time or the second.
+
+    The reentrant kind runs inside an autograd Function, which alone turns forward mode off, and
+    then inside the backward pass. The other kind hooks the saved tensors, as `save_on_cpu` does.
+    """
+    in_function = not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+    hooked = torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+    return in_function or hooked or torch._C._current_graph_task_id() != -1
 
 
 def empty_matrix(rows: int, width: int, dtype: torch.dtype) -> Tensor:

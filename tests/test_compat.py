@@ -82,11 +82,26 @@ def test_the_constant_mark_is_dynamos():
     assert vars(_compat.constant_when_compiled(lambda: 0)) == vars(marked)
 
 
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_both_runs_of_a_checkpoint_are_seen_and_inference_is_not(reentrant):
+    seen = []
+
+    def work(x):
+        seen.append(_compat.may_be_recomputed())
+        return x.sin()
+
+    x = torch.ones(1, requires_grad=True)
+    torch.utils.checkpoint.checkpoint(work, x, use_reentrant=reentrant).backward()
+    for mode in (torch.no_grad, torch.inference_mode):
+        mode()(work)(x)
+    assert seen == [True, True, False, False]
+
+
 def test_modes_and_transforms_are_seen():
     blocks = {
         _compat.in_dispatch_mode: FlopCounterMode(display=False),
         _compat.in_forward_mode: forward_ad.dual_level(),
-        _compat.in_saved_tensor_hooks: torch.autograd.graph.save_on_cpu(),
+        _compat.may_be_recomputed: torch.autograd.graph.save_on_cpu(),
     }
     for active, block in blocks.items():
         with block:

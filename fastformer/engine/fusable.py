@@ -126,8 +126,8 @@ def _operands(sublayers: tuple[Sublayer, ...]) -> Operands | None:
     if type(first) is Called or type(first.out) is not Linear or not first.out.weight.is_cuda:
         return None
     like = first.out.weight
-    operands = Operands(like.device, like.dtype, like.shape[0])
-    if operands.dtype not in KERNEL_DTYPES or not 0 < operands.width <= MAX_WIDTH:
+    operands = Operands(like.device, dtype := like.dtype, like.shape[0])
+    if dtype not in KERNEL_DTYPES or not 0 < operands.width <= MAX_WIDTH:
         return None
     for sublayer in sublayers:
         branch: Any
@@ -140,9 +140,10 @@ def _operands(sublayers: tuple[Sublayer, ...]) -> Operands | None:
         if Called in map(type, (*inputs, *branch, *sublayer)):
             return None
         (weights, biases), (out_weight, out_bias) = zip(*inputs), branch.out
-        # Torch's own products check the matrices, and the biases that they add.
-        if not _ORDINARY.issuperset(map(type, (*weights, *biases, out_weight))):
-            return None
+        # Torch's own products check the rest of the matrices, and of the biases that they add.
+        for tensor in (*weights, *biases, out_weight):
+            if type(tensor) not in _ORDINARY or not (tensor is None or tensor.dtype is dtype):
+                return None
         if type(branch) is Attention:
             fits = _attention_fits(branch, weights, biases)
         else:

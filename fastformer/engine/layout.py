@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .._compat import may_be_recomputed
 from ..ops import routing
 from ..ops.attention import Sentences, Visibility
 from ..ops.attention_functions import visibility
@@ -110,13 +111,21 @@ def is_causal_mask(mask: Tensor) -> bool:
     return mask.shape[0] == mask.shape[1] and torch.equal(mask, future)
 
 
+def _saveable(mask: Tensor) -> Tensor:
+    """Backward cannot keep a mask that was made in inference mode, as a cached one may be."""
+    training = torch.is_grad_enabled() and not torch.compiler.is_compiling()
+    return mask.clone() if training and mask.is_inference() else mask
+
+
 def padded(batch: Batch, device: torch.device) -> Layout:
     mask, padding, zeros = batch.mask, batch.padding, None
     if mask is not None:
         mask = upload(mask, device)
-        mask = ~mask if mask.dtype == torch.bool else mask
+        mask = ~mask if mask.dtype == torch.bool else _saveable(mask)
     if padding is not None:
         padding = upload(padding, device)
+        # Torch makes a copy, so a caller may refill its buffer before the backward pass.
+        padding = padding.clone() if torch.is_grad_enabled() else padding
         if batch.read is not True:
             zeros = hidden_by(padding)
         if zeros is not None and isinstance(batch.read, Tensor):
@@ -196,8 +205,11 @@ def _mask_obstacle(batches: Sequence[Batch]) -> str | None:
 
 
 def _for_a_graph(spec: StackSpec, x: Tensor) -> bool:
-    """A CUDA graph holds a packed stack, so for one a batch is packed even if nothing is saved."""
-    return x.is_cuda and replayer(spec) is not None
+    """A CUDA graph holds a packed stack, so for one a batch is packed even if nothing is saved.
+
+    A recomputation may come outside `graphed`, and drops the same elements only in the same layout.
+    """
+    return x.is_cuda and replayer(spec) is not None and not may_be_recomputed()
 
 
 def may_pack(spec: StackSpec, x: Tensor, batches: Sequence[Batch], skip: bool) -> bool:

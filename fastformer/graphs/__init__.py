@@ -29,9 +29,11 @@ class Graphed(nn.Module):
 
     @property
     def graph_count(self) -> int:
-        return len(_VIEWS[self][1])
+        return len(_VIEWS[self][1]) if self in _VIEWS else 0
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        if self not in _VIEWS:  # made by calling a view's class, so it is an ordinary model
+            return object.__new__, (type(self).__bases__[1],), self.__getstate__()
         model, graphs = _VIEWS[self]
         return _view, (model, graphs.max_graphs)  # a copy captures its own graphs
 

@@ -2,13 +2,14 @@
 
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._compat import in_dispatch_mode, in_saved_tensor_hooks, is_replica
+from .._compat import in_dispatch_mode, is_replica, may_be_recomputed
 from ..engine.context import Memory, Request
 from ..engine.layout import Layout
 from ..engine.run import run_eagerly
@@ -103,17 +104,28 @@ def _capacities(
     )
 
 
+@contextmanager
+def _kept(buffers: Sequence[Tensor]) -> Iterator[None]:
+    """A rehearsal must not count as a step, as it would for a spectral norm."""
+    before = [buffer.clone() for buffer in buffers]
+    try:
+        yield
+    finally:
+        for buffer, values in zip(buffers, before):
+            buffer.data.copy_(values)
+
+
 def _obstacle(
     specs: Sequence[StackSpec], x: Tensor, layout: Layout, request: Request
 ) -> str | None:
+    if may_be_recomputed() or in_dispatch_mode():
+        return "activation checkpointing, offloading or a dispatch mode is on"
     if layout.starts is None:
         return "the batch is not packed"
     if is_replica(specs[0].module):
         return "DataParallel makes its replicas anew for each call"
     if request.states is not None:
         return "hidden states were asked for"
-    if in_saved_tensor_hooks() or in_dispatch_mode():
-        return "activation checkpointing, offloading or a dispatch mode is on"
     if not all(spec.layers for spec in specs):
         return "the stack has no layers"
     return None
@@ -192,16 +204,17 @@ class GraphCache:
             arena.replays += 1
             tokens = sum(capacity.tokens for capacity in capacities)
             try:
-                with torch.inference_mode(False), torch.no_grad():
+                with torch.inference_mode(False), torch.no_grad(), _kept(state.buffers):
                     program = Program(
                         arena.pool_for(tokens, training, x.device), inputs, layouts, capacities
                     )
                     program.capture(specs, state, input_grads)
-            except (CaptureError, torch.OutOfMemoryError) as error:
+            except Exception as error:  # if the call itself is at fault, the eager run says so
                 arena.clear()
-                too_large = torch.OutOfMemoryError in (type(error), type(error.__cause__))
-                reason = f"its capture failed: {str(error).splitlines()[0]}"
-                return arena.failures.setdefault(key if too_large else settings, reason)
+                too_large = isinstance(error.__cause__, torch.OutOfMemoryError)
+                at_any_size = isinstance(error, CaptureError) and not too_large
+                reason = f"its capture failed: {error}".splitlines()[0]
+                return arena.failures.setdefault(settings if at_any_size else key, reason)
             arena.programs[key] = program
         arena.replays += 1
         if not training:

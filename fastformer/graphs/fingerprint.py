@@ -15,6 +15,7 @@ class Fingerprint(NamedTuple):
     addresses: tuple[int, ...]  # a graph whose tensors have moved is dead
     settings: Hashable  # a graph with other settings may be wanted again, as after `train()`
     parameters: list[Tensor]
+    buffers: list[Tensor]  # of the modules that are called
     calls_modules: bool
 
 
@@ -55,7 +56,7 @@ def fingerprint(specs: Sequence[StackSpec]) -> Fingerprint | str:
         return "a weight is computed anew for each call"
     settings += [(tensor.requires_grad, tensor.stride()) for tensor in parameters]
     addresses = tuple(tensor.data_ptr() for tensor in parameters + buffers)
-    return Fingerprint(addresses, tuple(settings), parameters, bool(called))
+    return Fingerprint(addresses, tuple(settings), parameters, buffers, bool(called))
 
 
 def with_tensors(part: Any, replacements: Mapping[int, Tensor]) -> Any:

@@ -180,18 +180,46 @@ def test_backward_repeats_and_overwrites_nothing():
         torch.autograd.grad(out, weights, incoming, create_graph=True)
 
 
-@pytest.mark.parametrize("changed", ["weight", "input", "mask"])
+@pytest.mark.parametrize("changed", ["weight", "input"])
 def test_a_change_between_forward_and_backward_raises(changed):
-    layer, x, padding = (
-        transformer(1)[0].encoder.layers[0],
-        randn(2, 7, 16),
-        padding_mask([7, 3], 7),
-    )
-    out = layer(x, src_key_padding_mask=padding)
+    layer, x = transformer(1)[0].encoder.layers[0], randn(2, 7, 16)
+    out = layer(x)
     with torch.no_grad():
-        {"weight": layer.linear1.weight, "input": x, "mask": padding}[changed].zero_()
+        {"weight": layer.linear1.weight, "input": x}[changed].zero_()
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         out.sum().backward()
+
+
+def test_a_padding_buffer_may_be_refilled_before_backward():
+    def call(model, src):
+        padding = padding_mask([7, 3], 7)
+        out = model(src, src_key_padding_mask=padding)
+        padding.zero_()
+        return out
+
+    ours, stock = (model.encoder for model in transformer(1))
+    check_module(ours, stock, {"src": randn(2, 7, 16)}, EVERYTHING, call)
+
+
+def test_masks_that_were_made_in_inference_mode_serve_in_training():
+    with torch.inference_mode():
+        bias, padding = randn(7, 7), padding_mask([7, 3], 7)
+
+    def call(model, src):
+        return model(src, bias.to(src.dtype)) + model(src, None, padding)
+
+    ours, stock = (model.encoder for model in transformer(1))
+    check_module(ours, stock, {"src": randn(2, 7, 16)}, EVERYTHING, call)
+
+
+@pytest.mark.parametrize("name", ["linear2.weight", "self_attn.in_proj_weight"])
+def test_one_float32_matrix_among_half_ones_under_autocast(name):
+    models = [model.encoder.bfloat16() for model in transformer(1)]
+    for model in models:
+        matrix = model.layers[0].get_parameter(name)
+        matrix.data = matrix.data.float()
+    with torch.autocast("cuda", torch.bfloat16):
+        check_module(*models, {"src": randn(2, 7, 16, dtype=torch.bfloat16)}, EVERYTHING)
 
 
 def test_all_that_backward_needs_goes_through_the_hooks_for_saved_tensors():

@@ -17,7 +17,7 @@ from tests.models import test_bert
 from tests.models.test_encoder_decoder import SRC, TGT, classic, small
 from tests.nn.test_skip_padding import MASKS, SOURCE, models
 
-from .test_huggingface import CLASSES, INPUTS, TEXTS, build, loss, pair, saved_with_tokenizer
+from .test_huggingface import CLASSES, HEADS, INPUTS, TEXTS, build, loss, pair, saved_with_tokenizer
 
 transformers = pytest.importorskip("transformers")
 pytestmark = pytest.mark.filterwarnings("ignore:enable_nested_tensor", "ignore:Support for mism")
@@ -366,3 +366,38 @@ def test_our_bert_calls_a_hooked_base_and_a_replaced_pooler_and_refuses_a_replac
     ours.bert.encoder.layer[0].output = stock.bert.encoder.layer[0].output
     with pytest.raises(TypeError, match="a BertOutput has replaced a module that only groups"):
         ours(**inputs)
+
+
+def test_a_patch_that_came_before_accelerate_gets_every_position(monkeypatch):
+    def mean(self, input_ids, attention_mask):
+        return self.roberta(input_ids, attention_mask)[0].mean(1)
+
+    monkeypatch.setattr(transformers.RobertaForSequenceClassification, "forward", mean)
+    check_module(*pair("Roberta", skip_padding=False), INPUTS)
+
+
+def test_heads_of_the_users_own_under_any_name():
+    class MyForTokenClassification(transformers.BertForTokenClassification):
+        def forward(self, input_ids, attention_mask):
+            return self.classifier(self.bert(input_ids, attention_mask)[0]) * test_bert.KEPT
+
+    class Tagger(transformers.BertForTokenClassification):
+        pass
+
+    config, labels = build().config, {"labels": INPUTS["input_ids"] % 2}  # also at the padding
+    for cls, inputs in ((MyForTokenClassification, INPUTS), (Tagger, INPUTS | labels)):
+        stock = randomized(cls(config))
+        ours = ff.accelerate(copy.deepcopy(stock), skip_padding=True)
+        check_module(ours, stock, inputs, call=loss if cls is Tagger else None)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_heads_that_share_a_base_model_each_get_what_they_read(order):
+    heads = ["ForQuestionAnswering", "ForTokenClassification", "ForSequenceClassification"][::order]
+    stock = nn.ModuleDict({head: build("DistilBert", head) for head in heads})
+    for model in stock.values():
+        model.distilbert = stock[heads[0]].distilbert
+    ours = ff.accelerate(copy.deepcopy(stock), skip_padding=True)
+    for head in heads:
+        check_module(ours[head], stock[head], INPUTS | HEADS[head], call=loss)
+    assert paths(ours["ForSequenceClassification"], **INPUTS) == ["packed"]

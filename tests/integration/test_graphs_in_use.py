@@ -7,6 +7,7 @@ from unittest import mock
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import fastformer as ff
 from benchmarks import steps
@@ -330,3 +331,44 @@ def test_a_batch_too_large_for_a_graph_runs_eagerly_and_smaller_ones_do_not():
     with mock.patch("fastformer.graphs.program._run", side_effect=torch.OutOfMemoryError("full")):
         torch.testing.assert_close(graphs(**large), model(**large))
     assert [paths(graphs, **inputs) for inputs in (large, batch(5, 3))] == [["eager"], ["replayed"]]
+
+
+@both_ways
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_the_users_own_checkpoint_around_a_stack_drops_the_same_elements(with_graphs, reentrant):
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            layer = nn.TransformerEncoderLayer(16, 1, 32, 0.3)
+            self.encoder = nn.TransformerEncoder(layer, 1, enable_nested_tensor=False)
+
+        def forward(self, x):
+            return checkpoint(self.encoder, x, use_reentrant=reentrant)
+
+    model, x, grads = ff.accelerate(Model().cuda()), randn(5, 3, 16).requires_grad_(), []
+    for run in (copy.deepcopy(model.encoder), with_graphs(model)):
+        torch.manual_seed(1)
+        run(x).sin().sum().backward()
+        grads.append(x.grad)
+        x.grad = None
+    assert torch.equal(*grads)
+
+
+def test_merged_adapters_that_no_longer_reach_the_output():
+    model = ff.accelerate(lora(build("Bert", "Model")))
+    model.merge_adapter()
+    torch.testing.assert_close(ff.graphed(model)(**INPUTS)[0], model(**INPUTS)[0])
+
+
+def test_a_capture_is_no_step_for_a_spectral_norm():
+    model, inputs = encoder(), batch(5, 3)
+    linear = nn.utils.parametrizations.spectral_norm(model.layers[0].linear1)
+    linear.parametrizations.weight.original.data.normal_()  # far from where it has converged
+    graphs = ff.graphed(copy.deepcopy(model))
+    for _ in range(2):
+        torch.testing.assert_close(replayed(lambda: graphs(**inputs)).detach(), model(**inputs))
+
+
+def test_a_model_made_from_a_views_class_is_an_ordinary_one():
+    view = ff.graphed(ff.models.BertModel(test_bert.SIZES))
+    assert type(copy.deepcopy(type(view)(view.config))) is ff.models.BertModel

@@ -94,7 +94,7 @@ def _uncovered(arguments: dict[str, Any]) -> str | None:
 def _batch(model: Any, x: Tensor, mask: Any, head: HeadReads, skip: bool, causal: bool) -> Batch:
     """With what a task head reads of the padding, if that is being skipped."""
     padding = None if mask is None else mask == 0
-    read: Tensor | bool = not skip or model._padding_is_read
+    read: Tensor | bool = not skip
     if padding is not None and read is False and not head.first_only:
         if model._first_is_read:
             read = torch.arange(padding.shape[1], device=padding.device) == 0
@@ -117,11 +117,11 @@ def _encode(
     pooler, obstacle = children(model).get("pooler"), request.obstacle()
     if pooler is not None and not are_stock(type(spec.module).__module__, pooler):
         obstacle = "the pooler is custom or has hooks, and may read the padding"
-    elif model._padding_is_read:
+    elif model._skip_padding and model._padding_is_read and not head.first_only:
         routing.note("packing", "padded", "the task head reads the padded positions")
     if obstacle or spec.padded_reason or request.states is not None:
         head = head._replace(first_only=False)
-    skip = (head.first_only or model._skip_padding) and not model._padding_is_read
+    skip = head.first_only or (model._skip_padding and not model._padding_is_read)
     (layout,) = lay_out(spec, x, [_batch(model, x, mask, head, skip, causal)], skip, obstacle)
 
     if head.first_only:
@@ -175,7 +175,7 @@ def base_mixin(original: Any) -> type:
         if isinstance(spec, str):
             routing.note("model", "transformers", spec)
             output = original.forward(self, *args, **kwargs | {"return_dict": True})
-            if self._skip_padding and mask is not None:
+            if self._skip_padding and not self._padding_is_read and mask is not None:
                 _zero_padding(self, output, mask, head)
         else:
             x = family.embed(self, arguments)

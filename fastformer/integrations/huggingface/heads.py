@@ -29,15 +29,17 @@ def head_mixin(original: Any) -> type:
     stock, heads = original.forward, _first_token_heads(original)
     classifies, reader = original.__name__ in heads, heads.get(original.__name__)
     names, module_name = [*inspect.signature(stock).parameters][1:], original.__module__
+    known = family_of(original) is not None  # an old pickle may bring a class of the user's
 
     @wraps(stock)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         base = self.base_model
-        if not hasattr(type(base), "_skip_padding") or not is_unpatched(original):
+        if not (known and hasattr(type(base), "_skip_padding") and is_unpatched(original)):
             return original.forward(self, *args, **kwargs)
         if not classifies:
             labels = (dict(zip(names, args)) | kwargs).get("labels")
-            kwargs[READS] = HeadReads(padding=None if labels is None else labels != -100)
+            if labels is not None and base._skip_padding:
+                kwargs[READS] = HeadReads(padding=labels != -100)
         elif not has_hooks(base) and (
             reader is None or are_stock(module_name, getattr(self, reader))
         ):
@@ -51,12 +53,14 @@ def convert_head(model: Any) -> None:
     base, cls = model.base_model, type(model)
     if base is model or not hasattr(base, "_skip_padding"):
         return
-    names = [ancestor.__name__ for ancestor in cls.__mro__]
-    scores_tokens = cls.__name__.endswith(_TOKEN_HEADS)
-    if base._skip_padding:
-        # The question-answering loss is a softmax over all positions.
-        base._padding_is_read = any(name.endswith("ForQuestionAnswering") for name in names)
-        base._first_is_read = not scores_tokens
-    tells = (scores_tokens and base._skip_padding) or cls.__name__ in _first_token_heads(cls)
+    owner = next(ancestor for ancestor in cls.__mro__ if "forward" in vars(ancestor))
+    scores_tokens = family_of(owner) is not None and owner.__name__.endswith(_TOKEN_HEADS)
+    # Several heads may share one base model, so no head takes back what another one reads.
+    # The question-answering loss is a softmax over all positions.
+    if any(ancestor.__name__.endswith("ForQuestionAnswering") for ancestor in cls.__mro__):
+        base._padding_is_read = True
+    if not scores_tokens:
+        base._first_is_read = True
+    tells = scores_tokens or owner.__name__ in _first_token_heads(owner)
     if tells and not hasattr(cls, "_tells_reads"):
-        model.__class__ = subclass(cls, head_mixin, cls)
+        model.__class__ = subclass(cls, head_mixin, owner)
