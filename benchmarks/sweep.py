@@ -67,10 +67,10 @@ def measure(dim: int, length: int, tokens: int, timed: bool, job: tuple[str, tup
         query, key_value = launch.backward_launches(problem, *[strides] * 5)
     own = {
         "forward": partial(forward, out, stats),
-        "query": partial(query, grads[0], None, out, stats, d_out, row_terms),
+        "query": partial(query, grads[0], None, None, out, stats, d_out, row_terms),
         "key_value": partial(key_value, *grads[1:], d_out, row_terms),
     }
-    step = partial(own[kernel], q, k, v, None, None, padding, None, seed)
+    step = partial(own[kernel], q, k, v, None, None, padding, None, seed, None)
     try:
         step()
     except OutOfResources:

@@ -48,11 +48,29 @@ void bias_activation_forward(Queue queue, const BiasActivation& problem);
 void bias_activation_backward(Queue queue, const BiasActivation& problem,
                               const BiasActivationGrads& grads);
 
+// y = dropout(activation(a) * b). Everything is contiguous.
+struct GatedActivation {
+  DType dtype;
+  Activation activation;
+  int64_t rows;
+  int width;
+  const void* x;  // (rows, 2, width): a, and then b
+  Dropout dropout;
+  void* y;  // (rows, width); backward recomputes it unless it is null
+};
+
+void gated_activation_forward(Queue queue, const GatedActivation& problem);
+void gated_activation_backward(Queue queue, const GatedActivation& problem, const void* dy,
+                               void* dx);
+
 // One new token per row. Everything is contiguous.
 struct CachedAttention {
   DType dtype;
   int64_t rows;
   int positions, heads, dim;
+  float scale;             // positive
+  int reach;
+  const float* distances;  // (heads, 2 * reach + 1): a bias by key less query, or null
   const void* qkv;         // (rows, 3, heads, dim)
   void* cache;             // (rows, positions, 2, heads, dim)
   const int32_t* origins;  // (rows, positions): the cache row that holds each earlier position
@@ -67,6 +85,7 @@ struct BeamTopK {
   DType dtype;
   int64_t sentences;
   int beams, words, k;
+  bool normalize;                  // false if the logits are log-probabilities already
   int banned[2];                   // words that score -inf, or -1
   const void* logits;              // (sentences, beams, words)
   const float* scores;             // (sentences, beams)

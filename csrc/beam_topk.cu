@@ -112,7 +112,8 @@ __global__ void __launch_bounds__(kThreads) select_words_kernel(BeamTopK p, int 
     next = warp_reduce(next, Larger{});
     if (threadIdx.x != owner) continue;
     mine = next;
-    const float value = value_of(best) - overall - log_total + p.scores[row];
+    const float own = p.normalize ? value_of(best) - overall - log_total : value_of(best);
+    const float value = own + p.scores[row];
     p.candidates[row * per_row + place] = rank(value, row % p.beams * p.words + index_of(best));
   }
 }

@@ -33,6 +33,19 @@ void bias_activation(DeviceAndStream queue, int dtype, int activation, int64_t r
   }
 }
 
+template <typename... Grads>
+void gated_activation(DeviceAndStream queue, int dtype, int activation, int64_t rows, int width,
+                      Address x, Address seed, uint32_t threshold, float rescale, Address y,
+                      Grads... grads) {
+  const GatedActivation problem{DType(dtype), Activation(activation), rows, width, at(x),
+                                Dropout{at<uint64_t>(seed), threshold, rescale}, at(y)};
+  if constexpr (sizeof...(grads) == 0) {
+    gated_activation_forward(queue_of(queue), problem);
+  } else {
+    gated_activation_backward(queue_of(queue), problem, at(grads)...);
+  }
+}
+
 }  // namespace
 
 PYBIND11_MODULE(_C, module) {
@@ -41,17 +54,23 @@ PYBIND11_MODULE(_C, module) {
   module.def("bias_activation_forward", bias_activation<>);
   module.def("bias_activation_backward",
              bias_activation<Address, int64_t, Address, Address, Address>);
+  module.def("gated_activation_forward", gated_activation<>);
+  module.def("gated_activation_backward", gated_activation<Address, Address>);
   module.def("cached_attention", [](DeviceAndStream queue, int dtype, int64_t rows, int positions,
-                                    int heads, int dim, Address qkv, Address cache, Address origins,
-                                    Address step, Address out) {
-    cached_attention(queue_of(queue), {DType(dtype), rows, positions, heads, dim, at(qkv), at(cache),
-                                       at<int32_t>(origins), at<int64_t>(step), at(out)});
+                                    int heads, int dim, float scale, int reach, Address distances,
+                                    Address qkv, Address cache, Address origins, Address step,
+                                    Address out) {
+    cached_attention(queue_of(queue),
+                     {DType(dtype), rows, positions, heads, dim, scale, reach, at<float>(distances),
+                      at(qkv), at(cache), at<int32_t>(origins), at<int64_t>(step), at(out)});
   });
   module.def("beam_topk", [](DeviceAndStream queue, int dtype, int64_t sentences, int beams,
-                             int words, int k, int banned0, int banned1, Address logits,
-                             Address scores, Address candidates, Address values, Address indices) {
-    beam_topk(queue_of(queue), {DType(dtype), sentences, beams, words, k, {banned0, banned1},
-                                at(logits), at<float>(scores), at<unsigned long long>(candidates),
-                                at<float>(values), at<int64_t>(indices)});
+                             int words, int k, bool normalize, int banned0, int banned1,
+                             Address logits, Address scores, Address candidates, Address values,
+                             Address indices) {
+    beam_topk(queue_of(queue),
+              {DType(dtype), sentences, beams, words, k, normalize, {banned0, banned1}, at(logits),
+               at<float>(scores), at<unsigned long long>(candidates), at<float>(values),
+               at<int64_t>(indices)});
   });
 }

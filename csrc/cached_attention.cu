@@ -15,7 +15,7 @@ constexpr int kWarps = 4;
 
 template <typename T, bool kAligned>
 __global__ void __launch_bounds__(kWarps * kWarp)
-    cached_attention_kernel(CachedAttention p, int group_lanes, float scale) {
+    cached_attention_kernel(CachedAttention p, int group_lanes) {
   const int64_t task = int64_t{blockIdx.x} * kWarps + threadIdx.x / kWarp;
   const int64_t step = *p.step;
   if (task >= p.rows * p.heads || step < 0 || step >= p.positions) return;
@@ -26,6 +26,7 @@ __global__ void __launch_bounds__(kWarps * kWarp)
   const T* fresh = static_cast<const T*>(p.qkv) + row * 3 * width + column;
   T* cache = static_cast<T*>(p.cache) + column;
 
+  const float scale = p.distances ? 1.0f : p.scale;  // of a difference of scores
   float q[kPack] = {}, out[kPack] = {}, maximum = -FLT_MAX, total = 0.0f;
   if (count > 0) load_floats<kAligned>(q, fresh, count);
   for (int first = 0; first <= step; first += kWarp / group_lanes) {
@@ -48,6 +49,10 @@ __global__ void __launch_bounds__(kWarps * kWarp)
     for (int i = 0; i < kPack; ++i) score += q[i] * k[i];
     for (int distance = 1; distance < group_lanes; distance *= 2) score += exchange(score, distance);
     if (position > step) continue;
+    if (p.distances) {
+      const int distance = max(position - int(step), -p.reach);
+      score = score * p.scale + p.distances[task % p.heads * (2 * p.reach + 1) + p.reach + distance];
+    }
     const float raised = fmaxf(maximum, score);
     const float decay = expf((maximum - raised) * scale), weight = expf((score - raised) * scale);
     maximum = raised;
@@ -82,8 +87,7 @@ void cached_attention(Queue queue, const CachedAttention& p) {
   with_type(p.dtype, [&](auto element) {
     using T = decltype(element);
     launch(queue, vectors ? cached_attention_kernel<T, true> : cached_attention_kernel<T, false>,
-           ceil_div(p.rows * p.heads, kWarps), kWarps * kWarp, p, group_lanes,
-           1.0f / std::sqrt(float(p.dim)));
+           ceil_div(p.rows * p.heads, kWarps), kWarps * kWarp, p, group_lanes);
   });
 }
 

@@ -18,6 +18,13 @@ _ABOVE_THE_KERNELS = torch._C.DispatchKeySet(torch._C.DispatchKey.ADInplaceOrVie
 for _key in ("AutogradFunctionality", "AutocastCUDA"):
     _ABOVE_THE_KERNELS = _ABOVE_THE_KERNELS.add(getattr(torch._C.DispatchKey, _key))
 FSDP_HOOKS = ("torch.distributed.fsdp.",)
+SEARCH_METHODS = ("_sample", "_beam_search")  # what `generate` of transformers ends in
+_LOOP_METHODS = (
+    "prepare_inputs_for_generation", "_prefill", "_update_model_kwargs_for_generation",
+    "_has_unfinished_sequences", "_get_top_k_continuations", "_update_finished_beams",
+    "_get_running_beams_for_next_iteration", "_check_early_stop_heuristic",
+    "_beam_search_has_unfinished_sequences",
+)  # fmt: skip
 _unpatched: dict[object, bool] = {}
 _Function = TypeVar("_Function", bound=Callable[..., object])
 
@@ -138,6 +145,59 @@ def _foreign_attention(name: str | None) -> str | None:
         return None
     home = getattr(functions[name], "__globals__", {}).get("__name__", "")
     return None if home.startswith("transformers.") else name
+
+
+def _is_transformers(model: Any, kind: type, name: str) -> bool:
+    """Whether a method is still the one that transformers wrote."""
+    owner = next(cls for cls in kind.__mro__ if name in vars(cls))
+    theirs = owner.__module__.startswith("transformers.") and is_unpatched(kind, name)
+    return theirs and name not in vars(model)
+
+
+def changes_search(model: Any, stock_class: type) -> bool:
+    """Whether `generate` may lay out its beams or treat its cache in another way than usual."""
+    names = (*SEARCH_METHODS, "_expand_inputs_for_generation")
+    usual = all(_is_transformers(model, stock_class, name) for name in names)
+    return not usual or hasattr(model, "_reorder_cache")
+
+
+def changes_loop(model: Any) -> bool:
+    return not all(_is_transformers(model, type(model), name) for name in _LOOP_METHODS)
+
+
+def is_watched(model: Any) -> bool:
+    """As `has_hooks`, but for the autocast that accelerate's `prepare` puts around `forward`."""
+    state = vars(model)
+    if "forward" not in state or "_original_forward" not in state:
+        return has_hooks(model)
+    function = state["forward"].__func__ if hasattr(state["forward"], "__func__") else None
+    while function is not None and function is not type(model).forward:
+        home = getattr(function, "__globals__", {}).get("__name__", type(function).__module__)
+        function = function.__wrapped__ if home.startswith(("accelerate.", "torch.amp")) else None
+    return function is None or bool(state["_forward_hooks"] or state["_forward_pre_hooks"])
+
+
+def special_ids(generation_config: Any) -> tuple[int, Tensor | None]:
+    """The padding's id and those of EOS, as `generate` has settled them."""
+    pad = generation_config._pad_token_tensor
+    return -1 if pad is None else int(pad), generation_config._eos_token_tensor
+
+
+def is_users_cache(cache: Any) -> bool:
+    return getattr(cache, "_is_user_defined", False) or cache.get_seq_length() > 0
+
+
+def t5_buckets(attention: Any) -> Callable[..., Tensor] | None:
+    """The function from distances to buckets, unless the bias may come about in another way."""
+    kind, own = type(attention), vars(attention)
+    for name in ("compute_bias", "_relative_position_bucket"):
+        if name in own or not is_unpatched(kind, name):
+            return None
+    return kind._relative_position_bucket
+
+
+def t5_shift(head: Any, labels: Tensor) -> Tensor:
+    return head._shift_right(labels)
 
 
 def is_tracer_tensor(tensor: Tensor) -> bool:

@@ -7,7 +7,7 @@ import sys
 
 from .diagnostics import explanation
 from .integrations import huggingface, torch_nn
-from .integrations.huggingface import encoder, heads
+from .integrations.huggingface import encoder, heads, layers
 from .models.bert import config, modules
 
 sys.modules["fastformer.explanation"] = explanation
@@ -15,5 +15,5 @@ sys.modules["fastformer.models.bert_config"] = config
 sys.modules["fastformer.models.bert_modules"] = modules
 vars(torch_nn).update(_drop_in=torch_nn.drop_in)
 vars(huggingface).update(
-    _fast_base=encoder.base_mixin, _fast_layer=encoder.layer_mixin, _fast_head=heads.head_mixin
+    _fast_base=encoder.base_mixin, _fast_layer=layers.layer_mixin, _fast_head=heads.head_mixin
 )

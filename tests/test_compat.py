@@ -1,6 +1,7 @@
 """A canary for each private name of another library, and a check that they stay in one file."""
 
 import re
+import sys
 
 import pytest
 import torch
@@ -161,3 +162,25 @@ def test_a_repeated_launch_computes_and_tritons_profilers_hear_of_it():
         finally:
             knobs.runtime.launch_enter_hook.remove(heard.append)
     assert len(heard) == 1 and all(torch.equal(result, results[0]) for result in results)
+
+
+def test_the_parts_of_generate_and_of_t5():
+    from tests.integration.seq2seq import EOS, PAD, SOURCE, build
+
+    model, seen = build("T5").eval(), []
+    assert not _compat.changes_search(model, type(model)) and not _compat.changes_loop(model)
+    attention = model.encoder.block[0].layer[0].SelfAttention
+    assert _compat.t5_buckets(attention)(torch.tensor([-9, 0, 9]), True, 8, 6).tolist() == [3, 0, 7]
+    assert torch.equal(_compat.t5_shift(model, SOURCE)[:, 1:], SOURCE[:, :-1])
+
+    def search(model, input_ids, logits_processor, stopping_criteria, generation_config, **given):
+        cache = given.get("cache", given.get("past_key_values"))
+        pad, ends = _compat.special_ids(generation_config)
+        seen.append((pad, ends.tolist(), _compat.is_users_cache(cache)))
+
+    model.__class__ = type("Own", (type(model),), dict.fromkeys(_compat.SEARCH_METHODS, search))
+    caches = sys.modules["transformers.cache_utils"]
+    given = caches.EncoderDecoderCache(caches.DynamicCache(), caches.DynamicCache())
+    model.generate(SOURCE, num_beams=2), model.generate(SOURCE, past_key_values=given)
+    assert seen == [(PAD, [EOS], False), (PAD, [EOS], True)]
+    assert _compat.changes_search(model, type(model))

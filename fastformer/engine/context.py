@@ -43,12 +43,22 @@ class Context:
         memory: Memory | None = None,
         maps: list[Tensor] | None = None,
         cache: Cache | None = None,
+        distances: Tensor | None = None,
     ) -> None:
         self.layout, self.memory, self.maps, self.cache = layout, memory, maps, cache
+        self.distances = distances  # the stack's position bias
+
+    def with_tensors(self, memory: Tensor | None, distances: Tensor | None) -> "Context":
+        """The same, with others in place of the two tensors that may have a gradient."""
+        source = self.memory
+        if source is not None and memory is not None:
+            source = Memory(memory, source.layout)
+        return Context(self.layout, source, self.maps, self.cache, distances)
 
     def keys(self, cross: bool) -> Visibility:
         source = self.memory.layout if cross and self.memory is not None else self.layout
-        return source.visibility(self.layout)
+        keys = source.visibility(self.layout)
+        return keys if cross or self.distances is None else keys._replace(distances=self.distances)
 
     def source(self, x: Tensor, cross: bool) -> Tensor:
         """What an attention with the input `x` takes its keys and values from."""

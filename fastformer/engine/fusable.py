@@ -133,8 +133,8 @@ def _operands(sublayers: tuple[Sublayer, ...]) -> Operands | None:
         branch: Any
         norm: Any
         p: Any
-        branch, p, norm, _ = sublayer
-        if type(branch) is Called:
+        branch, p, norm, _, clamp = sublayer
+        if type(branch) is Called or clamp is not None:
             return None
         inputs = input_projections(branch)
         if Called in map(type, (*inputs, *branch, *sublayer)):
@@ -145,7 +145,9 @@ def _operands(sublayers: tuple[Sublayer, ...]) -> Operands | None:
             if type(tensor) not in _ORDINARY or not (tensor is None or tensor.dtype is dtype):
                 return None
         if type(branch) is Attention:
-            fits = _attention_fits(branch, weights, biases)
+            fits = _attention_fits(branch, weights)
+        elif branch.gate is not None:
+            fits = weights[0].shape == weights[1].shape
         else:
             fits = _are_vectors(biases, weights[0].shape[0], operands)
         if not (
@@ -178,13 +180,10 @@ def _are_vectors(tensors: Iterable[Any], size: int, operands: Operands) -> bool:
     return True
 
 
-def _attention_fits(attention: Attention, weights: Any, biases: Any) -> bool:
+def _attention_fits(attention: Attention, weights: Any) -> bool:
     shape = weights[0].shape
-    if len(weights) == 3:
-        if not shape == weights[1].shape == weights[2].shape:
-            return False
-        if not (biases[0] is None) == (biases[1] is None) == (biases[2] is None):
-            return False
+    if len(weights) == 3 and not shape == weights[1].shape == weights[2].shape:
+        return False
     head_dim, rest = divmod(shape[0] * len(weights), 3 * attention.heads)
     positive = attention.scale is None or attention.scale > 0
     return positive and not rest and 0 < head_dim <= MAX_HEAD_DIM

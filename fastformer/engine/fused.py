@@ -14,7 +14,8 @@ from torch import Tensor
 from .._compat import below_autograd
 from ..ops import routing
 from ..ops.arguments import autocast_dtype
-from ..ops.layer_norm import Norm
+from ..ops.attention import MAX_REACH, reach_of
+from ..ops.layer_norm import NO_NORM
 from ..ops.library import first_order, needs_dispatcher, trains
 from . import fused_parts as parts
 from .context import Context
@@ -22,8 +23,6 @@ from .fused_parts import Gradients, Run, SavedAttention, SavedFeedForward, Saved
 from .spec import Attention, Operands, input_projections
 from .steps import Step, draw_step_seeds
 from .weights import join
-
-_NO_NORM = Norm(None, None, 0.0)
 
 
 def product_dtype(operands: Operands | None, x: Tensor, context: Context) -> torch.dtype | None:
@@ -38,6 +37,8 @@ def product_dtype(operands: Operands | None, x: Tensor, context: Context) -> tor
     if not x.device == memory.device == operands.device:
         return None
     if trains(context.keys(False).mask) or trains(context.keys(True).mask):
+        return None
+    if reach_of(context.distances) > MAX_REACH:
         return None
     low = autocast_dtype(x)
     if low is None:
@@ -57,6 +58,7 @@ class _Inputs(NamedTuple):
     keys: list[Any]  # of self-attention and of cross-attention, from `split_visibility`
     memory: Tensor | None  # as a matrix in `run.dtype`
     memory_trains: bool
+    distances_train: bool
 
 
 class _Record(NamedTuple):
@@ -74,31 +76,33 @@ class _Record(NamedTuple):
 
 def _parameters(step: Any) -> tuple[Any, ...]:
     """In the order in which `_backward` gives their gradients."""
-    weight, bias, _, _ = step.norm or _NO_NORM
+    weight, bias, _, _, _ = step.norm or NO_NORM
     if step.branch is None:
         return weight, bias
     weights, biases = zip(*input_projections(step.branch))
     return *weights, *biases, *step.branch.out, weight, bias
 
 
-def _wanted(branch: Any, upstream: bool, memory_trains: bool) -> Wanted:
+def _wanted(branch: Any, upstream: bool, inputs: _Inputs) -> Wanted:
     weight = bias = False
     for part in input_projections(branch):
         weight, bias = weight or part.weight.requires_grad, bias or trains(part.bias)
-    memory = memory_trains and type(branch) is Attention and branch.cross
-    return Wanted(upstream, memory, weight, bias, branch.out.weight.requires_grad)
+    attends = type(branch) is Attention
+    memory = inputs.memory_trains and attends and branch.cross
+    distances = inputs.distances_train and attends and not branch.cross
+    return Wanted(upstream, memory, weight, bias, branch.out.weight.requires_grad, distances)
 
 
 def _forward(
     inputs: _Inputs, steps: Any, shape: Any, hidden: Any, residual: Any, ctx: Any = None
 ) -> tuple[Tensor | None, Tensor]:
     """`shape` is that of the stack's output, for the last layer. With `ctx`, it saves."""
-    run, full, weights, seeds, all_keys, memory, memory_trains = inputs
+    run, _, weights, seeds, all_keys, memory, _, _ = inputs
     training, records = ctx is not None, []
     saved: list[Tensor | None] = []
     upstream = training and residual.requires_grad  # whether anything before a step trains
     for step, (branch_seed, seed) in zip(steps, seeds):
-        branch, p, norm, pre_norm, following, rows = step
+        branch, p, norm, pre_norm, following, rows, _ = step
         kept: Any = None
         keys = wanted = out_bias = added = None
         out, seed = residual, seed if p else None
@@ -106,7 +110,7 @@ def _forward(
             x = residual.to(run.dtype) if hidden is None else hidden
             weight, bias, out_weight = next(weights), next(weights), next(weights)
             branch_seed = branch_seed if branch.dropout else None
-            wanted = _wanted(branch, upstream, memory_trains) if training else None
+            wanted = _wanted(branch, upstream, inputs) if training else None
             if type(branch) is Attention:
                 keys, masks = all_keys[branch.cross]
                 out, kept = parts.attention_forward(
@@ -115,15 +119,16 @@ def _forward(
                 )  # fmt: skip
             else:
                 out, kept = parts.feed_forward_forward(
-                    run, branch, weight, out_weight, x, branch_seed, wanted
+                    run, branch, weight, bias, out_weight, x, branch_seed, wanted
                 )
             out_bias = branch.out.bias
             added = residual if rows is None else residual.index_select(0, rows)
 
+        full = run.stored if norm is not None and norm.rms else inputs.full
         y_dtype = None if norm is None else full if following is None else run.dtype
         copy_dtype = None if pre_norm or y_dtype in (None, full) else full
         keep_sum = added is not None and (training or pre_norm or norm is None)
-        norm = norm or _NO_NORM
+        norm = norm or NO_NORM
         y, y_copy, total, stats = parts.add_norm_forward(
             run, out, out_bias, p, seed, added, norm, y_dtype, copy_dtype, keep_sum
         )
@@ -163,12 +168,12 @@ def _pop(saved: list[Any], kind: Any) -> Any:
 
 
 def _backward(ctx: Any, saved: list[Any], d_hidden: Any, d_residual: Any) -> tuple[Any, ...]:
-    """Returns the gradients of `hidden`, `residual`, the memory, and each step's `_parameters`."""
-    run, d_memory = ctx.run, None
+    """The gradients of `hidden`, `residual`, the memory, the distances and all `_parameters`."""
+    run, d_memory, d_distances = ctx.run, None, None
     grads: tuple[Tensor | None, ...] = ()
     d_residual = d_residual.contiguous()
     for record in reversed(ctx.records):
-        branch, p, norm, pre_norm, following, rows = record.step
+        branch, p, norm, pre_norm, following, rows, _ = record.step
         # The gradients of the norm's output, of its copy, and of the sum.
         if following is not None:
             incoming = (d_hidden, None, d_residual) if pre_norm else (d_hidden, d_residual, None)
@@ -178,7 +183,7 @@ def _backward(ctx: Any, saved: list[Any], d_hidden: Any, d_residual: Any) -> tup
         kept = _pop(saved, SavedNorm)
         if record.out_dtype is not None or True in record.vectors:
             d_out, d_residual, d_norm_weight, d_norm_bias, d_out_bias = parts.add_norm_backward(
-                run, record.shape, incoming, kept, p,
+                run, record.shape, incoming, kept, p, norm is not None and norm.rms,
                 record.out_dtype, record.residual_dtype, record.vectors,
             )  # fmt: skip
         if branch is None:
@@ -195,6 +200,8 @@ def _backward(ctx: Any, saved: list[Any], d_hidden: Any, d_residual: Any) -> tup
             own = parts.feed_forward_backward(run, branch, record.wanted, kept, d_out)
         if own.memory is not None:
             d_memory = own.memory if d_memory is None else d_memory + own.memory
+        if own.distances is not None:
+            d_distances = own.distances  # a layer has one self-attention
         if own.x is not None and rows is not None:
             d_residual = d_residual.new_zeros(own.x.shape).index_copy_(0, rows, d_residual)
         if record.hidden_was_given:
@@ -202,21 +209,26 @@ def _backward(ctx: Any, saved: list[Any], d_hidden: Any, d_residual: Any) -> tup
         elif own.x is not None:
             d_residual = d_residual + own.x
         firsts: Sequence[Tensor | None] = (own.weight, own.bias)
-        if attends and len(branch.inputs) == 3:
-            firsts = (*_thirds(own.weight), *_thirds(own.bias))
+        if len(joined := input_projections(branch)) > 1:
+            firsts = _shares(joined, own.weight, own.bias)
         grads = (*firsts, own.out_weight, d_out_bias, d_norm_weight, d_norm_bias, *grads)
-    return d_hidden, d_residual, d_memory, *grads
+    return d_hidden, d_residual, d_memory, d_distances, *grads
 
 
-def _thirds(grad: Tensor | None) -> Sequence[Tensor | None]:
-    return (None,) * 3 if grad is None else grad.split_with_sizes([grad.shape[0] // 3] * 3)
+def _shares(joined: Sequence[Any], d_weight: Any, d_bias: Any) -> list[Tensor | None]:
+    """The gradients of the weights, and then of the biases, of Linears that ran as one."""
+    count, sizes = len(joined), [joined[0].weight.shape[0]] * len(joined)
+    weights = [None] * count if d_weight is None else d_weight.split_with_sizes(sizes)
+    biases = [None] * count if d_bias is None else d_bias.split_with_sizes(sizes)
+    return [*weights, *[None if part.bias is None else d for part, d in zip(joined, biases)]]
 
 
 class FusedLayer(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, inputs: _Inputs, steps: Sequence[Step], shape: Any,
-        hidden: Tensor | None, residual: Tensor, memory: Tensor | None, *parameters: Tensor | None,
+        hidden: Tensor | None, residual: Tensor, memory: Tensor | None, distances: Tensor | None,
+        *parameters: Tensor | None,
     ) -> tuple[Tensor | None, Tensor]:  # fmt: skip
         with below_autograd():
             return _forward(inputs, steps, shape, hidden, residual, ctx)
@@ -247,8 +259,9 @@ def _product_weights(steps: Sequence[Any], cast: torch.dtype | None) -> list[Ten
     groups: list[Sequence[Any]] = []
     for branch in filter(None, [step.branch for step in steps]):
         weights, biases = zip(*input_projections(branch))
-        # The activation's kernel reads its bias as it is stored.
-        groups += weights, biases if type(branch) is Attention else (None,), (branch.out.weight,)
+        # The plain activation's kernel adds the bias, and reads it as it is stored.
+        in_product = type(branch) is Attention or branch.gate is not None
+        groups += weights, biases if in_product else (None,), (branch.out.weight,)
     return join(groups, cast)
 
 
@@ -277,6 +290,7 @@ def run_layers(
         ],
         None if memory is None else memory.detach().to(dtype),
         trains(memory),
+        trains(context.distances),
     )
     whole = x.dim() > 2 and all(step.rows is None for step in steps)
     hidden, residual, training = None, x.flatten(0, -2).contiguous(), torch.is_grad_enabled()
@@ -285,7 +299,7 @@ def run_layers(
         if training:
             parameters = [parameter for step in layer for parameter in _parameters(step)]
             hidden, residual = FusedLayer.apply(
-                inputs, layer, shape, hidden, residual, memory, *parameters
+                inputs, layer, shape, hidden, residual, memory, context.distances, *parameters
             )
         else:
             with below_autograd():

@@ -16,8 +16,8 @@ from torch import Tensor
 from .. import kernels
 from .._compat import empty_matrix, empty_vector
 from ..kernels import extension
-from ..ops.attention import Visibility, mask_strides
-from .spec import Attention, FeedForward
+from ..ops.attention import Visibility, mask_strides, reach_of
+from .spec import Attention
 
 
 class Run:
@@ -42,6 +42,7 @@ class Keys(NamedTuple):
     batch_first: bool
     causal: bool
     padding_stride: int
+    reach: int
 
 
 def split_visibility(keys: Visibility, sentences: int, batch_first: bool) -> tuple[Keys, Any]:
@@ -50,8 +51,9 @@ def split_visibility(keys: Visibility, sentences: int, batch_first: bool) -> tup
     starts = (None, None) if keys.sentences is None else keys.sentences[:2]
     stride = 0 if padding is None else padding.shape[1]
     sentences = sentences if starts[0] is None else starts[0].shape[0] - 1
-    plain = Keys(sentences, keys.sentences is not None, batch_first, keys.causal, stride)
-    return plain, (*starts, padding, keys.mask)
+    packed, reach = keys.sentences is not None, reach_of(keys.distances)
+    plain = Keys(sentences, packed, batch_first, keys.causal, stride, reach)
+    return plain, (*starts, padding, keys.mask, keys.distances)
 
 
 def _attention_launches(
@@ -75,7 +77,7 @@ def _attention_launches(
     problem = kernels.attention.Problem(
         device, dtype, shapes[0], shapes[1], (q, kv, kv),
         keys.sentences if keys.packed else None, keys.padding_stride, mask_steps,
-        dropout_p, keys.causal, dim**-0.5 if scale is None else float(scale),
+        dropout_p, keys.causal, dim**-0.5 if scale is None else float(scale), keys.reach,
     )  # fmt: skip
     if forward:
         return kernels.attention.forward_launch(problem, out)
@@ -116,6 +118,7 @@ class Wanted(NamedTuple):
     weight: bool  # of Q, K and V stacked, or of the feed-forward's way up
     bias: bool
     out_weight: bool
+    distances: bool
 
 
 class Gradients(NamedTuple):
@@ -124,6 +127,7 @@ class Gradients(NamedTuple):
     weight: Tensor | None = None
     bias: Tensor | None = None
     out_weight: Tensor | None = None
+    distances: Tensor | None = None
 
 
 class SavedAttention(NamedTuple):
@@ -141,6 +145,7 @@ class SavedAttention(NamedTuple):
     padding: Tensor | None
     mask: Tensor | None
     seed: Tensor | None
+    distances: Tensor | None
 
 
 class SavedFeedForward(NamedTuple):
@@ -165,7 +170,8 @@ def attention_forward(
     wanted: Wanted | None,
 ) -> tuple[Tensor, SavedAttention | None]:  # fmt: skip
     """Returns the output's `rows`. Nothing is saved unless gradients are `wanted`."""
-    query_starts, key_starts, padding, mask = masks
+    query_starts, key_starts, padding, mask, distances = masks
+    shared = (query_starts, key_starts, padding, mask, seed, distances)
     inner = weight.shape[0] // 3
     if memory is None:
         q, kv = F.linear(x, weight, bias), None
@@ -178,26 +184,25 @@ def attention_forward(
     attended = empty_matrix(n_rows, inner, run.dtype)
     stats = empty_matrix(n_rows, 2 * part.heads, torch.float32)
     launch = _launches(True, run, part, keys, q, kv, mask)
-    launch(attended, stats, *_qkv(q, kv, inner), query_starts, key_starts, padding, mask, seed)
+    launch(attended, stats, *_qkv(q, kv, inner), *shared)
     out = F.linear(attended if rows is None else attended.index_select(0, rows), out_weight)
     if wanted is None:
         return out, None
     kept_x, kept_memory = (x, memory) if wanted.weight else (None, None)
     return out, SavedAttention(
-        kept_x, kept_memory, weight, out_weight, q, kv, attended, stats, rows,
-        query_starts, key_starts, padding, mask, seed,
-    )  # fmt: skip
+        kept_x, kept_memory, weight, out_weight, q, kv, attended, stats, rows, *shared
+    )
 
 
 def attention_backward(
     run: Run, part: Attention, keys: Keys, wanted: Wanted, saved: SavedAttention, d_out: Tensor
 ) -> Gradients:
-    x, memory, weight, out_weight, q, kv, attended, stats, rows, *masks_and_seed = saved
-    d_weight = d_bias = d_out_weight = None
+    x, memory, weight, out_weight, q, kv, attended, stats, rows, *shared = saved
+    d_weight = d_bias = d_out_weight = sums = None
     if wanted.out_weight:
         chosen = attended if rows is None else attended.index_select(0, rows)
         d_out_weight = run.gradient(d_out.T, chosen)
-    if not (wanted.x or wanted.memory or wanted.weight or wanted.bias):
+    if not (wanted.x or wanted.memory or wanted.weight or wanted.bias or wanted.distances):
         return Gradients(out_weight=d_out_weight)
     d_attended = d_out.mm(out_weight)
     if rows is not None:
@@ -206,15 +211,20 @@ def attention_backward(
     n_rows, inner = attended.shape
     dq, dkv = torch.empty_like(q), None if kv is None else torch.empty_like(kv)
     row_terms = empty_matrix(n_rows, kernels.attention.ROW_TERMS * part.heads, torch.float32)
-    inputs, (_, dk, dv) = (*_qkv(q, kv, inner), *masks_and_seed), _qkv(dq, dkv, inner)
+    inputs, (_, dk, dv) = (*_qkv(q, kv, inner), *shared), _qkv(dq, dkv, inner)
     queries, keys_and_values = _launches(False, run, part, keys, q, kv, saved.mask)
-    queries(dq, None, attended, stats, d_attended, row_terms, *inputs)
+    if wanted.distances and saved.distances is not None:
+        batch = 1 if keys.packed else keys.sentences
+        sums = kernels.attention.distance_sums(queries, saved.distances, batch)
+    queries(dq, None, sums, attended, stats, d_attended, row_terms, *inputs)
     keys_and_values(dk, dv, d_attended, row_terms, *inputs)
 
     if dkv is None:
         d_weight = run.gradient(dq.T, x) if wanted.weight else None
         d_bias = dq.sum(0, dtype=run.stored) if wanted.bias else None
-        return Gradients(dq.mm(weight) if wanted.x else None, None, d_weight, d_bias, d_out_weight)
+        dx = dq.mm(weight) if wanted.x else None
+        d_distances = None if sums is None else sums.sum((0, 2))
+        return Gradients(dx, None, d_weight, d_bias, d_out_weight, d_distances)
     sizes = (inner, 2 * inner)
     if wanted.weight:
         d_weight = empty_matrix(3 * inner, weight.shape[1], run.stored)
@@ -235,15 +245,20 @@ def feed_forward_forward(
     run: Run,
     part: Any,
     weight: Tensor,
+    joined_bias: Tensor | None,
     out_weight: Tensor,
     x: Tensor,
     seed: Tensor | None,
     wanted: Wanted | None,
 ) -> tuple[Tensor, SavedFeedForward | None]:
     """The activation's output is a layer's widest tensor, so its backward kernel makes it again."""
-    up, bias = F.linear(x, weight), part.up.bias
-    activated = empty_matrix(x.shape[0], weight.shape[0], run.dtype)
-    extension.bias_activation(activated, up, bias, seed, part.activation, part.dropout)
+    up, bias = F.linear(x, weight, joined_bias), None
+    if part.gate is None:
+        activated, bias = empty_matrix(x.shape[0], weight.shape[0], run.dtype), part.up.bias
+        extension.bias_activation(activated, up, bias, seed, part.activation, part.dropout)
+    else:
+        activated = empty_matrix(x.shape[0], weight.shape[0] // 2, run.dtype)
+        extension.gated_activation(activated, up, seed, part.activation, part.dropout)
     out = F.linear(activated, out_weight)
     if wanted is None:
         return out, None
@@ -251,17 +266,21 @@ def feed_forward_forward(
 
 
 def feed_forward_backward(
-    run: Run, part: FeedForward, wanted: Wanted, saved: SavedFeedForward, d_out: Tensor
+    run: Run, part: Any, wanted: Wanted, saved: SavedFeedForward, d_out: Tensor
 ) -> Gradients:
     x, weight, bias, out_weight, up, seed = saved
     n_rows, inner = up.shape
     d_up = empty_matrix(n_rows, inner, run.dtype)
-    d_bias = empty_vector(inner, run.stored) if wanted.bias else None
-    activated = empty_matrix(n_rows, inner, run.dtype) if wanted.out_weight else None
-    options: Any = (part.activation, part.dropout, (d_out.mm(out_weight), d_up, d_bias))
-    extension.bias_activation(activated, up, bias, seed, *options)
+    activated = empty_matrix(n_rows, out_weight.shape[1], run.dtype) if wanted.out_weight else None
+    options, d_activated = (seed, part.activation, part.dropout), d_out.mm(out_weight)
+    if part.gate is None:
+        d_bias = empty_vector(inner, run.stored) if wanted.bias else None
+        extension.bias_activation(activated, up, bias, *options, (d_activated, d_up, d_bias))
+    else:
+        extension.gated_activation(activated, up, *options, (d_activated, d_up))
+        d_bias = d_up.sum(0, dtype=run.stored) if wanted.bias else None
     d_out_weight = None if activated is None else run.gradient(d_out.T, activated)
-    del activated, options
+    del activated, d_activated
     d_weight = run.gradient(d_up.T, x) if wanted.weight else None
     return Gradients(d_up.mm(weight) if wanted.x else None, None, d_weight, d_bias, d_out_weight)
 
@@ -278,14 +297,14 @@ def add_norm_forward(
     y_copy = copy_dtype and empty_matrix(n_rows, width, copy_dtype)
     total = empty_matrix(n_rows, width, sum_dtype) if keep_sum else None
     stats = None if y is None else empty_matrix(n_rows, 2, torch.float32)
-    settings = (strides, None if residual is None else strides, p, norm.eps, sum_dtype)
+    settings = (strides, None if residual is None else strides, p, norm.eps, sum_dtype, norm.rms)
     launch = run.once(kernels.layer_norm.forward_launch, n_rows, width, *settings)
     launch(y, y_copy, total, stats, x, residual, norm.weight, norm.bias, x_bias, seed)
     return y, y_copy, total, stats
 
 
 def add_norm_backward(
-    run: Run, shape: Any, incoming: Any, saved: SavedNorm, p: float,
+    run: Run, shape: Any, incoming: Any, saved: SavedNorm, p: float, rms: bool,
     x_dtype: Any, residual_dtype: Any, vectors: tuple[bool, bool, bool],
 ) -> tuple[Any, ...]:  # fmt: skip
     """From the gradients of `y`, its copy and the sum, those of `ops.layer_norm.backward`."""
@@ -295,7 +314,7 @@ def add_norm_backward(
     d_residual = None if alike else residual_dtype and empty_matrix(n_rows, width, residual_dtype)
     strides = tuple([None if t is None else (width, 1) for t in (*incoming, total)])
     launch, reduce, programs = run.once(
-        kernels.layer_norm.backward_launches, run.device, n_rows, width, strides, p, vectors
+        kernels.layer_norm.backward_launches, run.device, n_rows, width, strides, p, vectors, rms
     )
     partials = reduce and empty_matrix(programs, 3 * width, torch.float32)
     launch(dx, d_residual, partials, *incoming, total, stats, weight, seed)

@@ -36,6 +36,7 @@ class Batch(NamedTuple):
     causal: bool = False
     read: Tensor | bool = False  # the padding that someone reads; the rest comes out as zeros
     pooled: bool = False  # whether a pooler needs position 0, even where that is unread padding
+    spaced: bool = False  # whether distances count, so that packing may close no gap in a sentence
 
 
 class Layout(NamedTuple):
@@ -103,6 +104,11 @@ def hidden_by(padding: Tensor) -> Tensor:
     return padding if padding.dtype == torch.bool else padding.isneginf()
 
 
+def up_to_the_last(flags: Tensor) -> Tensor:
+    """Each row's positions up to and including its last True."""
+    return flags.cumsum(1) - flags.long() < flags.sum(1, keepdim=True)
+
+
 def is_causal_mask(mask: Tensor) -> bool:
     """Whether a (queries, keys) mask hides exactly the future. On a GPU, the host waits."""
     future = torch.ones_like(mask, dtype=torch.bool).triu(1)
@@ -151,15 +157,18 @@ def _packed(batch: Batch, device: torch.device, kept: Tensor, zeros: Tensor | No
 
 
 def _kept(batch: Batch) -> tuple[Tensor, Tensor | None]:
-    """The positions to compute, and any among them that only a pooler reads."""
+    """The positions to compute, and the padding that comes out as zeros if some of it is."""
     if batch.padding is None or batch.read is True:
         return torch.ones(batch.sentences, batch.length, dtype=torch.bool, device="cpu"), None
     kept = ~batch.padding if batch.read is False else ~batch.padding | batch.read
-    if not batch.pooled or kept[:, 0].all():
+    if not (batch.pooled or batch.spaced):
         return kept, None
-    zeros = ~kept
-    kept[:, 0] = True
-    return kept, zeros
+    needed = kept.clone()
+    if batch.pooled:
+        needed[:, 0] = True
+    if batch.spaced:
+        needed = (needed.cumsum(1) > 0) & up_to_the_last(needed)
+    return needed, None if torch.equal(needed, kept) else ~kept
 
 
 def _trains(batch: Batch) -> bool:

@@ -59,7 +59,8 @@ def run_eagerly(
     if memory is not None and memory.encoder is not None:
         encoded = run_eagerly(memory.encoder, memory.x, memory.layout, Request(maps=maps))
         memory = Memory(encoded, memory.layout)
-    context = Context(layout, memory, maps, cache)
+    bias = spec.position_bias if cache is None else None  # a cache has its own
+    context = Context(layout, memory, maps, cache, None if bias is None else bias.by_distance())
     runs, norm = _runs(spec.layers, apart=states is not None), spec.norm
     if states is not None:
         x = _record(x, layout, states)
@@ -74,14 +75,27 @@ def run_eagerly(
                     own_norm, norm = norm, None
                 if spec.padded_reason is None:
                     own_rows, rows = rows, None
-            work = partial(_run_layers, layers, own_norm, own_rows, context)
+            work = partial(_run_layers, layers, own_norm, own_rows)
             # A map recorded inside a checkpoint would be recorded again by its backward.
-            x = first.checkpoint(work, x) if first.checkpoint and maps is None else work(x)
+            if first.checkpoint is not None and maps is None:
+                x = _checkpointed(first.checkpoint, work, context, x)
+            else:
+                x = work(context, x)
         if states is not None:
             x = _record(x, layout, states)
     if norm is not None:
         x = stepwise.run([Step(None, 0.0, norm)], x, context)
     return x if rows is None else x.flatten(0, -2).index_select(0, rows)
+
+
+def _checkpointed(checkpoint: Any, work: Any, context: Context, x: Tensor) -> Tensor:
+    """The reentrant kind has to be given every tensor that comes from outside and trains."""
+
+    def run(x: Tensor, memory: Tensor | None, distances: Tensor | None) -> Tensor:
+        return work(context.with_tensors(memory, distances), x)
+
+    memory = None if context.memory is None else context.memory.x
+    return checkpoint(run, x, memory, context.distances)
 
 
 def _call(layer: Any, x: Tensor, context: Context) -> Tensor:
@@ -139,6 +153,6 @@ def hooked_layer(module: nn.Module, described: Layer) -> Layer:
 
 def run_layer(layer: Layer, x: Tensor, context: Context, memory: Tensor | None = None) -> Tensor:
     """`memory` stands in for the context's, since a hook may have changed it."""
-    if memory is not None and context.memory is not None:
-        context = Context(context.layout, Memory(memory, context.memory.layout), context.maps)
+    if memory is not None:
+        context = context.with_tensors(memory, context.distances)
     return _run_layers([layer], None, None, context, x)

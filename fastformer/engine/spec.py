@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..ops.layer_norm import Norm
@@ -35,13 +36,15 @@ class Attention(NamedTuple):
 
 
 class FeedForward(NamedTuple):
-    """`out(dropout(activation(up(x))))`."""
+    """`out(dropout(activation(up(x))))`, where any `gate(x)` multiplies the activation."""
 
     module: nn.Module
     up: Projection
     activation: str | Called
     dropout: Dropout
     out: Projection
+    gate: Projection | None = None
+    out_dtype: torch.dtype | None = None  # what the input of `out` is cast to, as in T5
 
 
 # A called branch takes the input and the `Context`.
@@ -55,6 +58,7 @@ class Sublayer(NamedTuple):
     dropout: Dropout
     norm: Norm | Called
     norm_first: bool
+    clamp: Callable[[Tensor], Tensor] | None = None  # keeps a float16 sum finite, row by row
 
 
 class Operands(NamedTuple):
@@ -74,20 +78,43 @@ class Layer(NamedTuple):
     module: nn.Module | None = None  # of a called layer, whose name `explain` shows
 
 
+class Constant:
+    """A tensor that never changes or moves, so that a graph may hold its address."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor
+
+
+class PositionBias(NamedTuple):
+    """What every self-attention of a stack adds to its scores, by key less query."""
+
+    table: Tensor  # (buckets, heads)
+    buckets: Constant  # of the distances from -reach to reach; those beyond are like the ends
+
+    def by_distance(self) -> Tensor:
+        """As `Visibility.distances`."""
+        values = F.embedding(self.buckets.tensor, self.table).T.contiguous()
+        return values.to(torch.promote_types(values.dtype, torch.float32))
+
+
 class StackSpec(NamedTuple):
     module: nn.Module
     layers: tuple[Layer, ...]
     norm: Norm | Called | None = None  # after the last layer
     padded_reason: str | None = None  # why it cannot run on packed tokens, if it cannot
+    position_bias: PositionBias | None = None
+    drops_layers: bool = False  # whether `layers` is a random choice, made anew for each call
 
 
 def input_projections(branch: Attention | FeedForward) -> tuple[Any, ...]:
-    return branch.inputs if isinstance(branch, Attention) else (branch.up,)
+    if isinstance(branch, Attention):
+        return branch.inputs
+    return (branch.up,) if branch.gate is None else (branch.up, branch.gate)
 
 
 def parts_of(sublayers: Iterable[Sublayer]) -> list[object]:
     parts: list[object] = []
-    for branch, dropout, norm, _ in sublayers:
+    for branch, dropout, norm, _, _ in sublayers:
         parts += [branch, *branch, *getattr(branch, "inputs", ()), dropout, norm]
     return parts
 

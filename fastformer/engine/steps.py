@@ -4,7 +4,7 @@ A branch stops short of its last bias. That bias, the dropout, the residual add 
 follows are one kernel. In a pre-norm stack, the norm that follows is the next sublayer's.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -27,6 +27,7 @@ class Step(NamedTuple):
     pre_norm: bool = False  # whether the residual goes on from the sum, and not from the norm
     following: Branch | None = None  # the branch that reads `hidden`
     rows: Tensor | None = None  # the rows that go on from this attention
+    clamp: Callable[[Tensor], Tensor] | None = None  # of the sum
 
 
 def cut_into_steps(
@@ -38,21 +39,21 @@ def cut_into_steps(
     if rows is not None:
         narrowed = max(i for i, (_, one) in enumerate(sublayers) if type(one.branch) is Attention)
     steps: list[list[Step]] = [[] for _ in layers]
-    for i, (index, (branch, dropout, norm, norm_first)) in enumerate(sublayers):
+    for i, (index, (branch, dropout, norm, norm_first, clamp)) in enumerate(sublayers):
         after = sublayers[i + 1][1] if i + 1 < len(sublayers) else None
         following = after.branch if after is not None and after.norm_first == norm_first else None
         own_rows = rows if i == narrowed else None
         if not norm_first:
-            steps[index].append(Step(branch, dropout, norm, False, following, own_rows))
+            steps[index].append(Step(branch, dropout, norm, False, following, own_rows, clamp))
             continue
         if i == 0 or not sublayers[i - 1][1].norm_first:
             steps[index].append(Step(None, 0.0, norm, True, branch))
         if after is None:
-            steps[index].append(Step(branch, dropout, final_norm, False, None, own_rows))
+            steps[index].append(Step(branch, dropout, final_norm, False, None, own_rows, clamp))
         else:
             borrowed = after.norm if after.norm_first else None
             steps[index].append(
-                Step(branch, dropout, borrowed, after.norm_first, following, own_rows)
+                Step(branch, dropout, borrowed, after.norm_first, following, own_rows, clamp)
             )
     if final_norm is not None and not sublayers[-1][1].norm_first:
         steps[-1].append(Step(None, 0.0, final_norm))

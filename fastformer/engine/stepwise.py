@@ -1,6 +1,7 @@
 """Running steps op by op, under autograd. This route takes any device, part and tracer."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from ..ops import routing
 from ..ops.activation import activate
+from ..ops.arguments import autocast_dtype
 from ..ops.attention import Visibility, attend, check_mask_heads, merge_heads, split_inputs
 from ..ops.layer_norm import Norm, add_norm
 from ..reference import activation as reference_activation
@@ -17,6 +19,7 @@ from ..reference.dropout import dropout as drop
 from .context import Context
 from .spec import Attention, Called, Dropout, FeedForward, Linear, Projection, input_projections
 from .steps import Seeds, Step, draw_step_seeds
+from .weights import without_gaps
 
 Projected = tuple[Tensor, Tensor | None, Tensor | None]  # as `ops.attention` takes Q, K and V
 Unbiased = tuple[Tensor, Tensor | None]  # a product, and the bias that is still to be added
@@ -50,9 +53,8 @@ def _one_product(parts: Sequence[Any], x: Tensor) -> Tensor | None:
     for part in parts:
         if not _is_ordinary(part) or part.weight.shape != parts[0].weight.shape:
             return None
-        if (part.bias is None) != (parts[0].bias is None):
-            return None
-    bias = None if parts[0].bias is None else torch.cat([part.bias for part in parts])
+    (biases,) = without_gaps([[part.bias for part in parts]])
+    bias = None if biases[0] is None else torch.cat([*biases])
     return F.linear(x, torch.cat([part.weight for part in parts]), bias)
 
 
@@ -102,21 +104,36 @@ def attend_heads(
     routing.note("attention", "reference", "the weights were asked for, and no kernel stores them")
     q, k, v = split_inputs(*projected, heads, axis)
     scale = q.shape[-1] ** -0.5 if scale is None else scale
-    weights = reference_attention.weights(q, k, keys.mask, keys.padding, keys.causal, scale)
+    mask = reference_attention.with_distances(q, k, keys.mask, keys.distances)
+    weights = reference_attention.weights(q, k, mask, keys.padding, keys.causal, scale)
     maps.append(F.dropout(weights, p) if p else weights)
     return merge_heads(maps[-1] @ v, projected[0].dim() == 3, axis)
 
 
+def _widen(part: FeedForward, x: Tensor) -> Unbiased:
+    """The input of the activation, with that of any gate beside it."""
+    if part.gate is None:
+        return _project_unbiased(part.up, x, True)
+    both = _one_product((part.up, part.gate), x)
+    if both is None:
+        both = torch.cat([project(part.up, x), project(part.gate, x)], -1)
+    return both, None
+
+
 def feed_forward(part: FeedForward, x: Tensor, seed: Tensor | None, leave_bias: bool) -> Unbiased:
-    _, up, activation, dropout, out = part
+    _, up, activation, dropout, out, gate, dtype = part
+    if isinstance(out, Linear) and autocast_dtype(x) is not None:
+        dtype = None  # the product would cast it back
     reason = routing.obstacle(x, cuda_cpp=True)
     if reason is None and isinstance(activation, str) and not isinstance(dropout, Called):
-        hidden, bias = _project_unbiased(up, x, True)
-        if not (isinstance(out, Linear) and _is_ordinary(out)):
-            hidden = activate(hidden, bias, activation, dropout_p=dropout, seed=seed)
-            return project(out, hidden), None
-        hidden = activate(hidden, bias, activation, dropout_p=dropout, seed=seed, weight=out.weight)
-        return (hidden, out.bias) if leave_bias else (_with_bias(hidden, out.bias), None)
+        hidden, bias = _widen(part, x)
+        apply = partial(
+            activate, hidden, bias, activation, dropout_p=dropout, seed=seed, gated=gate is not None
+        )
+        if isinstance(out, Linear) and _is_ordinary(out) and dtype in (None, hidden.dtype):
+            hidden = apply(weight=out.weight)
+            return (hidden, out.bias) if leave_bias else (_with_bias(hidden, out.bias), None)
+        return project(out, apply() if dtype is None else apply().to(dtype)), None
     custom = "activation" if isinstance(activation, Called) else "dropout"
     routing.note("bias_activation", "reference", reason or f"its {custom} is custom or has hooks")
     hidden = project(up, x)
@@ -124,8 +141,10 @@ def feed_forward(part: FeedForward, x: Tensor, seed: Tensor | None, leave_bias: 
         hidden = activation.module(hidden)
     else:
         hidden = reference_activation.FUNCTIONS[activation](hidden)
+    if gate is not None:
+        hidden = hidden * project(gate, x)
     hidden = dropout.module(hidden) if isinstance(dropout, Called) else drop(hidden, dropout)
-    return _project_unbiased(out, hidden, leave_bias)
+    return _project_unbiased(out, hidden if dtype is None else hidden.to(dtype), leave_bias)
 
 
 def _with_bias(x: Tensor, bias: Tensor | None) -> Tensor:
@@ -164,6 +183,9 @@ def _add_and_normalise(
     p: Dropout = step.dropout
     if isinstance(p, Called):
         x, bias, p = _call(p, _with_bias(x, bias), "dropout", "dropout"), None, 0.0
+    if step.clamp is not None:
+        x = add_norm(x, residual, None, x_bias=bias, dropout_p=p, seed=seed)[0]
+        x, residual, bias, p = step.clamp(x), None, None, 0.0
     fused = norm if isinstance(norm, Norm) else None
     if fused is not None or residual is not None:
         following = step.following

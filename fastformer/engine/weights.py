@@ -13,10 +13,23 @@ from .._compat import copy_all
 def join(groups: Sequence[Sequence[Any]], cast: torch.dtype | None) -> list[Any]:
     """Each group's tensors, which are alike, concatenated and in the dtype `cast` if it is given.
 
-    A group of Nones gives None. The copies are made for each call and outside autograd, so a weight
-    that was changed in any way is seen.
+    A group of Nones gives None, and a None among tensors, such as Whisper's bias of K, is zeros.
+    The copies are made for each call and outside autograd, so a weight changed in any way is seen.
     """
+    groups = without_gaps(groups)
     return _concatenated(groups) if cast is None else _cast(groups, cast)
+
+
+def without_gaps(groups: Sequence[Sequence[Any]]) -> list[Sequence[Any]]:
+    filled, zeros = [*groups], {}
+    for index, group in enumerate(groups):
+        if len(group) > 1 and (group[0] is None or group[1] is None or group[-1] is None):
+            if (like := next((tensor for tensor in group if tensor is not None), None)) is None:
+                continue
+            if (kind := (like.shape, like.dtype)) not in zeros:
+                zeros[kind] = torch.zeros_like(like)
+            filled[index] = [zeros[kind] if tensor is None else tensor for tensor in group]
+    return filled
 
 
 def _cast(groups: Sequence[Sequence[Any]], dtype: torch.dtype) -> list[Any]:

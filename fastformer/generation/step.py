@@ -9,21 +9,23 @@ from torch import Tensor, nn
 from .._compat import has_hooks
 from ..engine.layout import Layout
 from ..engine.run import run_stack
-from ..engine.spec import StackSpec, called_parts
+from ..engine.spec import Linear, Projection, StackSpec
 from .cache import KeyValueCache
-from .search import Options
-
-Head = Callable[[Tensor], Tensor]
+from .copies import Copies
 
 
-class StepEmbedding(NamedTuple):
-    """`embed(prefix, step)` gives the vectors of the prefix's last position, which is `step`."""
+class Ends(NamedTuple):
+    """What stands before and after a decoder's stack."""
 
+    # From (rows, length) ids that end at position `step`, the (rows, width) vectors of the last.
     embed: Callable[[Tensor, Tensor], Tensor]
-    known: bool  # the user's own may have no position beyond a sentence's end
+    needs_prefix: bool  # or else the last id is enough
+    output: Projection
+    finish: Callable[[Tensor, Callable[[Tensor], Tensor]], Tensor] | None = None  # around `output`
+    embed_prompt: Callable[[Tensor], Tensor] | None = None
 
 
-def _capturable(root: object) -> bool:
+def is_known(root: object) -> bool:
     """A hook would fire only at the capture, and code of the user's may read the device."""
     return isinstance(root, nn.Module) and all(
         type(module).__module__.startswith(("torch.nn.", "fastformer.")) and not has_hooks(module)
@@ -32,63 +34,76 @@ def _capturable(root: object) -> bool:
 
 
 class CachedDecoder:
+    """`capturable` vouches for the stack and output layer, and `known` for the embedding too."""
+
     def __init__(
-        self,
-        spec: StackSpec,
-        embedding: StepEmbedding,
-        head: Head,
-        memory: Tensor,
-        padding: Tensor,
-        options: Options,
-    ) -> None:
-        self.spec, self.embed, self.head = spec, embedding.embed, head
-        self.may_overrun, self.length = embedding.known, 0
-        self.capturable = all(map(_capturable, [head, *called_parts(spec)]))
-        self.cache = KeyValueCache(spec, memory, padding, options.beams)
+        self, spec: StackSpec, ends: Ends, memory: Tensor, beams: int,
+        capturable: bool, known: bool, capacity: int | None = None,
+    ) -> None:  # fmt: skip
+        self.copies, self.ends, self.capturable, self.known = Copies(), ends, capturable, known
+        self.spec, (self.output,) = self.copies.spec(spec), self.copies.projections(ends.output)
+        self.cache = KeyValueCache(self.spec, len(memory), beams, memory, capacity)
         self.x: Any = None
 
-    def reserve(self, positions: int) -> None:
+    def start(self, memory: Tensor, padding: Tensor | None) -> None:
+        self.copies.refresh()
+        self.cache.start(memory, padding)
+
+    def reserve(self, positions: int) -> Tensor:
         self.cache.reserve(positions)
+        return self.cache.origins
 
-    def feed(self, tokens: Tensor, step: Tensor) -> None:
-        self.length += 1
-        x, self.cache.step = self.embed(tokens[:, : self.length], step), step
-        self.x = x if self.x is None else self.x.copy_(x)  # a graph reads it at a fixed address
+    def select(self, sentences: Tensor) -> Tensor:
+        self.cache.select(sentences)
+        return self.cache.origins
 
-    def logits(self) -> Tensor:
-        return self.head(run_stack(self.spec, self.x, Layout(len(self.x), 1), cache=self.cache))
+    def feed(self, prefix: Tensor, step: Tensor) -> None:
+        if not self.known:
+            x = self.ends.embed(prefix if self.ends.needs_prefix else prefix[:, -1:], step)
+            self.x = x if self.x is None else self.x.copy_(x)  # a graph reads it at one address
 
-    def reorder(self, parents: Tensor, step: Tensor) -> None:
-        self.cache.reorder(parents, step)
+    def _project(self, x: Tensor) -> Tensor:
+        output = self.output
+        return nn.functional.linear(x, *output) if isinstance(output, Linear) else output.module(x)
+
+    def _finish(self, x: Tensor) -> Tensor:
+        return self._project(x) if self.ends.finish is None else self.ends.finish(x, self._project)
+
+    def logits(self, latest: Tensor, step: Tensor) -> Tensor:
+        x, self.cache.step = self.ends.embed(latest[:, None], step) if self.known else self.x, step
+        return self._finish(run_stack(self.spec, x, Layout(len(x), 1), cache=self.cache))
+
+    def prefill(self, prompt: Tensor) -> Tensor:
+        """Every row's logits after a (sentences, length) prompt, in one pass."""
+        assert self.ends.embed_prompt is not None
+        x = self.ends.embed_prompt(prompt)
+        last = run_stack(self.spec, x, Layout(*prompt.shape), cache=self.cache)[:, -1]
+        self.cache.share_prompt(prompt.shape[1])
+        return self._finish(last).repeat_interleave(self.cache.beams, 0)
 
 
 class UncachedDecoder:
     """For a decoder that can only be called whole: each step runs it on the prefix so far."""
 
-    capturable = may_overrun = False
+    capturable = known = False
 
     def __init__(
-        self,
-        decode: Callable[..., Tensor],
-        head: Head,
-        memory: Tensor,
-        padding: Tensor,
-        options: Options,
+        self, decode: Callable[..., Tensor], head: Any, memory: Tensor, padding: Tensor, beams: int
     ) -> None:
-        self.decode, self.head, self.length = decode, head, 0
-        self.memory = memory.repeat_interleave(options.beams, 0)
-        self.src_mask = ~padding.repeat_interleave(options.beams, 0)[:, None]
+        self.decode, self.head = decode, head
+        self.memory = memory.repeat_interleave(beams, 0)
+        self.src_mask = ~padding.repeat_interleave(beams, 0)[:, None]
 
     def reserve(self, positions: int) -> None:
-        """Nothing is kept between steps."""
-
-    def feed(self, tokens: Tensor, step: Tensor) -> None:
-        self.length += 1
-        self.prefix = tokens[:, : self.length]
-
-    def logits(self) -> Tensor:
-        past = torch.ones(1, self.length, self.length, dtype=torch.bool, device="cpu").tril()
-        return self.head(self.decode(self.memory, self.src_mask, self.prefix, past)[:, -1])
-
-    def reorder(self, parents: Tensor, step: Tensor) -> None:
         """The tokens are all the state there is."""
+
+    def select(self, sentences: Tensor) -> None:
+        raise AssertionError("only a known decoder's sentences leave the batch")
+
+    def feed(self, prefix: Tensor, step: Tensor) -> None:
+        self.prefix = prefix
+
+    def logits(self, latest: Tensor, step: Tensor) -> Tensor:
+        length = self.prefix.shape[1]
+        past = torch.ones(1, length, length, dtype=torch.bool, device="cpu").tril()
+        return self.head(self.decode(self.memory, self.src_mask, self.prefix, past)[:, -1])

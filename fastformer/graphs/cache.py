@@ -126,6 +126,8 @@ def _obstacle(
         return "DataParallel makes its replicas anew for each call"
     if request.states is not None:
         return "hidden states were asked for"
+    if any(spec.drops_layers for spec in specs):
+        return "layer drop chooses other layers for each call"
     if not all(spec.layers for spec in specs):
         return "the stack has no layers"
     return None

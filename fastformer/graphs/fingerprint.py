@@ -25,11 +25,11 @@ def _state(module: nn.Module) -> str:
     return repr([value.data_ptr() if isinstance(value, Tensor) else value for value in own])
 
 
-def fingerprint(specs: Sequence[StackSpec]) -> Fingerprint | str:
+def fingerprint(specs: Sequence[StackSpec], *other_parts: Any) -> Fingerprint | str:
     """Returns a reason if no graph can stand in for them. It runs on each call, so it is flat."""
     if any(layer.call or layer.checkpoint for spec in specs for layer in spec.layers):
         return "a layer is sharded or checkpointed"
-    parts: list[Any] = [*specs]
+    parts: list[Any] = [*specs, *other_parts]
     settings: list[object] = []
     tensors: dict[int, tuple[int, Tensor]] = {}
     called: list[nn.Module] = []

@@ -12,7 +12,14 @@ from .subclassing import original_of
 
 Model = TypeVar("Model", bound=nn.Module)
 # What `accelerate` may leave on a module. The last two are in older releases' pickles.
-_SETTINGS = ("_skip_padding", "_padding_is_read", "_first_is_read", "_labels", "_only_first")
+_SETTINGS = (
+    "_skip_padding",
+    "_padding_is_read",
+    "_first_is_read",
+    "_searches",
+    "_labels",
+    "_only_first",
+)
 
 
 def _check(model: object) -> None:
@@ -56,7 +63,7 @@ def _convert(name: str, module: Any, skip_padding: bool, foreign: bool, left: li
 def _replaced_forward(model: nn.Module) -> str | None:
     """As `device_map` and hub kernels leave it, with no code of the user's involved."""
     for name, module in model.named_modules():
-        if has_own_forward(module) and not name.startswith(("embeddings", "pooler")):
+        if has_own_forward(module) and not name.startswith(("embed", "conv", "pooler")):
             return f"the forward of {_label(name, module)} has been replaced"
     return None
 
@@ -68,7 +75,7 @@ def accelerate(model: Model, *, skip_padding: bool = False, graphs: bool = False
     before or after work both ways. Warns of each part that it has to leave alone.
 
     Args:
-        model: Any module that holds torch.nn's Transformer modules, or a BERT of transformers.
+        model: Any module that holds torch.nn's Transformer modules, or a model of transformers.
         skip_padding: Padded positions are not computed, and come out as zeros.
         graphs: On a GPU, the stacks replay as CUDA graphs, as under `graphed`.
 
@@ -80,7 +87,9 @@ def accelerate(model: Model, *, skip_padding: bool = False, graphs: bool = False
     if not _convert("", model, skip_padding, False, left):
         left.insert(0, f"fastformer found nothing to accelerate in {type(model).__name__}")
     else:
-        needs = "it needs a TransformerEncoder, a TransformerDecoder or a BERT around the layers"
+        needs = (
+            "it needs a TransformerEncoder, a TransformerDecoder or a whole model around the layers"
+        )
         if skip_padding and not any(getattr(m, "_skip_padding", False) for m in model.modules()):
             left.append(f"skip_padding has no effect here: {needs}")
         if graphs and not set_graphs(model, True):

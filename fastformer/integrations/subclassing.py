@@ -39,3 +39,8 @@ def subclass(original: type[nn.Module], make: Callable[[Any], type], of: type) -
         members |= {name: value for name, value in vars(fast).items() if name[:2] != "__"}
     made = type(original.__name__, bases, {**members, "__reduce_ex__": reduce})
     return _MADE.setdefault((original, make, of), made)
+
+
+def forward_owner(cls: type) -> Any:
+    """The class in which the `forward` of `cls` was written."""
+    return next(ancestor for ancestor in cls.__mro__ if "forward" in vars(ancestor))

@@ -109,20 +109,47 @@ def bias_activation(
     )
 
 
-def cached_attention(
-    out: Tensor, qkv: Tensor, cache: Tensor, origins: Tensor, step: Tensor
+def gated_activation(
+    y: Tensor | None,
+    x: Tensor,
+    seed: Tensor | None,
+    activation: str,
+    dropout_p: float,
+    grads: tuple[Tensor, Tensor] | None = None,
 ) -> None:
+    """Fill `y` if it is there, and given `grads` = (dy, dx), `dx` too. All are contiguous."""
+    module, width = _cuda_build(), x.shape[-1]
+    problem = (
+        _queue(x), _DTYPES[x.dtype], ACTIVATIONS.index(activation), x.numel() // width, width // 2,
+        x.data_ptr(), _address(seed), *dropout_constants(dropout_p), _address(y),
+    )  # fmt: skip
+    if grads is None:
+        module.gated_activation_forward(*problem)
+    elif grads[0].dtype != x.dtype:
+        raise TypeError(f"the incoming gradient is {grads[0].dtype}, expected {x.dtype}")
+    else:
+        module.gated_activation_backward(*problem, *map(_address, grads))
+
+
+def cached_attention(
+    out: Tensor, qkv: Tensor, cache: Tensor, origins: Tensor, step: Tensor,
+    scale: float, distances: Tensor | None,
+) -> None:  # fmt: skip
     module, queue = _cuda_build(), _queue(qkv)
     rows, positions, _, heads, dim = cache.shape
-    addresses = (tensor.data_ptr() for tensor in (qkv, cache, origins, step, out))
-    module.cached_attention(queue, _DTYPES[qkv.dtype], rows, positions, heads, dim, *addresses)
+    reach = 0 if distances is None else distances.shape[1] // 2
+    addresses = map(_address, (distances, qkv, cache, origins, step, out))
+    module.cached_attention(
+        queue, _DTYPES[qkv.dtype], rows, positions, heads, dim, scale, reach, *addresses
+    )
 
 
 def beam_topk(
-    outputs: tuple[Tensor, Tensor], logits: Tensor, scores: Tensor, k: int, banned: list[int]
-) -> None:
+    outputs: tuple[Tensor, Tensor], logits: Tensor, scores: Tensor,
+    k: int, banned: list[int], normalize: bool,
+) -> None:  # fmt: skip
     module, queue = _cuda_build(), _queue(logits)
     candidates = scores.new_empty((*scores.shape, k), dtype=torch.int64)
     addresses = (tensor.data_ptr() for tensor in (logits, scores, candidates, *outputs))
-    sizes = (*scores.shape, logits.shape[1], k, *[*banned, -1, -1][:2])
+    sizes = (*scores.shape, logits.shape[1], k, normalize, *[*banned, -1, -1][:2])
     module.beam_topk(queue, _DTYPES[logits.dtype], *sizes, *addresses)

@@ -1,7 +1,8 @@
 """norm(residual + dropout(x + x_bias)) in one pass over the rows, each way.
 
 Any of the steps may be absent, which a None pointer says. The sum is rounded to its storage type
-before it is normalised, so that backward differentiates exactly what forward computed.
+before it is normalised, so that backward differentiates exactly what forward computed. With `RMS`
+no mean is subtracted.
 
 The normalised rows can be written twice. In a post-norm stack they feed both a matrix product and
 the next residual add: under autocast those want different types, and in backward their two
@@ -32,7 +33,7 @@ def _load_vector(X, columns, WIDTH: tl.constexpr):
 @triton.jit(do_not_specialize=["n_rows", "threshold"], do_not_specialize_on_alignment=["Seed"])
 def add_norm_forward(
     Y, YCopy, Sum, Stats, X, x_strides, Residual, residual_strides, Weight, Bias, XBias,
-    Seed, threshold, rescale, eps, n_rows,
+    Seed, threshold, rescale, eps, n_rows, RMS: tl.constexpr,
     SUM_TYPE: tl.constexpr, WIDTH: tl.constexpr, COLUMNS: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
@@ -57,12 +58,13 @@ def add_norm_forward(
 
     if Y is not None:
         x = x.to(tl.float32)
-        mean = tl.sum(x, 1) / WIDTH
-        # Without this correction a constant row keeps a rounding error, which a tiny eps inflates.
-        mean += tl.sum(tl.where(mask, x - mean[:, None], 0.0), 1) / WIDTH
-        x = tl.where(mask, x - mean[:, None], 0.0)
+        if not RMS:
+            mean = tl.sum(x, 1) / WIDTH
+            # Uncorrected, a constant row keeps a rounding error, which a tiny eps inflates.
+            mean += tl.sum(tl.where(mask, x - mean[:, None], 0.0), 1) / WIDTH
+            x = tl.where(mask, x - mean[:, None], 0.0)
+            tl.store(Stats + 2 * rows, mean, mask=rows < n_rows)
         rstd = tl.rsqrt(tl.sum(x * x, 1) / WIDTH + tl.cast(eps, tl.float32))
-        tl.store(Stats + 2 * rows, mean, mask=rows < n_rows)
         tl.store(Stats + 2 * rows + 1, rstd, mask=rows < n_rows)
         y = x * rstd[:, None]
         if Weight is not None:
@@ -77,7 +79,7 @@ def add_norm_forward(
 @triton.jit(do_not_specialize=["n_rows", "threshold"], do_not_specialize_on_alignment=["Seed"])
 def add_norm_backward(
     DX, DResidual, Partials, DY, dy_strides, DYCopy, dy_copy_strides, DSum, d_sum_strides,
-    Sum, sum_strides, Stats, Weight, Seed, threshold, rescale, n_rows,
+    Sum, sum_strides, Stats, Weight, Seed, threshold, rescale, n_rows, RMS: tl.constexpr,
     D_WEIGHT: tl.constexpr, D_BIAS: tl.constexpr, D_X_BIAS: tl.constexpr,
     WIDTH: tl.constexpr, COLUMNS: tl.constexpr, ROWS: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
@@ -99,11 +101,11 @@ def add_norm_backward(
             dy = _load(DY, dy_strides, rows, columns, mask)
             if DYCopy is not None:
                 dy += _load(DYCopy, dy_copy_strides, rows, columns, mask)
-            mean = tl.load(Stats + 2 * rows, mask=rows < n_rows, other=0.0)[:, None]
+            total = _load(Sum, sum_strides, rows, columns, mask)
+            if not RMS:
+                total -= tl.load(Stats + 2 * rows, mask=rows < n_rows, other=0.0)[:, None]
             rstd = tl.load(Stats + 2 * rows + 1, mask=rows < n_rows, other=0.0)[:, None]
-            normed = tl.where(
-                mask, (_load(Sum, sum_strides, rows, columns, mask) - mean) * rstd, 0.0
-            )
+            normed = tl.where(mask, total * rstd, 0.0)
             if D_WEIGHT:
                 d_weight += tl.sum(dy * normed, 0)
             if D_BIAS:
@@ -111,7 +113,9 @@ def add_norm_backward(
             if Weight is not None:
                 dy *= weight
             along = tl.sum(dy * normed, 1)[:, None] / WIDTH
-            dx = (dy - tl.sum(dy, 1)[:, None] / WIDTH - normed * along) * rstd
+            if not RMS:
+                dy -= tl.sum(dy, 1)[:, None] / WIDTH
+            dx = (dy - normed * along) * rstd
             if DSum is not None:
                 dx += _load(DSum, d_sum_strides, rows, columns, mask)
         else:
@@ -168,19 +172,19 @@ Strides = tuple[int, ...] | None  # of a (rows, width) matrix, or None if it is 
 
 def forward_launch(
     n_rows: int, width: int, x: Strides, residual: Strides,
-    dropout_p: float, eps: float, sum_dtype: torch.dtype,
+    dropout_p: float, eps: float, sum_dtype: torch.dtype, rms: bool,
 ) -> Launch:  # fmt: skip
     """Takes y, y_copy, sum and stats, which it fills; x, residual, weight, bias, x_bias, seed."""
     columns, rows, warps = _shape(width, 2048)
     return Launch(
         add_norm_forward, (-(-n_rows // rows), 1), x, residual, *dropout_constants(dropout_p),
-        float(eps), n_rows, _TYPES[sum_dtype], width, columns, rows, warps=warps,
+        float(eps), n_rows, rms, _TYPES[sum_dtype], width, columns, rows, warps=warps,
     )  # fmt: skip
 
 
 def backward_launches(
     device: torch.device, n_rows: int, width: int,
-    strides: tuple[Strides, ...], dropout_p: float, vectors: tuple[bool, ...],
+    strides: tuple[Strides, ...], dropout_p: float, vectors: tuple[bool, ...], rms: bool,
 ) -> tuple[Launch, Launch | None, int]:  # fmt: skip
     """Two launches, and the rows of the float32 (rows, 3, width) partial sums between them.
 
@@ -194,7 +198,7 @@ def backward_launches(
     stages = 3 if columns <= 2048 else 1  # wider rows would not fit in shared memory
     launch = Launch(
         add_norm_backward, (programs, 1), *strides, *dropout_constants(dropout_p),
-        n_rows, *vectors, width, columns, rows, stages, warps=warps,
+        n_rows, rms, *vectors, width, columns, rows, stages, warps=warps,
     )  # fmt: skip
     if not any(vectors):
         return launch, None, programs

@@ -1,5 +1,6 @@
 """Whole models: the encoder-decoder Transformer with its blocks, and BERT."""
 
+from .annotated import from_annotated_transformer
 from .bert import BertConfig, BertForPreTraining, BertModel
 from .blocks import Decoder, DecoderLayer, Encoder, EncoderLayer, SublayerConnection
 from .encoder_decoder import EncoderDecoder, make_model
@@ -26,5 +27,6 @@ __all__ = [
     "PositionalEncoding",
     "PositionwiseFeedForward",
     "SublayerConnection",
+    "from_annotated_transformer",
     "make_model",
 ]

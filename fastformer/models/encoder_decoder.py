@@ -1,9 +1,10 @@
 """The whole encoder-decoder model: embeddings, stacks, loss, generation and checkpoints."""
 
 import os
+from collections.abc import Sequence
 from contextlib import nullcontext
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -12,19 +13,20 @@ from torch import Tensor, nn
 from .. import nn as drop_ins
 from ..engine import fusable
 from ..engine.context import Memory, Request
-from ..engine.layout import Batch, Layout, lay_out
+from ..engine.layout import Batch, Layout, lay_out, up_to_the_last
 from ..engine.run import run_padded, run_stack
 from ..engine.spec import Linear, StackSpec, called_parts
-from ..generation import search
 from ..generation.cache import uncached_reason
 from ..generation.evaluating import in_eval_mode, without_dropout
-from ..generation.step import CachedDecoder, StepEmbedding, UncachedDecoder
+from ..generation.options import Options, Sampling, check_integer
+from ..generation.search import Search, StepDecoder
+from ..generation.step import CachedDecoder, Ends, UncachedDecoder, is_known
 from ..ops import routing
 from ..ops.cross_entropy import projected_loss
 from ..ops.host import read_obstacle, upload
 from . import encoder_decoder_checkpoint, limits, stack_calls
 from .parts import Embeddings, Generator, PositionalEncoding
-from .token_masks import Side, read_sides, vocabulary
+from .token_masks import Side, read_prefix, read_sides, vocabulary
 
 
 class AttentionMaps(NamedTuple):
@@ -49,6 +51,19 @@ def _without_dropout(embed: Any, ids: Tensor) -> Tensor:
         return embed(ids)
     embed[1].check_length(ids.shape[1])
     return embed[0](ids) + embed[1].pe[:, : ids.shape[1]]
+
+
+def _checked_ids(bos_id: Any, eos_id: Any, words: int | None) -> list[int]:
+    """BOS, and then each EOS."""
+    ends = eos_id.tolist() if hasattr(eos_id, "tolist") else eos_id
+    ends = [*ends] if isinstance(ends, list | tuple | set) else [ends]
+    if not ends:
+        raise ValueError("eos_id must hold at least one id")
+    for name, word in (("bos_id", bos_id), *(("eos_id", end) for end in ends)):
+        check_integer(name, word)
+        if word < 0 or (words is not None and word >= words):
+            raise ValueError(f"{name} is {word}, but there are {words or 'no negative'} words")
+    return [int(bos_id), *dict.fromkeys(map(int, ends))]
 
 
 class EncoderDecoder(nn.Module):
@@ -172,7 +187,7 @@ class EncoderDecoder(nn.Module):
         real = ids != self.pad_id
         scored = real[:, :-1] & real[:, 1:]
         # A token after the last scored one, such as EOS, changes no loss.
-        needed = real[:, :-1] & (scored.flip(1).cumsum(1) > 0).flip(1)
+        needed = real[:, :-1] & up_to_the_last(scored)
         target = whole._replace(length=needed.shape[1], padding=~needed)
         hidden, layout = self._run_pair(specs, [target, source], src, tgt[:, :-1])
         labels, head = ids[:, 1:].masked_fill(~scored, -100).long(), fusable.linear(self._head())
@@ -209,35 +224,36 @@ class EncoderDecoder(nn.Module):
             for weights, ids in kinds
         ))  # fmt: skip
 
-    def _embed_step(self, most: int) -> StepEmbedding:
-        """What embeds position `step` of a search's tokens."""
-        embed = self.tgt_embed
+    def _ends(self, most: int) -> Ends:
+        embed, output = self.tgt_embed, fusable.linear(self._head())
         if _is_classic(embed):
             embed[1].check_length(most)
 
-            def last_only(prefix: Tensor, step: Tensor) -> Tensor:
-                return (embed[0](prefix[:, -1:]) + embed[1].pe.index_select(1, step))[:, 0]
+            def last_only(ids: Tensor, step: Tensor) -> Tensor:
+                return (embed[0](ids) + embed[1].pe.index_select(1, step))[:, 0]
 
-            return StepEmbedding(last_only, known=True)
+            return Ends(last_only, False, output)
 
         # Any other embedding knows positions only by where a token stands, so it sees the prefix.
         def whole_prefix(prefix: Tensor, step: Tensor) -> Tensor:
             return self._relaid(embed(self._relaid(prefix)))[:, -1].clone()
 
-        return StepEmbedding(whole_prefix, known=False)
+        return Ends(whole_prefix, True, output)
 
     def _step_decoder(
-        self, spec: StackSpec, memory: Tensor, source: Any, options: search.Options
-    ) -> search.StepDecoder:
-        if words := vocabulary(self.tgt_embed):
-            options.check_vocabulary(words)
+        self, spec: StackSpec, memory: Tensor, source: Any, options: Options
+    ) -> StepDecoder:
         padding = upload(source.padding, memory.device)
         if reason := uncached_reason(spec):
             routing.note("search", "uncached", reason)
-            return UncachedDecoder(self.decode, self._head(), memory, padding, options)
+            return UncachedDecoder(self.decode, self._head(), memory, padding, options.beams)
         routing.note("search", "cached")
-        embed = self._embed_step(options.max_new_tokens)
-        return CachedDecoder(spec, embed, self._head(), memory, padding, options)
+        ends = self._ends(options.max_new_tokens)
+        capturable = all(map(is_known, [self._head(), *called_parts(spec)]))
+        known = capturable and not ends.needs_prefix and is_known(self.tgt_embed)
+        decoder = CachedDecoder(spec, ends, memory, options.beams, capturable, known)
+        decoder.start(memory, padding)
+        return decoder
 
     @torch.no_grad()
     def generate(
@@ -245,24 +261,56 @@ class EncoderDecoder(nn.Module):
         src: Tensor,
         *,
         bos_id: int,
-        eos_id: int,
+        eos_id: int | Sequence[int],
         max_new_tokens: int,
         beams: int = 1,
         length_penalty: float = 1.0,
         n_best: int | None = None,
         return_scores: bool = False,
         src_mask: Tensor | None = None,
+        early_stopping: bool | Literal["never"] = "never",
+        min_new_tokens: int = 0,
+        no_repeat_ngram_size: int = 0,
+        repetition_penalty: float = 1.0,
+        prefix: Tensor | None = None,
+        do_sample: bool = False,
+        temperature: float = 1.0,
+        top_k: int | None = None,
+        top_p: float = 1.0,
+        generator: torch.Generator | None = None,
     ) -> Tensor | tuple[Tensor, Tensor]:
-        """Greedy or beam search. Returns the tokens after BOS, through EOS, padded with `pad_id`.
+        """Search or sample. Returns the tokens after BOS, through EOS, padded with `pad_id`.
 
         The shape is (batch, length), or with `n_best` (batch, n_best, length), best first. A score
         is the log-probability divided by `length ** length_penalty`. A sentence that reaches
         `max_new_tokens` ends there without EOS. Dropout is off, whatever the model's mode.
+
+        Args:
+            eos_id: One id, or several that each end a sentence.
+            early_stopping: "never" goes on while a better score is possible. True stops a sentence
+                once `beams` have ended, and False once no beam would beat those if it ended now.
+            min_new_tokens: No EOS comes before so many other tokens.
+            no_repeat_ngram_size: No run of so many tokens comes twice.
+            repetition_penalty: Above 1, it makes tokens that have come before less likely.
+            prefix: (batch, length) ids that the results start with, padded with `pad_id`.
+            do_sample: Draw each token, after `temperature`, `top_k` and `top_p`, with `generator`.
+
+        Example:
+            >>> model.generate(src, bos_id=1, eos_id=2, max_new_tokens=50, beams=4)
         """
-        options = search.Options(
-            bos_id, eos_id, self.pad_id, max_new_tokens, beams, length_penalty, n_best or 1
-        )
-        options.check(n_best)
+        words, sampling = vocabulary(self.tgt_embed), Sampling(temperature, top_k, top_p)
+        if not do_sample and (sampling != Sampling() or generator is not None):
+            raise ValueError("temperature, top_k, top_p and generator need do_sample=True")
+        bos_id, *ends = _checked_ids(bos_id, eos_id, words)
+        options = Options(
+            tuple(ends), self.pad_id, max_new_tokens, beams, length_penalty,
+            1 if n_best is None else n_best, early_stopping, min_new_tokens, no_repeat_ngram_size,
+            repetition_penalty, banned=tuple(sorted({bos_id, self.pad_id} - {*ends})),
+            sampling=sampling if do_sample else None,
+        )  # fmt: skip
+        options.check()
+        if prefix is not None:
+            prefix = read_prefix(prefix, len(src), self.pad_id, words, max_new_tokens)
         encoder, decoder = (
             without_dropout(stack_calls.describe(stack)) for stack in (self.encoder, self.decoder)
         )
@@ -278,7 +326,12 @@ class EncoderDecoder(nn.Module):
             embed = partial(_without_dropout, self.src_embed)
             memory, source = self._encode(encoder, embed, src, src_mask)
             steps = self._step_decoder(decoder, memory, source, options)
-            tokens, scores = search.search(steps, memory, options)
+            start = memory.new_full((len(memory), 1), bos_id, dtype=torch.int64)
+            prefix = None if prefix is None else upload(prefix, memory.device)
+            tokens, scores = Search(steps, options, memory).run(start, prefix, generator)
+        if scores.isnan().any():
+            raise FloatingPointError("the model's output holds NaN, so no search is possible")
+        tokens = tokens[..., 1:]
         if n_best is None:
             tokens, scores = tokens[:, 0], scores[:, 0]
         return (tokens, scores) if return_scores else tokens

@@ -51,7 +51,7 @@ def _future(length: int, device: torch.device) -> Tensor:
 
 def _classic_mask(layout: Layout, device: torch.device) -> Tensor:
     """(batch, 1 or queries, keys), where True keeps."""
-    mask, padding, causal, _ = layout.keys
+    mask, padding, causal, *_ = layout.keys
     if mask is not None:
         return mask[:, 0]
     assert padding is not None
@@ -59,7 +59,7 @@ def _classic_mask(layout: Layout, device: torch.device) -> Tensor:
 
 
 def _torch_masks(stack: Any, layout: Layout, device: torch.device) -> Masks:
-    mask, padding, causal, _ = layout.keys
+    mask, padding, causal, *_ = layout.keys
     if mask is None:
         return Masks(_future(layout.length, device) if causal else None, padding, causal)
     heads = stack.layers[0].self_attn.num_heads

@@ -3,9 +3,10 @@
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..engine.layout import Batch
+from ..engine.layout import Batch, up_to_the_last
 from ..ops.arguments import check_tensor
 from ..ops.host import check_ids, download, read_obstacle, upload
 
@@ -32,8 +33,29 @@ class Side(NamedTuple):
         if self.mask.shape not in ((batch, queries, length), (1, queries, length)):
             expected = (batch, queries, length)
             raise ValueError(f"{name} has shape {tuple(self.mask.shape)}, expected {expected}")
-        if self.mask.is_floating_point():
-            raise TypeError(f"{name} must be boolean (True keeps), got {self.mask.dtype}")
+
+
+def _check_float_mask(name: str, mask: Tensor) -> None:
+    """The tutorial's masks may be floats. One that is added to scores would mean the opposite."""
+    if mask.numel() and not (mask.any() and ((mask == 0) | (mask == 1)).all()):
+        raise TypeError(
+            f"{name} must be boolean (True keeps), or floats that are 1 to keep and 0 to hide"
+        )
+
+
+def read_prefix(prefix: Tensor, batch: int, pad_id: int, words: int | None, most: int) -> Tensor:
+    """On the CPU, with -1 in place of the padding."""
+    Side("prefix", prefix, None, False).check()
+    (prefix,) = download(prefix)
+    real = prefix != pad_id
+    if len(prefix) != batch:
+        raise ValueError(f"prefix has {len(prefix)} rows, and src has {batch}")
+    if not torch.equal(real, up_to_the_last(real)):
+        raise ValueError(f"prefix must have its padding, pad_id={pad_id}, on the right only")
+    if real[:, most:].any():
+        raise ValueError(f"prefix is longer than max_new_tokens={most}, which counts it too")
+    check_ids("prefix", prefix, words or 2**31, "words in the vocabulary")
+    return F.pad(prefix.long().masked_fill(~real, -1), (0, 1), value=-1).contiguous()
 
 
 def vocabulary(embed: Any) -> int | None:
@@ -74,5 +96,7 @@ def read_sides(
     for side, ids, mask in zip(sides, moved[::2], moved[1::2]):
         if readable and (count := vocabulary(side.embed)):
             check_ids(side.name, ids, count, "words in the vocabulary")
+        if readable and mask is not None and mask.is_floating_point():
+            _check_float_mask(f"{side.name}_mask", mask)
         batches.append(_batch(ids, mask, side.causal, pad_id, batch_first, readable))
     return batches, moved[0]

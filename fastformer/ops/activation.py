@@ -1,4 +1,7 @@
-"""Bias, activation and dropout as one op of the CUDA extension."""
+"""Bias, activation and dropout as one op of the CUDA extension.
+
+With `gated` there is no bias, and the activation of the first half of `x` multiplies the second.
+"""
 
 from typing import Any
 
@@ -13,12 +16,18 @@ from .arguments import check_floating, check_like, check_rate, seed_for
 from .library import Gradients, define, first_order, needs_dispatcher, trains
 
 
+def _empty_result(x: Tensor, gated: bool) -> Tensor:
+    return x.new_empty(*x.shape[:-1], x.shape[-1] // 2 if gated else x.shape[-1])
+
+
 def forward(
     x: Tensor, bias: Tensor | None, seed: Tensor | None, activation: str, dropout_p: float,
-    launch: bool = True,
+    gated: bool = False, launch: bool = True,
 ) -> Tensor:  # fmt: skip
-    y = x.new_empty(x.shape)
-    if launch and x.numel():
+    y = _empty_result(x, gated)
+    if launch and x.numel() and gated:
+        extension.gated_activation(y, x.contiguous(), seed, activation, dropout_p)
+    elif launch and x.numel():
         extension.bias_activation(y, x, bias, seed, activation, dropout_p)
     return y
 
@@ -26,12 +35,15 @@ def forward(
 def backward(
     dy: Tensor, bias_grad: bool, recompute: bool,
     x: Tensor, bias: Tensor | None, seed: Tensor | None, activation: str, dropout_p: float,
-    launch: bool = True,
+    gated: bool = False, launch: bool = True,
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:  # fmt: skip
     """Returns the gradients of `x` and `bias`, and with `recompute` the forward's result again."""
-    dx, y = x.new_empty(x.shape), x.new_empty(x.shape) if recompute else None
+    dx, y = x.new_empty(x.shape), _empty_result(x, gated) if recompute else None
     d_bias = bias.new_empty(bias.shape) if bias_grad and bias is not None else None
-    if launch and x.numel():
+    if launch and x.numel() and gated:
+        grads = (dy.contiguous(), dx)
+        extension.gated_activation(y, x.contiguous(), seed, activation, dropout_p, grads)
+    elif launch and x.numel():
         extension.bias_activation(y, x, bias, seed, activation, dropout_p, (dy, dx, d_bias))
     elif launch and d_bias is not None:
         d_bias.zero_()
@@ -39,10 +51,11 @@ def backward(
 
 
 def _save(
-    ctx: Any, y: Tensor | None, x: Tensor, bias: Any, seed: Any, activation: str, dropout_p: float
-) -> None:
+    ctx: Any, y: Tensor | None, x: Tensor, bias: Any, seed: Any,
+    activation: str, dropout_p: float, gated: bool,
+) -> None:  # fmt: skip
     ctx.save_for_backward(x, bias, seed)
-    ctx.bias_grad, ctx.options = trains(bias), (activation, dropout_p)
+    ctx.bias_grad, ctx.options = trains(bias), (activation, dropout_p, gated)
 
 
 def _gradients(ctx: Any, dy: Tensor) -> Gradients:
@@ -50,7 +63,7 @@ def _gradients(ctx: Any, dy: Tensor) -> Gradients:
     return {"x": dx, "bias": d_bias}
 
 
-_INPUTS = "Tensor x, Tensor? bias, Tensor? seed, str activation, float dropout_p"
+_INPUTS = "Tensor x, Tensor? bias, Tensor? seed, str activation, float dropout_p, bool gated=False"
 _forward_op = define(f"bias_activation({_INPUTS}) -> Tensor", forward, _save, _gradients)
 _backward_op = define(
     f"bias_activation_backward(Tensor dy, bool bias_grad, bool recompute, {_INPUTS})"
@@ -67,12 +80,13 @@ class _ActivationLinear(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, weight: Tensor, x: Tensor, bias: Any, seed: Any, activation: str, dropout_p: float
-    ) -> Tensor:
+        ctx: Any, weight: Tensor, x: Tensor, bias: Any, seed: Any,
+        activation: str, dropout_p: float, gated: bool,
+    ) -> Tensor:  # fmt: skip
         weight = weight.to(x.dtype)  # for autocast; autograd casts the gradient back
         ctx.save_for_backward(weight, x, bias, seed)
-        ctx.options = (activation, dropout_p)
-        return F.linear(_forward_op(x, bias, seed, activation, dropout_p), weight)
+        ctx.options = (activation, dropout_p, gated)
+        return F.linear(_forward_op(x, bias, seed, *ctx.options), weight)
 
     @staticmethod
     @first_order
@@ -84,7 +98,7 @@ class _ActivationLinear(torch.autograd.Function):
         dy = torch.mm(d_out, weight, out=d_out.new_empty(len(d_out), weight.shape[1]))
         dx, d_bias, y = _backward_op(dy, bias_grad, weight_grad, *inputs, *ctx.options)
         d_weight = d_out.T.mm(y.view(-1, y.shape[-1])) if weight_grad else None
-        return d_weight, dx, d_bias, None, None, None
+        return d_weight, dx, d_bias, None, None, None, None
 
 
 def activate(
@@ -95,6 +109,7 @@ def activate(
     dropout_p: float = 0.0,
     seed: Tensor | None = None,
     weight: Tensor | None = None,
+    gated: bool = False,
 ) -> Tensor:
     """The op, followed by `F.linear` with `weight` if one is given."""
     if activation not in reference.FUNCTIONS:
@@ -102,15 +117,17 @@ def activate(
     check_floating("x", x)
     check_like("bias", bias, x.shape[-1:], x.device)
     check_rate(dropout_p)
+    if gated and (bias is not None or x.shape[-1] % 2):
+        raise ValueError(f"a gated activation takes an even width and no bias, got {x.shape[-1]}")
     if routing.use_kernel("bias_activation", x, cuda_cpp=True):
         if bias is not None:
             bias = (bias if bias.dtype in (x.dtype, torch.float32) else bias.float()).contiguous()
-        inputs = (x, bias, seed_for(dropout_p, seed, x.device), activation, float(dropout_p))
+        inputs = (x, bias, seed_for(dropout_p, seed, x.device), activation, float(dropout_p), gated)
         if weight is not None and not needs_dispatcher(x) and torch.is_grad_enabled():
             return _ActivationLinear.apply(weight, *inputs)
         y = _forward_op(*inputs)
     else:
-        y = reference.fallback(x, bias, activation, dropout_p)
+        y = reference.fallback(x, bias, activation, dropout_p, gated)
     return y if weight is None else F.linear(y, weight)
 
 

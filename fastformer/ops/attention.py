@@ -20,6 +20,7 @@ from .arguments import autocast, check_rate, seed_for
 from .library import Gradients, define, trains
 
 MAX_HEAD_DIM = 256
+MAX_REACH = 1024  # the gradient of a bias by distance is summed in registers
 
 
 class Visibility(NamedTuple):
@@ -29,6 +30,8 @@ class Visibility(NamedTuple):
     padding: Tensor | None = None  # (batch, keys), or (1, tokens) if packed; True hides
     causal: bool = False
     sentences: Sentences | None = None
+    # float32 (heads, 2 * reach + 1), added to the scores by key less query, clamped to the reach
+    distances: Tensor | None = None
 
 
 def split_heads(x: Tensor, heads: int, batch_axis: int) -> Tensor:
@@ -73,21 +76,26 @@ def check_mask_heads(mask: Tensor | None, heads: int) -> None:
         raise ValueError(f"a 3-D attention mask has {mask.shape[1]} heads, expected {heads}")
 
 
+def reach_of(distances: Tensor | None) -> int:
+    return 0 if distances is None else distances.shape[1] // 2
+
+
 def _problem(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, padding: Tensor | None,
-    starts: Tensor | None, dropout_p: float, causal: bool, scale: float,
+    starts: Tensor | None, dropout_p: float, causal: bool, scale: float, distances: Tensor | None,
 ) -> Any:  # fmt: skip
     return kernels.attention.Problem(
         q.device, q.dtype, q.shape, v.shape, (q.stride(), k.stride(), v.stride()),
         None if starts is None else len(starts) - 1, 0 if padding is None else padding.stride(0),
-        mask_strides(mask, q.shape[1]), dropout_p, causal, scale,
+        mask_strides(mask, q.shape[1]), dropout_p, causal, scale, reach_of(distances),
     )  # fmt: skip
 
 
 def forward(
     q: Tensor, k: Tensor | None, v: Tensor | None, mask: Tensor | None, padding: Tensor | None,
     query_starts: Tensor | None, key_starts: Tensor | None, seed: Tensor | None,
-    dropout_p: float, causal: bool, scale: float, heads: int, batch_axis: int, launch: bool = True,
+    dropout_p: float, causal: bool, scale: float, heads: int, batch_axis: int,
+    distances: Tensor | None = None, launch: bool = True,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """Returns the output, and the softmax statistics that backward needs."""
     inputs = split_inputs(q, k, v, heads, batch_axis)
@@ -101,11 +109,13 @@ def forward(
         out = torch.empty_permuted(shape, order, dtype=q.dtype, device=q.device)
     stats = q.new_empty((batch, query_heads, 2, rows), dtype=torch.float32)
     if launch:
-        problem = _problem(*inputs, mask, padding, query_starts, dropout_p, causal, scale)
+        problem = _problem(
+            *inputs, mask, padding, query_starts, dropout_p, causal, scale, distances
+        )
         run = kernels.attention.forward_launch(
             problem, split_heads(out, heads, batch_axis).stride()
         )
-        run(out, stats, *inputs, query_starts, key_starts, padding, mask, seed)
+        run(out, stats, *inputs, query_starts, key_starts, padding, mask, seed, distances)
     return out, stats
 
 
@@ -113,34 +123,49 @@ def backward(
     d_out: Tensor, out: Tensor, stats: Tensor, mask_grad: bool,
     q: Tensor, k: Tensor | None, v: Tensor | None, mask: Tensor | None, padding: Tensor | None,
     query_starts: Tensor | None, key_starts: Tensor | None, seed: Tensor | None,
-    dropout_p: float, causal: bool, scale: float, heads: int, batch_axis: int, launch: bool = True,
+    dropout_p: float, causal: bool, scale: float, heads: int, batch_axis: int,
+    distances: Tensor | None = None, launch: bool = True,
 ) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:  # fmt: skip
-    """Returns the gradients of `q`, `k` and `v`, and the mask's before any sum over broadcasts."""
+    """Returns the gradients of `q`, `k` and `v`, and the mask's before any sum over broadcasts.
+
+    With `distances`, `mask_grad` and the last result are about those, and the mask does not train.
+    """
     inputs = split_inputs(q, k, v, heads, batch_axis)
     dq, (dk, dv) = torch.empty_like(q), (x if x is None else torch.empty_like(x) for x in (k, v))
-    d_mask = None
-    if mask_grad and mask is not None:
+    d_mask = d_distances = sums = None
+    if mask_grad and distances is not None:
+        d_distances = torch.empty_like(distances)
+    elif mask_grad and mask is not None:
         d_mask = mask.new_zeros((*inputs[0].shape[:3], inputs[1].shape[2]))
     if launch:
-        problem = _problem(*inputs, mask, padding, query_starts, dropout_p, causal, scale)
+        problem = _problem(
+            *inputs, mask, padding, query_starts, dropout_p, causal, scale, distances
+        )
         out, d_out = split_heads(out, heads, batch_axis), split_heads(d_out, heads, batch_axis)
         grads = split_inputs(dq, dk, dv, heads, batch_axis)
         strides = [x.stride() for x in (out, d_out, *grads)]
         queries, keys_and_values = kernels.attention.backward_launches(problem, *strides)
         row_terms = stats.new_empty((*out.shape[:3], kernels.attention.ROW_TERMS))
-        shared = (d_out, row_terms, *inputs, query_starts, key_starts, padding, mask, seed)
-        queries(grads[0], d_mask, out, stats, *shared)
-        keys_and_values(*grads[1:], *shared)
-    return dq, dk, dv, d_mask
+        masks = (query_starts, key_starts, padding, mask, seed, distances)
+        if d_distances is not None:
+            sums = kernels.attention.distance_sums(queries, d_distances, len(out))
+        queries(grads[0], d_mask, sums, out, stats, d_out, row_terms, *inputs, *masks)
+        keys_and_values(*grads[1:], d_out, row_terms, *inputs, *masks)
+        if sums is not None:
+            torch.sum(sums, (0, 2), out=d_distances)
+    return dq, dk, dv, d_mask if distances is None else d_distances
 
 
 def _save(
     ctx: Any, outputs: tuple[Tensor, Tensor], q: Tensor, k: Any, v: Any, mask: Any, padding: Any,
-    query_starts: Any, key_starts: Any, seed: Any, *options: Any,
+    query_starts: Any, key_starts: Any, seed: Any,
+    dropout_p: float, causal: bool, scale: float, heads: int, batch_axis: int, distances: Any,
 ) -> None:  # fmt: skip
     out, stats = outputs
-    ctx.save_for_backward(out, stats, q, k, v, mask, padding, query_starts, key_starts, seed)
-    ctx.options, ctx.mask_shape = options, mask.shape if trains(mask) else None
+    masks = (mask, padding, query_starts, key_starts)
+    ctx.save_for_backward(out, stats, distances, q, k, v, *masks, seed)
+    ctx.options = (dropout_p, causal, scale, heads, batch_axis)
+    ctx.mask_shape, ctx.distances_train = mask.shape if trains(mask) else None, trains(distances)
     ctx.mark_non_differentiable(stats)
     ctx.set_materialize_grads(False)
 
@@ -148,17 +173,18 @@ def _save(
 def _gradients(ctx: Any, d_out: Tensor | None, _: None) -> Gradients:
     if d_out is None:
         return {}
-    out, stats, *inputs = ctx.saved_tensors
-    mask_grad = ctx.mask_shape is not None
-    dq, dk, dv, d_mask = _backward_op(d_out, out, stats, mask_grad, *inputs, *ctx.options)
-    d_mask = d_mask.sum_to_size(ctx.mask_shape) if mask_grad else None
-    return {"q": dq, "k": dk, "v": dv, "mask": d_mask}
+    out, stats, distances, *inputs = ctx.saved_tensors
+    wanted = ctx.mask_shape is not None or ctx.distances_train
+    dq, dk, dv, d_added = _backward_op(d_out, out, stats, wanted, *inputs, *ctx.options, distances)
+    if ctx.mask_shape is None:
+        return {"q": dq, "k": dk, "v": dv, "distances": d_added}
+    return {"q": dq, "k": dk, "v": dv, "mask": d_added.sum_to_size(ctx.mask_shape)}
 
 
 _INPUTS = (
     "Tensor q, Tensor? k, Tensor? v, Tensor? mask, Tensor? padding, Tensor? query_starts, "
     "Tensor? key_starts, Tensor? seed, float dropout_p, bool causal, float scale, "
-    "int heads, int batch_axis"
+    "int heads, int batch_axis, Tensor? distances=None"
 )
 _forward_op = define(f"attention({_INPUTS}) -> (Tensor, Tensor)", forward, _save, _gradients)
 _backward_op = define(
@@ -182,7 +208,7 @@ def attend(
 ) -> Tensor:
     """`heads=0` says that the heads are split already. The caller has checked the shapes."""
     check_rate(dropout_p)
-    mask, padding, causal, sentences = visibility
+    mask, padding, causal, sentences, distances = visibility
     q = autocast(q)
     k = None if k is None else autocast(k)
     v = None if v is None else autocast(v)
@@ -198,14 +224,19 @@ def attend(
     limit = None
     if widest > MAX_HEAD_DIM or dim == 0:
         limit = f"head dimension {widest if dim else 0} is outside 1 to {MAX_HEAD_DIM}"
+    elif reach_of(distances) > MAX_REACH:
+        limit = f"the bias by distance reaches further than {MAX_REACH}"
+    elif distances is not None and trains(mask):
+        limit = "a mask that requires a gradient comes with a bias by distance"
 
     if not routing.use_kernel("attention", q, limit):
         q4, k4, v4 = split_inputs(q, k, v, heads, batch_axis)
         if sentences is None:
+            mask = reference.with_distances(q4, k4, mask, distances)
             out = reference.fallback(q4, k4, v4, mask, padding, causal, scale, dropout_p)
         else:
             out = packed_attention.fallback(
-                q4, k4, v4, sentences, padding, causal, scale, dropout_p
+                q4, k4, v4, sentences, padding, causal, scale, dropout_p, distances
             )
         return merge_heads(out, q.dim() == 3, batch_axis) if heads else out
 
@@ -213,5 +244,5 @@ def attend(
     padding = None if padding is None else padding.contiguous()
     return _forward_op(
         q, k, v, mask, padding, *starts, seed_for(dropout_p, seed, q.device),
-        float(dropout_p), causal, float(scale), heads, batch_axis,
+        float(dropout_p), causal, float(scale), heads, batch_axis, distances,
     )[0]  # fmt: skip

@@ -27,6 +27,7 @@ from .library import Gradients, define, trains
 
 # Logits per chunk. A GPU needs tall chunks to keep its matrix products efficient.
 CHUNK_LOGITS = {"cuda": 2**26, "other": 2**23}
+_FEW_ROWS, _WORDS_PER_SUM = 16, 512
 
 
 def _scored_rows(
@@ -37,6 +38,22 @@ def _scored_rows(
     check_ids("target", labels, words, "classes", ignore_index)
     scored = labels != ignore_index
     return None if scored.all() else upload(scored.nonzero()[:, 0], device)
+
+
+def _sum_over_words(d_logits: Tensor, weight: Tensor, out: Tensor) -> None:
+    """`d_logits @ weight`, in blocks of words if there are few rows.
+
+    For those a BLAS may add the whole vocabulary in one run, where the many tiny terms are rounded
+    against the target's large one. That is up to 14 times the usual error.
+    """
+    blocks = len(weight) // _WORDS_PER_SUM
+    if len(d_logits) >= _FEW_ROWS or blocks < 2 or weight.dtype != torch.float32:
+        torch.mm(d_logits, weight, out=out)
+        return
+    whole, shape = blocks * _WORDS_PER_SUM, (blocks, _WORDS_PER_SUM)
+    pieces = d_logits[:, :whole].unflatten(1, shape).transpose(0, 1)
+    torch.sum(pieces.bmm(weight[:whole].unflatten(0, shape)), 0, out=out)
+    out += d_logits[:, whole:].mm(weight[whole:])
 
 
 def _forward(
@@ -100,7 +117,7 @@ def _forward(
                 logits, words, target[part], part_scales, ignore_index, smoothing, losses[part]
             )
             if d_rows is not None:
-                torch.mm(logits, weight, out=d_rows[part])
+                _sum_over_words(logits, weight, d_rows[part])
             if sums[0] is not None and sums[0].dtype == rows.dtype and not spare:
                 sums[0].addmm_(logits.T, rows)
             elif sums[0] is not None:

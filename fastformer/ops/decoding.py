@@ -13,29 +13,40 @@ MAX_CANDIDATES = 256  # selection takes one round per candidate, so a sort wins 
 
 
 def _attend(
-    qkv: Tensor, cache: Tensor, origins: Tensor, step: Tensor, launch: bool = True
-) -> Tensor:
+    qkv: Tensor, cache: Tensor, origins: Tensor, step: Tensor,
+    scale: float | None = None, distances: Tensor | None = None, launch: bool = True,
+) -> Tensor:  # fmt: skip
     out = qkv.new_empty(qkv.shape[0], qkv.shape[1] // 3)
     if launch:
-        extension.cached_attention(out, qkv, cache, origins, step)
+        scale = cache.shape[-1] ** -0.5 if scale is None else scale
+        extension.cached_attention(out, qkv, cache, origins, step, scale, distances)
     return out
 
 
 def _select(
-    logits: Tensor, scores: Tensor, k: int, banned: list[int], launch: bool = True
+    logits: Tensor,
+    scores: Tensor,
+    k: int,
+    banned: list[int],
+    normalize: bool = True,
+    launch: bool = True,
 ) -> tuple[Tensor, Tensor]:
     shape = (scores.shape[0], k)
     outputs = scores.new_empty(shape), scores.new_empty(shape, dtype=torch.int64)
     if launch:
-        extension.beam_topk(outputs, logits, scores, k, banned)
+        extension.beam_topk(outputs, logits, scores, k, banned, normalize)
     return outputs
 
 
 _cached_attention = define(
-    "cached_attention(Tensor qkv, Tensor(a!) cache, Tensor origins, Tensor step) -> Tensor", _attend
+    "cached_attention(Tensor qkv, Tensor(a!) cache, Tensor origins, Tensor step, "
+    "float? scale=None, Tensor? distances=None) -> Tensor",
+    _attend,
 )
 _beam_topk = define(
-    "beam_topk(Tensor logits, Tensor scores, int k, int[] banned) -> (Tensor, Tensor)", _select
+    "beam_topk(Tensor logits, Tensor scores, int k, int[] banned, bool normalize=True)"
+    " -> (Tensor, Tensor)",
+    _select,
 )
 
 
@@ -49,20 +60,35 @@ def _expect(
         )
 
 
-def cached_attention(qkv: Tensor, cache: Tensor, origins: Tensor, step: Tensor) -> Tensor:
+def cached_attention(
+    qkv: Tensor,
+    cache: Tensor,
+    origins: Tensor,
+    step: Tensor,
+    scale: float | None = None,
+    distances: Tensor | None = None,
+) -> Tensor:
     rows, positions, _, heads, dim = cache.shape
     _expect("qkv", qkv, (rows, 3 * heads * dim), cache.dtype, cache)
     _expect("origins", origins, (rows, positions), torch.int32, cache)
     _expect("step", step, (1,), torch.int64, cache)
+    if distances is not None:
+        wide = torch.promote_types(cache.dtype, torch.float32)
+        _expect("distances", distances, (heads, distances.shape[-1] | 1), wide, cache)
     if not cache.is_contiguous():
         raise ValueError(f"cache must be contiguous, got strides {cache.stride()}")
     limit = f"head dimension {dim} is over {MAX_HEAD_DIM}" if dim > MAX_HEAD_DIM else None
+    if scale is not None and not scale > 0:
+        limit = f"the scale is {scale}"
     if routing.use_kernel("cached_attention", qkv, limit, cuda_cpp=True):
-        return _cached_attention(qkv.contiguous(), cache, origins.contiguous(), step)
-    return reference.cached_attention(qkv, cache, origins, step)
+        bias = None if distances is None else distances.contiguous()
+        return _cached_attention(qkv.contiguous(), cache, origins.contiguous(), step, scale, bias)
+    return reference.cached_attention(qkv, cache, origins, step, scale, distances)
 
 
-def beam_topk(logits: Tensor, scores: Tensor, k: int, banned: list[int]) -> tuple[Tensor, Tensor]:
+def beam_topk(
+    logits: Tensor, scores: Tensor, k: int, banned: list[int], normalize: bool = True
+) -> tuple[Tensor, Tensor]:
     rows, words = logits.shape
     wide = torch.promote_types(logits.dtype, torch.float32)
     _expect("scores", scores, (len(scores), rows // max(len(scores), 1)), wide, logits)
@@ -70,5 +96,5 @@ def beam_topk(logits: Tensor, scores: Tensor, k: int, banned: list[int]) -> tupl
         raise ValueError(f"cannot take {k} of {words} words with {len(banned)} of them banned")
     limit = f"{k} candidates are over {MAX_CANDIDATES}" if k > MAX_CANDIDATES else None
     if routing.use_kernel("beam_topk", logits, limit, cuda_cpp=True):
-        return _beam_topk(logits.contiguous(), scores.contiguous(), k, banned)
-    return reference.beam_topk(logits, scores, k, banned)
+        return _beam_topk(logits.contiguous(), scores.contiguous(), k, banned, normalize)
+    return reference.beam_topk(logits, scores, k, banned, normalize)

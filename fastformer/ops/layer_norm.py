@@ -1,4 +1,4 @@
-"""Bias, dropout, residual add and LayerNorm as one op."""
+"""Bias, dropout, residual add and LayerNorm or RMSNorm as one op."""
 
 from typing import Any, NamedTuple
 
@@ -20,6 +20,10 @@ class Norm(NamedTuple):
     bias: Tensor | None
     eps: float
     module: torch.nn.Module | None = None  # whose name `explain` shows
+    rms: bool = False  # T5's norm: no mean, and a result in the weight's dtype, under autocast too
+
+
+NO_NORM = Norm(None, None, 0.0)
 
 
 def _sum_dtype(x: Tensor, residual: Tensor | None) -> torch.dtype:
@@ -39,7 +43,7 @@ def _as_matrix(x: Tensor | None) -> tuple[Any, Any]:
 def forward(
     x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None,
     x_bias: Tensor | None, seed: Tensor | None, dropout_p: float, eps: float,
-    y_dtype: DType, copy_dtype: DType, keep_sum: bool, launch: bool = True,
+    y_dtype: DType, copy_dtype: DType, keep_sum: bool, rms: bool = False, launch: bool = True,
 ) -> tuple[Any, Any, Any, Any]:  # fmt: skip
     """Returns the normalised rows, a copy of them for the next residual add, the sum, and stats.
 
@@ -56,7 +60,7 @@ def forward(
     if launch and x.numel():
         (x, x_strides), (residual, strides) = _as_matrix(x), _as_matrix(residual)
         sizes = (x.numel() // shape[-1], shape[-1], x_strides, strides)
-        run = kernels.layer_norm.forward_launch(*sizes, dropout_p, eps, sum_dtype)
+        run = kernels.layer_norm.forward_launch(*sizes, dropout_p, eps, sum_dtype, rms)
         run(y, y_copy, total, stats, x, residual, weight, bias, x_bias, seed)
     return y, y.detach() if y is not None and copy_dtype == y_dtype else y_copy, total, stats
 
@@ -65,7 +69,7 @@ def backward(
     grad: Tensor, dy_copy: Tensor | None, d_sum: Tensor | None, total: Tensor | None,
     stats: Tensor | None, weight: Tensor | None, seed: Tensor | None, dropout_p: float,
     x_dtype: DType, residual_dtype: DType, weight_dtype: DType, bias_dtype: DType,
-    x_bias_dtype: DType, launch: bool = True,
+    x_bias_dtype: DType, rms: bool = False, launch: bool = True,
 ) -> tuple[Any, ...]:  # fmt: skip
     """Returns the five inputs' gradients. `grad` is that of `y`, or without `stats` the sum's."""
     shape = grad.shape
@@ -77,7 +81,7 @@ def backward(
         incoming = (None, None, grad) if stats is None else (grad, dy_copy, d_sum)
         matrices, strides = zip(*map(_as_matrix, (*incoming, total)))
         wanted = tuple(vector is not None for vector in vectors)
-        sizes: Any = (grad.numel() // shape[-1], shape[-1], strides, dropout_p, wanted)
+        sizes: Any = (grad.numel() // shape[-1], shape[-1], strides, dropout_p, wanted, rms)
         run, reduce, programs = kernels.layer_norm.backward_launches(grad.device, *sizes)
         partials = reduce and grad.new_empty((programs, 3, shape[-1]), dtype=torch.float32)
         run(*rows, partials, *matrices, stats, weight, seed)
@@ -88,7 +92,8 @@ def backward(
 
 def _save(
     ctx: Any, outputs: tuple[Any, ...], x: Tensor, residual: Any, weight: Any, bias: Any,
-    x_bias: Any, seed: Any, dropout_p: float, *_: Any,
+    x_bias: Any, seed: Any, dropout_p: float, eps: float,
+    y_dtype: DType, copy_dtype: DType, keep_sum: bool, rms: bool,
 ) -> None:  # fmt: skip
     y, _, total, stats = outputs
     if y is None:
@@ -98,7 +103,7 @@ def _save(
     elif total is None:
         raise RuntimeError("add_norm needs keep_sum=True to be differentiated")
     ctx.save_for_backward(total, stats, weight, seed)
-    ctx.dropout_p = dropout_p
+    ctx.dropout_p, ctx.rms = dropout_p, rms
     ctx.dtypes = [t.dtype if trains(t) else None for t in (x, residual, weight, bias, x_bias)]
     ctx.set_materialize_grads(False)
     if stats is not None:
@@ -118,7 +123,7 @@ def _gradients(ctx: Any, dy: Any, dy_copy: Any, d_sum: Any, _: None) -> Gradient
     alike = seed is None and x_dtype == residual_dtype  # then one tensor is both gradients
     dx, d_residual, d_weight, d_bias, d_x_bias = _backward_op(
         dy, dy_copy, d_sum, total, stats, weight, seed, ctx.dropout_p,
-        x_dtype, None if alike else residual_dtype, weight_dtype, bias_dtype, x_bias_dtype,
+        x_dtype, None if alike else residual_dtype, weight_dtype, bias_dtype, x_bias_dtype, ctx.rms,
     )  # fmt: skip
     d_residual = dx if alike else d_residual
     return {"x": dx, "residual": d_residual, "weight": d_weight, "bias": d_bias, "x_bias": d_x_bias}
@@ -127,7 +132,7 @@ def _gradients(ctx: Any, dy: Any, dy_copy: Any, d_sum: Any, _: None) -> Gradient
 _forward_op = define(
     "add_norm(Tensor x, Tensor? residual, Tensor? weight, Tensor? bias, Tensor? x_bias, "
     "Tensor? seed, float dropout_p, float eps, ScalarType? y_dtype, ScalarType? twin_dtype, "
-    "bool keep_sum) -> (Tensor?, Tensor?, Tensor?, Tensor?)",
+    "bool keep_sum, bool rms=False) -> (Tensor?, Tensor?, Tensor?, Tensor?)",
     forward,
     _save,
     _gradients,
@@ -135,7 +140,7 @@ _forward_op = define(
 _backward_op = define(
     "add_norm_backward(Tensor grad, Tensor? d_twin, Tensor? d_sum, Tensor? total, Tensor? stats, "
     "Tensor? weight, Tensor? seed, float dropout_p, ScalarType? dx, ScalarType? d_residual, "
-    "ScalarType? d_weight, ScalarType? d_bias, ScalarType? d_x_bias)"
+    "ScalarType? d_weight, ScalarType? d_bias, ScalarType? d_x_bias, bool rms=False)"
     " -> (Tensor?, Tensor?, Tensor?, Tensor?, Tensor?)",
     backward,
 )
@@ -158,7 +163,7 @@ def add_norm(
     and else equals the first. `for_matmul` promises that only matrix products read the first, so
     it may come in autocast's dtype.
     """
-    weight, bias, eps, _ = norm or (None, None, 0.0, None)
+    weight, bias, eps, _, rms = norm or NO_NORM
     check_floating("x", x)
     check_rate(dropout_p)
     device, width = x.device, x.shape[-1:]
@@ -173,7 +178,10 @@ def add_norm(
 
     if not routing.use_kernel("add_norm", x, limit):
         total = reference.dropout_add(x, residual, x_bias, dropout_p)
-        y = total if norm is None else reference.normalize(total, weight, bias, eps)
+        if rms:
+            y = reference.rms_normalize(total, weight, eps)
+        else:
+            y = total if norm is None else reference.normalize(total, weight, bias, eps)
         return y, total if pre_norm else y
 
     y_dtype = copy_dtype = None
@@ -182,6 +190,8 @@ def add_norm(
         low = autocast_dtype(x)
         # CUDA's autocast runs LayerNorm in float32.
         y_dtype = full = _sum_dtype(x, residual) if low is None else torch.float32
+        if rms and weight is not None:
+            y_dtype = full = weight.dtype
         training = torch.is_grad_enabled() or torch.compiler.is_exporting()
         if for_matmul:
             y_dtype = low or full
@@ -193,7 +203,7 @@ def add_norm(
     weight, bias, x_bias = (t if t is None else t.contiguous() for t in (weight, bias, x_bias))
     y, y_copy, total, _ = _forward_op(
         x, residual, weight, bias, x_bias, seed_for(dropout_p, seed, device),
-        float(dropout_p), float(eps), y_dtype, copy_dtype, keep_sum,
+        float(dropout_p), float(eps), y_dtype, copy_dtype, keep_sum, rms,
     )  # fmt: skip
     if y is None:
         return total, total

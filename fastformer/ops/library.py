@@ -33,7 +33,8 @@ def define(
     `raw(*args, launch=True)` allocates the outputs and fills them. With `launch=False` it serves
     fake tensors, so their strides cannot disagree. Its first argument is a tensor.
     `save(ctx, outputs, *args)` keeps what `backward(ctx, *grads)` needs, and that returns gradients
-    under the names of `raw`'s arguments. Exported programs hold the schema, so it never changes.
+    under the names of `raw`'s arguments. Exported programs hold the schema, so it may
+    only gain arguments with defaults.
     """
     name = schema.partition("(")[0]
     arguments = [argument for argument in inspect.signature(raw).parameters if argument != "launch"]

@@ -1,4 +1,4 @@
-"""dropout(activation(x + bias))."""
+"""dropout(activation(x + bias)), or gated: dropout(activation(a) * b) for the halves of x."""
 
 from collections.abc import Callable
 from functools import partial
@@ -17,12 +17,21 @@ FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 def explicit(
-    x: Tensor, bias: Tensor | None, activation: str, dropout: Tensor | None = None
+    x: Tensor,
+    bias: Tensor | None,
+    activation: str,
+    dropout: Tensor | None = None,
+    gated: bool = False,
 ) -> Tensor:
     """`dropout` is a factor for each element: 0 or 1 / (1 - p)."""
-    y = FUNCTIONS[activation](x if bias is None else x + bias.to(x.dtype))
+    y = x if bias is None else x + bias.to(x.dtype)
+    if gated:
+        y, gate = y.chunk(2, -1)
+    y = FUNCTIONS[activation](y) * gate if gated else FUNCTIONS[activation](y)
     return y if dropout is None else (y * dropout).to(y.dtype)
 
 
-def fallback(x: Tensor, bias: Tensor | None, activation: str, dropout_p: float) -> Tensor:
-    return drop(explicit(x, bias, activation), dropout_p)
+def fallback(
+    x: Tensor, bias: Tensor | None, activation: str, dropout_p: float, gated: bool = False
+) -> Tensor:
+    return drop(explicit(x, bias, activation, None, gated), dropout_p)

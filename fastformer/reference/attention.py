@@ -25,6 +25,21 @@ def merge_masks(
     return mask & keep if mask.dtype == torch.bool else torch.where(keep, mask, -torch.inf)
 
 
+def with_distances(
+    q: Tensor, k: Tensor, mask: Tensor | None, distances: Tensor | None
+) -> Tensor | None:
+    """`mask` plus the (heads, 2 * reach + 1) bias by distance, if there is one."""
+    if distances is None:
+        return mask
+    reach = distances.shape[1] // 2
+    queries, keys = (torch.arange(x.shape[-2], device=q.device) for x in (q, k))
+    slots = (keys - queries[:, None]).clamp(-reach, reach) + reach
+    bias = distances.index_select(1, slots.flatten()).view(1, len(distances), *slots.shape)
+    if mask is None:
+        return bias
+    return torch.where(mask, bias, -torch.inf) if mask.dtype == torch.bool else mask + bias
+
+
 def _ungroup(x: Tensor, heads: int) -> Tensor:
     return x if x.shape[1] == heads else x.repeat_interleave(heads // x.shape[1], 1)
 

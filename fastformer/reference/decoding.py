@@ -4,16 +4,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from . import attention
-
 
 def cached_attention(
-    qkv: Tensor, cache: Tensor, origins: Tensor, step: Tensor, explicit: bool = False
-) -> Tensor:
+    qkv: Tensor, cache: Tensor, origins: Tensor, step: Tensor,
+    scale: float | None = None, distances: Tensor | None = None,
+) -> Tensor:  # fmt: skip
     """Append each row's key and value at `step`, and attend to positions 0 to `step`.
 
     `qkv` is (rows, 3 * width) and `cache` (rows, positions, 2, heads, dim). An earlier position t
-    of row r lies in the cache's row `origins[r, t]`.
+    of row r lies in the cache's row `origins[r, t]`. `distances` is a bias, as in `attention`.
     """
     rows, positions, _, heads, dim = cache.shape
     qkv = qkv.view(rows, 1, 3, heads, dim)
@@ -24,17 +23,27 @@ def cached_attention(
     slots = torch.where(position < step, origins * positions + position, own * positions + step)
     seen = cache.flatten(0, 1).index_select(0, slots.flatten()).view(cache.shape)
     k, v = seen.permute(2, 0, 3, 1, 4)
-    attend = attention.explicit if explicit else F.scaled_dot_product_attention
-    return attend(qkv[:, :, 0].transpose(1, 2), k, v, (position <= step)[None]).flatten(1)
+    mask = (position <= step)[None]
+    if distances is not None:
+        reach = distances.shape[1] // 2
+        bias = distances[None, :, None, (position - step).clamp(-reach, reach) + reach]
+        mask = torch.where(mask, bias.to(qkv.dtype), -torch.inf)
+    q = qkv[:, :, 0].transpose(1, 2)
+    return F.scaled_dot_product_attention(q, k, v, mask, scale=scale).flatten(1)
 
 
-def beam_topk(logits: Tensor, scores: Tensor, k: int, banned: list[int]) -> tuple[Tensor, Tensor]:
+def beam_topk(
+    logits: Tensor, scores: Tensor, k: int, banned: list[int], normalize: bool = True
+) -> tuple[Tensor, Tensor]:
     """The `k` best of `scores[sentence, beam] + log_softmax(logits)` per sentence, best first.
 
     Returns the values, and the indices as `beam * words + word`. `banned` words count in the
-    softmax, and score -inf.
+    softmax, and score -inf. Without `normalize`, the logits are taken as they are.
     """
-    totals = logits.log_softmax(-1, dtype=scores.dtype).add_(scores.view(-1, 1))
+    if normalize:
+        totals = logits.log_softmax(-1, dtype=scores.dtype).add_(scores.view(-1, 1))
+    else:
+        totals = logits + scores.view(-1, 1)
     for word in banned:
         totals[:, word] = -torch.inf
     values, indices = totals.view(len(scores), -1).topk(k)

@@ -15,6 +15,7 @@ def explicit(
     x_bias: Tensor | None = None,
     eps: float = 1e-5,
     dropout: Tensor | None = None,
+    rms: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """`dropout` is a factor for each element: 0 or 1 / (1 - p)."""
     total = x if x_bias is None else x + x_bias.to(x.dtype)
@@ -24,7 +25,8 @@ def explicit(
         total = total + residual
     # As in torch, the statistics of half types are float32.
     y = total.to(torch.promote_types(total.dtype, torch.float32))
-    y = y - y.mean(-1, keepdim=True)
+    if not rms:
+        y = y - y.mean(-1, keepdim=True)
     y = y * torch.rsqrt(y.square().mean(-1, keepdim=True) + eps)
     if weight is not None:
         y = y * weight
@@ -49,3 +51,9 @@ def normalize(total: Tensor, weight: Tensor | None, bias: Tensor | None, eps: fl
     wide = torch.promote_types(total.dtype, given.dtype)
     weight, bias = (None if t is None else t.to(wide) for t in (weight, bias))
     return F.layer_norm(total.to(wide), shape, weight, bias, eps).to(total.dtype)
+
+
+def rms_normalize(total: Tensor, weight: Tensor | None, eps: float) -> Tensor:
+    y = total.to(torch.promote_types(total.dtype, torch.float32))
+    y = y * torch.rsqrt(y.square().mean(-1, keepdim=True) + eps)
+    return y.to(total.dtype) if weight is None else y.to(weight.dtype) * weight

@@ -68,6 +68,7 @@ def fallback(
     causal: bool,
     scale: float,
     dropout_p: float,
+    distances: Tensor | None = None,
 ) -> Tensor:
     """On (1, heads, tokens, dim) tensors."""
     regroup = q.device.type == "cpu" and not sentences.static and not torch.compiler.is_compiling()
@@ -79,8 +80,9 @@ def fallback(
     outs = []
     for grid, *inputs in zip(keys, _gather(q, queries), _gather(k, keys), _gather(v, keys)):
         hidden = ~grid.real if padding is None else ~grid.real | padding[0][grid.rows]
+        bias = attention.with_distances(inputs[0], inputs[1], None, distances)
         out = attention.fallback(
-            inputs[0], inputs[1], inputs[2], None, hidden, causal, scale, dropout_p
+            inputs[0], inputs[1], inputs[2], bias, hidden, causal, scale, dropout_p
         )
         outs.append(out.transpose(1, 2).flatten(0, 1))
     # Spare slots land in an extra row, which is cut off.

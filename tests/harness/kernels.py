@@ -17,6 +17,8 @@ from .launchers import TRITON_NAMES, extension_calls, triton_launches
 EXTENSION = {
     "bias_activation_forward": r"bias_activation_kernel<.*, false>",
     "bias_activation_backward": r"bias_activation_kernel<.*, true>",
+    "gated_activation_forward": r"gated_activation_kernel<.*, false>",
+    "gated_activation_backward": r"gated_activation_kernel<.*, true>",
     "cached_attention": r"cached_attention_kernel<.*>",
     "beam_topk": r"select_words_kernel<.*>",
 }

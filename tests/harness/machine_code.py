@@ -19,6 +19,10 @@ import triton
 import fastformer as ff
 from fastformer.kernels.attention import tiles
 from fastformer.kernels.delivery import deliver
+from fastformer.ops import search as search_ops
+from fastformer.ops.attention import Sentences, Visibility, attend
+from fastformer.ops.layer_norm import Norm, add_norm
+from fastformer.reference.search import Beams, Rules
 from tests.simulator.environment import environment
 
 from .binaries import report
@@ -45,10 +49,24 @@ def _backward(*outputs):
     torch.autograd.backward(outputs, [torch.empty_like(out) for out in outputs])
 
 
+def _with_distances(q, k, v, features):
+    length = q.shape[1]
+    keys = Visibility(causal="causal" in features, distances=_leaf(4, 257, dtype=torch.float32))
+    if "packed" in features:
+        starts = torch.tensor([0, length // 2, length, length * 3 // 2], dtype=torch.int32)
+        keys = keys._replace(sentences=Sentences(starts, starts, length, length))
+        q, k, v = (x.flatten(0, 1)[None] for x in (q, k, v))
+    else:
+        keys = keys._replace(padding=torch.zeros(2, length, dtype=torch.bool))
+    _backward(attend(*(x.transpose(1, 2) for x in (q, k, v)), keys, dropout_p=0.1, scale=1.0))
+
+
 def attention(dtype, dim, length, features):
     group = 2 if "grouped" in features else 1
     q, k, v = (_leaf(2, length, heads, dim, dtype=dtype) for heads in (4, 4 // group, 4 // group))
     options = {"dropout_p": 0.1 * ("dropout" in features), "is_causal": "causal" in features}
+    if "distances" in features:
+        return _with_distances(q, k, v, features)
     if "packed" in features:
         starts = torch.tensor([0, length // 2, length, length * 3 // 2])
         inputs = [x.flatten(0, 1) for x in (q, k, v)]
@@ -73,6 +91,21 @@ def layer_norm(dtype, width):
     _backward(*ff.functional.dropout_add_layer_norm(x, residual, weight, bias, **options))
 
 
+def rms_norm(width):
+    x, residual = _leaf(64, width, dtype=torch.bfloat16), _leaf(64, width, dtype=torch.float32)
+    norm = Norm(_leaf(width, dtype=torch.float32), None, 1e-6, rms=True)
+    _backward(*add_norm(x, residual, norm, dropout_p=0.1, pre_norm=True))
+
+
+def search(beams):
+    ids, scores = torch.zeros(2, beams, 9, dtype=torch.int64), torch.zeros(2, beams)
+    state = Beams(ids[0, 0, :1], ids, ids, scores, ids, scores, ids, scores.bool())
+    flags, rules = torch.zeros(50265, dtype=torch.uint8), Rules(1, 8)
+    logits = torch.empty(2 * beams, len(flags), dtype=torch.bfloat16)
+    values = search_ops.score_words(logits, state, flags, None, rules)[:2, : 2 * beams]
+    search_ops.advance(state, values, ids, ids.int(), flags, scores, rules)
+
+
 def cross_entropy(dtype, words):
     hidden, weight = _leaf(2, 8, dtype=dtype), _leaf(words, 8, dtype=dtype)
     target = torch.zeros(2, dtype=torch.int64)
@@ -87,9 +120,13 @@ def delivery():
 def _variants(table, dim, strict):
     """The features that cost the most registers and shared memory, and the commonest ones."""
     if table == "dense mask":
-        return ["bias causal padded dropout"] + ["mask fp16"] * strict
+        heaviest = ["bias causal padded dropout", "distances causal padded dropout"]
+        return heaviest + ["mask fp16", "distances packed dropout fp16"] * strict
     if table == "float32":
-        return ["bias causal grouped dropout" if dim == 64 else "causal padded dropout"]
+        return [
+            "bias causal grouped dropout" if dim == 64 else "causal padded dropout",
+            "distances packed dropout",
+        ]
     return ["causal padded dropout"] + ["padded dropout", "packed causal dropout fp16"] * strict
 
 
@@ -121,6 +158,9 @@ def cases(arch):
     for dtype, width in ((torch.bfloat16, 768), (torch.float32, 2048), (torch.half, 16384)):
         run = partial(layer_norm, dtype, width)
         yield Case(f"layer norm {dtype}, width {width}", arch, run, arch in TUNED and width < 4096)
+    yield Case("RMSNorm", arch, partial(rms_norm, 1024), arch in TUNED)
+    for beams in (4, 16):
+        yield Case(f"search, {beams} beams", arch, partial(search, beams), arch in TUNED)
     yield Case("cross entropy", arch, partial(cross_entropy, torch.half, 30522), True, "LDG.E.128")
     yield Case("delivery", arch, partial(delivery), True, "STG.E.128")
 
@@ -131,7 +171,7 @@ SAMPLE = {
     89: "layer norm torch.float32",
     90: "[hopper] dim 64, length 512: padded dropout",
     100: "layer norm torch.bfloat16",
-    120: "[dense mask] dim 64, length 1024",
+    120: "[dense mask] dim 64, length 1024: bias",
 }
 
 

@@ -75,13 +75,13 @@ def test_searches_have_no_dropout_and_leave_the_mode(hooked):
 
 def test_a_search_never_takes_the_dropout_from_a_thread_that_trains(monkeypatch):
     model, modes = small(layers=1, dropout=0.5), []
-    search = ff.generation.search.search
+    search = ff.generation.search.Search.run
 
     def midway(*args):
         modes.extend(module.training for module in model.modules())
         return search(*args)
 
-    monkeypatch.setattr(ff.generation.search, "search", midway)
+    monkeypatch.setattr(ff.generation.search.Search, "run", midway)
     model.generate(SRC, **SEARCH)
     assert modes and all(modes)
 

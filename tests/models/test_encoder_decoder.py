@@ -192,7 +192,7 @@ def test_attention_maps_are_torchs_weights():
         ((SRC, TGT, None, TGT_MASK[:, -1:]), r"expected \(3, 4, 4\)"),
         ((SRC[:2], TGT), "differ in batch size"),
         ((SRC, TGT, SRC != 0), r"src_mask has shape \(3, 5\)"),
-        ((SRC, TGT, None, TGT_MASK.float()), "tgt_mask must be boolean"),
+        ((SRC, TGT, None, TGT_MASK.float().log()), "tgt_mask must be boolean"),
         ((SRC.repeat(1, 5), TGT), "the length is 25, but there are 20 positions"),
     ],
 )

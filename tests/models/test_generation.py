@@ -61,7 +61,7 @@ def test_the_kernels_search_like_the_reference():
     )
     with ff.backend("reference"):
         expected = model.generate(SRC[1:], **IDS, **options, return_scores=True)
-    with fused("cached_attention", "beam_topk", "attention_forward"):
+    with fused("cached_attention", "beam_topk", "search_advance", "attention_forward"):
         actual = model.generate(SRC[1:], **IDS, **options, return_scores=True)
     torch.testing.assert_close(actual, expected)
 
@@ -158,17 +158,17 @@ def test_a_search_frees_its_state_without_the_garbage_collector():
         kinds = {type(found) for found in gc.get_objects()}
     finally:
         gc.enable()
-    assert not kinds & {search._Search, KeyValueCache}
+    assert not kinds & {search.Search, KeyValueCache}
 
 
 def test_a_step_reads_nothing_on_the_host(monkeypatch):
-    advance, steps = search._Search.advance, []
+    advance, steps = search.Search.advance, []
 
     def guarded(state):
         with forbid_host_reads():
             steps.append(advance(state))
 
-    monkeypatch.setattr(search._Search, "advance", guarded)
+    monkeypatch.setattr(search.Search, "advance", guarded)
     small().generate(SRC, **IDS, max_new_tokens=3, beams=2)
     assert len(steps) == 3
 

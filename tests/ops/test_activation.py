@@ -9,7 +9,14 @@ from hypothesis import strategies as st
 from fastformer.functional import bias_activation_dropout
 from fastformer.ops.activation import activate
 from fastformer.reference import activation as reference
-from tests.harness.compare import ACTIVATION, DTYPES, check_both_paths, check_op, randn, reseed
+from tests.harness.compare import (
+    ACTIVATION,
+    DTYPES,
+    check_both_paths,
+    check_op,
+    randn,
+    reseed,
+)
 from tests.harness.device import DEVICE
 from tests.harness.kernels import fused
 
@@ -103,3 +110,39 @@ def test_bad_input_is_named():
         bias_activation_dropout(randn(2, 8), None, "tanh")
     with pytest.raises(ValueError, match=r"bias has shape \(7,\), expected \(8,\)"):
         bias_activation_dropout(randn(2, 8), randn(7), "relu")
+
+
+GATED = ("gated_activation_forward", "gated_activation_backward")
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize(
+    "name, dtype, width",
+    [
+        ("gelu_tanh", torch.bfloat16, 264),
+        ("gelu", torch.float16, 13),
+        ("relu", torch.float32, 8),
+        ("silu", torch.float32, 259),
+    ],
+)
+def test_a_gate(name, dtype, width):
+    def explicit(x):
+        return reference.FUNCTIONS[name](x[..., :width]) * x[..., width:]
+
+    inputs = {"x": randn(3, 2 * width, 5, dtype=dtype).mT * 2}
+    check_both_paths(lambda x: activate(x, None, name, gated=True), explicit, inputs, GATED)
+
+
+@pytest.mark.gpu
+def test_a_gate_with_dropout_and_the_product_that_recomputes_it():
+    options = {"dropout_p": 0.25, "seed": torch.tensor([7], device="cuda"), "gated": True}
+    kept = activate(torch.ones(9, 528, device="cuda"), None, "relu", **options) != 0
+
+    def explicit(x, weight):
+        return reference.explicit(x, None, "gelu", kept.to(x) / 0.75, gated=True) @ weight.T
+
+    def ours(x, weight):
+        return activate(x, None, "gelu", weight=weight, **options)
+
+    assert 0.7 < kept.float().mean() < 0.8 and len(kept.unique(dim=0)) == 9
+    check_op(ours, explicit, {"x": randn(9, 528), "weight": randn(4, 264)}, GATED)

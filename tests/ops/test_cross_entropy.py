@@ -19,7 +19,7 @@ from tests.harness.compare import (
     randn,
     reseed,
 )
-from tests.harness.device import DEVICE, SIMULATED
+from tests.harness.device import DEVICE
 from tests.harness.kernels import fused
 
 
@@ -72,16 +72,8 @@ def test_any_rows_and_strides(rows, words, smoothing, with_bias):
     check(inputs if with_bias else inputs | {"bias": None}, label_smoothing=smoothing)
 
 
-ONE_ROW_MISSES = pytest.mark.xfail(
-    SIMULATED,
-    reason="the simulator uses the CPU's products, whose error is 14 times larger on one long row",
-    raises=AssertionError,
-    strict=False,
-)
-
-
 @pytest.mark.parametrize("words, smoothing", [(4097, 0.3), (4097, 1.0), (9000, 0.0)])
-@pytest.mark.parametrize("height", [pytest.param(1, marks=ONE_ROW_MISSES), 4])
+@pytest.mark.parametrize("height", [1, 4])
 def test_vocabularies_of_several_blocks(words, smoothing, height, monkeypatch):
     monkeypatch.setattr(op, "CHUNK_LOGITS", dict.fromkeys(op.CHUNK_LOGITS, height * (words + 16)))
     check(strided(12, words), label_smoothing=smoothing)

@@ -21,12 +21,25 @@ def cache_inputs(dtype, dim, step, rows=3, heads=2):
     )
 
 
-def gathered(qkv, cache, origins, step):
+def gathered(qkv, cache, origins, step, scale=None, distances=None):
     """Each row's history, copied out position by position."""
     q, k, v = qkv.view(len(cache), 3, 1, *cache.shape[3:]).unbind(1)
     past = cache[origins[:, :step].long(), torch.arange(int(step))]
     k, v = torch.cat([past[:, :, 0], k], 1), torch.cat([past[:, :, 1], v], 1)
-    return {"out": attention.explicit(*(x.transpose(1, 2) for x in (q, k, v))).flatten(1)}
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    bias = None if distances is None else attention.with_distances(k, k, None, distances)[:, :, -1:]
+    return {"out": attention.explicit(q, k, v, bias, scale=scale).flatten(1)}
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("biased", [False, True])
+def test_cached_attention_with_a_scale_and_a_bias_by_distance(biased):
+    inputs = dict(zip(("qkv", "cache", "origins", "step"), cache_inputs(torch.float32, 8, 9)))
+    inputs |= {"scale": 0.9, "distances": randn(2, 7) if biased else None}
+    for context in [on_the_reference(), *[fused("cached_attention")] * ON_GPU]:
+        with context:
+            out = cached_attention(**inputs | {"cache": inputs["cache"].clone()})
+        assert_within_tolerance({"out": out}, gathered, inputs)
 
 
 @pytest.mark.sanitize

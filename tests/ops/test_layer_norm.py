@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from fastformer.functional import dropout_add_layer_norm
 from fastformer.kernels import layer_norm as launchers
+from fastformer.ops.layer_norm import Norm, add_norm
 from fastformer.reference import layer_norm as reference
 from fastformer.reference.tolerance import widened
 from tests.harness.compare import (
@@ -180,3 +181,18 @@ def test_past_the_width_limit_auto_falls_back_and_fused_raises():
     assert dropout_add_layer_norm(**inputs).shape == (1, 16385)
     with fused(), pytest.raises(RuntimeError, match="width 16385"):
         dropout_add_layer_norm(**inputs)
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize(
+    "dtype, width", [(torch.float32, 17), (torch.bfloat16, 512), (torch.half, 3)]
+)
+def test_rms_norm_subtracts_no_mean(dtype, width):
+    def ours(x, residual, weight):
+        return add_norm(x, residual, Norm(weight, None, 1e-6, rms=True), pre_norm=True)
+
+    def explicit(x, residual, weight):
+        return reference.explicit(x, residual, weight, None, eps=1e-6, rms=True)
+
+    inputs = {name: randn(5, width, dtype=dtype) + 2 for name in ("x", "residual")}
+    check_both_paths(ours, explicit, inputs | {"weight": randn(width, dtype=dtype)}, NORM)

@@ -5,16 +5,27 @@ before, and a call that is not covered goes to the original.
 """
 
 import sys
-from typing import Any, cast
+from typing import Any
 
 from torch import nn
 
 from ..._compat import has_own_forward
 from ..subclassing import subclass
-from . import bert, distilbert  # noqa: F401  (each registers its families)
-from .encoder import base_mixin, describe, layer_mixin
-from .family import Family, covered, family_of
-from .heads import convert_head
+from . import (  # noqa: F401  (they register)
+    bart,
+    bert,
+    distilbert,
+    encoder,
+    heads,
+    m2m_100,
+    marian,
+    seq2seq_heads,
+    seq2seq_stacks,
+    t5,
+    whisper,
+)
+from .family import Family, covered, family_of, fused_classes
+from .layers import layer_mixin
 
 __all__ = ["convert_base", "convert_head", "fallback_reason", "is_transformers_model"]
 
@@ -24,35 +35,42 @@ def is_transformers_model(module: nn.Module) -> bool:
     return utilities is not None and isinstance(module, utilities.PreTrainedModel)
 
 
-def _refusal(model: Any, stock: Any) -> str | None:
-    if type(model).forward is not stock.forward and not hasattr(model, "_skip_padding"):
-        return "it has its own forward"
+def _config_refusal(config: Any) -> str | None:
     for name in ("is_decoder", "add_cross_attention"):
-        if getattr(model.config, name, False):
+        if getattr(config, name, False):
             return f"its config has {name}=True"
-    positions = getattr(model.config, "position_embedding_type", None) or "absolute"
+    positions = getattr(config, "position_embedding_type", None) or "absolute"
     if positions != "absolute":
         return f"its config has position_embedding_type={positions!r}"
     return None
 
 
 def convert_base(model: Any, skip_padding: bool) -> str | None:
-    """Convert a base model. Returns why not, if it cannot be."""
+    """Convert a base model, or one stack of an encoder-decoder. Returns why not, if it cannot."""
     for stock in reversed(type(model).__mro__):
-        if (family := family_of(stock)) and stock.__name__ == family.base_model:
+        if (family := family_of(stock)) and stock.__name__ in fused_classes(family):
             break
     else:
-        return f"it is not a BERT or its like: {', '.join(covered())}"
-    if reason := _refusal(model, stock):
+        return f"it is not of a covered type: {', '.join(covered())}"
+    converted, encodes = hasattr(model, "_skip_padding"), isinstance(family, Family)
+    if type(model).forward is not stock.forward and not converted:
+        return "it has its own forward"
+    if encodes and (reason := _config_refusal(model.config)):
         return reason
-    if not hasattr(model, "_skip_padding"):
-        model.__class__ = subclass(type(model), base_mixin, stock)
-        for layer in getattr(getattr(model, family.stack), family.layers):
+    if not converted:
+        mixin = encoder.base_mixin if encodes else seq2seq_stacks.stack_mixin
+        model.__class__ = subclass(type(model), mixin, stock)
+        for layer in getattr(getattr(model, family.stack) if encodes else model, family.layers):
             if type(layer).__module__ == stock.__module__:
                 layer.__class__ = subclass(type(layer), layer_mixin, type(layer))
     if skip_padding:
         model._skip_padding = True
     return None
+
+
+def convert_head(model: Any) -> None:
+    heads.convert_head(model)
+    seq2seq_heads.convert_head(model)
 
 
 def fallback_reason(model: Any) -> str | None:
@@ -62,5 +80,8 @@ def fallback_reason(model: Any) -> str | None:
         return "accelerate() does not cover it, or was not called on it"
     if has_own_forward(model):
         return "its forward has been replaced"
-    spec = describe(model, cast(Family, family_of(stock)), stock.__module__)
+    if isinstance(family := family_of(stock), Family):
+        spec = encoder.describe(model, family, stock.__module__)
+    else:
+        spec = seq2seq_stacks.describe(model)
     return spec if isinstance(spec, str) else None

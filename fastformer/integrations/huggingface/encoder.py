@@ -1,4 +1,4 @@
-"""The `forward` of an encoder's base model and of its layers, for any family."""
+"""The `forward` of an encoder's base model, for any family."""
 
 import inspect
 from functools import cache, wraps
@@ -8,21 +8,17 @@ import torch
 from torch import Tensor
 
 from ..._compat import (
-    FSDP_HOOKS,
-    checkpoint_function,
     children,
-    foreign_attention,
-    has_hooks,
-    is_unpatched,
 )
 from ...engine import fusable
-from ...engine.context import Context, Request
+from ...engine.context import Request
 from ...engine.layout import Batch, lay_out, padded
-from ...engine.run import hooked_layer, run_layer, run_stack
+from ...engine.run import run_stack
 from ...engine.spec import StackSpec
 from ...ops import routing
 from .family import Family, are_stock, family_of
 from .heads import READS, HeadReads
+from .layers import describe_layers, model_obstacle
 
 # Arguments that the fused forward handles, or that mean nothing to an encoder.
 _UNDERSTOOD = {
@@ -33,48 +29,15 @@ _UNDERSTOOD = {
 
 def describe(model: Any, family: Family, module_name: str) -> StackSpec | str:
     """The model's stack as a spec, or the reason why its original `forward` has to run."""
-    config, stack = model.config, children(model)[family.stack]
-    if name := foreign_attention(config):
-        return f"the attention function {name!r} is not one of transformers'"
-    if vars(config).get("is_decoder"):
+    stack = children(model)[family.stack]
+    if reason := model_obstacle(model):
+        return reason
+    if vars(model.config).get("is_decoder"):
         return "its config has is_decoder=True"
-    if not is_unpatched(model._stock_model):
-        return "its class's forward has been patched"
     if not are_stock(module_name, stack):
         return f"its {family.stack} is custom or has hooks"
-    layers = []
-    for index, layer in enumerate(children(stack)[family.layers]):
-        ours, sublayers = hasattr(type(layer), "_stock_layer"), None
-        if not has_hooks(layer, FSDP_HOOKS if ours else ()) and _is_stock_layer(
-            type(layer), module_name
-        ):
-            sublayers = family.describe_layer(layer, module_name)
-        if sublayers is None:
-            return f"layer {index} is custom, changed or hooked, in itself or in a container"
-        described = fusable.layer(*sublayers, checkpoint=checkpoint_function(layer))
-        layers.append(hooked_layer(layer, described) if has_hooks(layer) else described)
-    return fusable.stack(stack, layers)
-
-
-def _is_stock_layer(kind: Any, module_name: str) -> bool:
-    stock = getattr(kind, "_stock_layer", kind)
-    return stock.__module__ == module_name and is_unpatched(stock)
-
-
-@cache
-def layer_mixin(original: Any) -> type:
-    """A layer that FSDP has sharded has to be called. This lets that call be fused too."""
-    module_name, stock = original.__module__, original.forward
-    family: Any = family_of(original)
-
-    @wraps(stock)
-    def forward(self: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if args and isinstance(args[0], Context):
-            sublayers = family.describe_layer(self, module_name)
-            return run_layer(fusable.layer(*sublayers), hidden_states, args[0])
-        return original.forward(self, hidden_states, *args, **kwargs)
-
-    return type("FusedLayer", (), {"forward": forward, "_stock_layer": original})
+    layers = describe_layers(children(stack)[family.layers], family, module_name)
+    return layers if isinstance(layers, str) else fusable.stack(stack, layers)
 
 
 def _uncovered(arguments: dict[str, Any]) -> str | None:
@@ -152,7 +115,7 @@ def base_mixin(original: Any) -> type:
     from transformers import modeling_outputs
 
     module_name, stock = original.__module__, original.forward
-    family: Any = family_of(original)
+    family = family_of(original)
     names = [*inspect.signature(stock).parameters][1:]
     output_class = getattr(modeling_outputs, family.output)
 

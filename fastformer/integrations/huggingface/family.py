@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
 from ..._compat import has_hooks, is_unpatched, weight_and_bias
 from ...engine import fusable
-from ...engine.spec import Called, Sublayer
+from ...engine.spec import Called, PositionBias, Sublayer
 
 _ACTIVATIONS = {
     "GELUActivation": "gelu",
@@ -29,19 +29,47 @@ class Family(NamedTuple):
     first_token_heads: dict[str, str | None]
 
 
-_FAMILIES: dict[str, Family] = {}
+class Seq2Seq(NamedTuple):
+    """A family of encoder-decoders. Each of its two stacks is a model of transformers itself."""
+
+    stacks: tuple[str, ...]  # the classes' names
+    head: str  # the name of the class that generates
+    describe_layer: Callable[[Any, str], tuple[Sublayer, ...] | None]
+    # Takes a stack, its ids or features, and its inputs_embeds. Gives the first layer's input.
+    embed: Callable[[Any, Any, Any], Tensor]
+    # Takes a decoder, (rows, 1) ids and their (1,) position. Gives the (rows, 1, width) input.
+    embed_step: Callable[[Any, Tensor, Tensor], Tensor]
+    positions: Callable[[Any], float]  # how many of them `embed_step` knows
+    shift: Callable[[Any, Tensor], Tensor]  # the head's way from labels to the decoder's ids
+    # Takes the head, the decoder's output, and what applies the output layer.
+    logits: Callable[[Any, Tensor, Callable[[Tensor], Tensor]], Tensor]
+    output_layer: str = "lm_head"
+    layers: str = "layers"
+    final_norm: Callable[[Any], Any] = lambda stack: None  # described, if there is one
+    final_dropout: str | None = None
+    # Takes a stack. A string is the reason why its bias cannot be described.
+    position_bias: Callable[[Any], PositionBias | str | None] = lambda stack: None
+    masks_source: bool = True  # or else the decoder and the encoder attend to all of it
 
 
-def register(model_type: str, family: Family) -> None:
+_FAMILIES: dict[str, Any] = {}
+
+
+def register(model_type: str, family: Family | Seq2Seq) -> None:
     name = model_type.replace("-", "_")
     _FAMILIES[f"transformers.models.{name}.modeling_{name}"] = family
 
 
 def covered() -> list[str]:
-    return [family.base_model for family in _FAMILIES.values()]
+    return [name.rpartition(".modeling_")[2] for name in _FAMILIES]
 
 
-def family_of(cls: type) -> Family | None:
+def fused_classes(family: Family | Seq2Seq) -> tuple[str, ...]:
+    """The names of those whose `forward` runs a stack."""
+    return (family.base_model,) if isinstance(family, Family) else family.stacks
+
+
+def family_of(cls: type) -> Any:
     """Of any class in a family's own module."""
     return _FAMILIES.get(cls.__module__)
 

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from ..._compat import has_hooks, is_unpatched
-from ..subclassing import subclass
-from .family import are_stock, family_of
+from ..subclassing import forward_owner, subclass
+from .family import Family, are_stock, family_of
 
 # A head hands its keyword arguments on to its base model, which takes this one out.
 READS = "fastformer_head_reads"
@@ -21,7 +21,7 @@ class HeadReads(NamedTuple):
 
 
 def _first_token_heads(cls: type) -> dict[str, str | None]:
-    return family.first_token_heads if (family := family_of(cls)) else {}
+    return family.first_token_heads if isinstance(family := family_of(cls), Family) else {}
 
 
 @cache
@@ -51,9 +51,9 @@ def head_mixin(original: Any) -> type:
 
 def convert_head(model: Any) -> None:
     base, cls = model.base_model, type(model)
-    if base is model or not hasattr(base, "_skip_padding"):
+    if base is model or not hasattr(base, "_first_is_read"):
         return
-    owner = next(ancestor for ancestor in cls.__mro__ if "forward" in vars(ancestor))
+    owner = forward_owner(cls)
     scores_tokens = family_of(owner) is not None and owner.__name__.endswith(_TOKEN_HEADS)
     # Several heads may share one base model, so no head takes back what another one reads.
     # The question-answering loss is a softmax over all positions.

@@ -10,6 +10,7 @@ import triton.language as tl
 
 from ..dropout import keep_scores, open_stream
 from .addressing import load_tile, locate, matrix, padded, store_tile
+from .distances import add_bias, distance_row, scale_after_bias
 from .forward import RUNTIME
 from .masking import (
     any_true,
@@ -24,14 +25,14 @@ from .masking import (
 
 @triton.jit
 def _accumulate(
-    grads, own, head, start, n_queries, cover, constants, stream,
+    grads, own, head, start, n_queries, cover, constants, stream, bias, REACH: tl.constexpr,
     DIM: tl.constexpr, VALUE_DIM: tl.constexpr, PRECISION: tl.constexpr, QUERIES: tl.constexpr,
 ):  # fmt: skip
     """Add what one tile of queries contributes to (dK, dV)."""
     dk, dv = grads
     k, v, key_start = own
     q_rows, d_out_rows, RowTerms = head
-    scale, factor, threshold = constants
+    scale, score_scale, factor, threshold = constants
     queries = start + tl.arange(0, QUERIES)
     inside = queries < n_queries
     q = load_tile(q_rows, start, inside, QUERIES, DIM)
@@ -45,8 +46,10 @@ def _accumulate(
 
     scores = tl.dot(k, q.T, input_precision=PRECISION)
     d_weights = tl.dot(v, d_out.T, input_precision=PRECISION)
+    keys = key_start + tl.arange(0, k.shape[0])
+    scores = add_bias(scores, bias, queries[None, :], keys[:, None], n_queries, scale, REACH)
     if cover is not None:
-        scores = hide(scores, cover, scale)
+        scores = hide(scores, cover, score_scale)
     weights = tl.exp2((scores - maximum[None, :]) * factor - log_total[None, :])
     kept = weights
     if stream is not None:
@@ -68,7 +71,7 @@ def attention_backward_key_value(
     QueryStarts, KeyStarts, n_sentences, n_heads, group, total_queries, total_keys,
     Padding, padding_stride,
     Mask, mask_batch_stride, mask_head_stride, mask_query_stride, mask_key_stride,
-    Seed, threshold, rescale, scale,
+    Seed, threshold, rescale, scale, Distances, REACH: tl.constexpr,
     DIM: tl.constexpr, VALUE_DIM: tl.constexpr, ALIGN: tl.constexpr, CAUSAL: tl.constexpr,
     PRECISION: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
@@ -98,7 +101,8 @@ def attention_backward_key_value(
         edge_end = n_queries
 
     scale, rescale = tl.cast(scale, tl.float32), tl.cast(rescale, tl.float32)
-    constants = (scale, exponent_scale(Mask, scale), threshold)
+    score_scale = scale_after_bias(Distances, scale)
+    constants = (scale, score_scale, exponent_scale(Mask, score_scale), threshold)
     mask_strides = (mask_batch_stride, mask_head_stride, mask_query_stride, mask_key_stride)
     grads = (
         tl.zeros((KEYS, padded(DIM)), tl.float32),
@@ -108,6 +112,7 @@ def attention_backward_key_value(
         head = key_head * group + member
         stream = open_stream(Seed, sentence * n_heads + head)
         mask = mask_matrix(Mask, mask_strides, batch, head)
+        bias = distance_row(Distances, head, REACH)
         source = (
             matrix(Q, q_strides, batch, head, first_query, ALIGN),
             matrix(DOut, d_out_strides, batch, head, first_query, ALIGN),
@@ -128,13 +133,13 @@ def attention_backward_key_value(
                 if live:
                     grads = _accumulate(
                         grads, tile, source, start, n_queries, cover, constants, stream,
-                        DIM, VALUE_DIM, PRECISION, QUERIES,
+                        bias, REACH, DIM, VALUE_DIM, PRECISION, QUERIES,
                     )  # fmt: skip
         if Mask is None:
             for start in range(edge_end, n_queries, QUERIES):
                 grads = _accumulate(
                     grads, tile, source, start, n_queries, None, constants, stream,
-                    DIM, VALUE_DIM, PRECISION, QUERIES,
+                    bias, REACH, DIM, VALUE_DIM, PRECISION, QUERIES,
                 )  # fmt: skip
 
     dk = tl.where(real[:, None], grads[0] * (scale * rescale), 0.0)

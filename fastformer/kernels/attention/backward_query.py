@@ -1,4 +1,4 @@
-"""The gradient of the queries, and of an additive mask: one program per tile of queries.
+"""The gradient of the queries, and of a mask or a bias: one program per tile of queries.
 
 With P the softmax, M the dropout mask and r = 1 / (1 - p), the scores' gradient is
 r P (M dO V' - delta), where delta = rowsum(dO O) / r. The factor r waits for the epilogue. This
@@ -12,6 +12,14 @@ import triton.language as tl
 
 from ..dropout import keep_scores, open_stream
 from .addressing import load_tile, locate, matrix, padded, store_tile
+from .distances import (
+    add_bias,
+    add_diagonals,
+    distance_row,
+    scale_after_bias,
+    start_sums,
+    store_sums,
+)
 from .forward import RUNTIME
 from .masking import (
     edge_start,
@@ -39,12 +47,12 @@ def _score_gradient(rows, scores, v, factor, stream, threshold, corner, PRECISIO
 
 @triton.jit(do_not_specialize=RUNTIME, do_not_specialize_on_alignment=["Seed"])
 def attention_backward_query(
-    DQ, dq_strides, DMask, Out, out_strides, Stats, DOut, d_out_strides, RowTerms,
+    DQ, dq_strides, DMask, DDistances, Out, out_strides, Stats, DOut, d_out_strides, RowTerms,
     Q, q_strides, K, k_strides, V, v_strides,
     QueryStarts, KeyStarts, n_sentences, n_heads, group, total_queries, total_keys,
     Padding, padding_stride,
     Mask, mask_batch_stride, mask_head_stride, mask_query_stride, mask_key_stride,
-    Seed, threshold, rescale, scale,
+    Seed, threshold, rescale, scale, Distances, REACH: tl.constexpr,
     DIM: tl.constexpr, VALUE_DIM: tl.constexpr, ALIGN: tl.constexpr, CAUSAL: tl.constexpr,
     PRECISION: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
@@ -53,7 +61,11 @@ def attention_backward_query(
     )
     first_query, n_queries = own
     first_key, n_keys = other
+    if DDistances is not None:
+        sums = start_sums(QUERIES, REACH)
     if query_start >= n_queries:
+        if DDistances is not None:
+            store_sums(DDistances, sums, 0.0, REACH)
         return
     queries = query_start + tl.arange(0, QUERIES)
     inside = queries < n_queries
@@ -83,7 +95,9 @@ def attention_backward_query(
     mask = mask_matrix(Mask, mask_strides, batch, head)
     plan = plan_keys(padding, mask, query_start, n_queries, n_keys, QUERIES, KEYS, CAUSAL)
     stream = open_stream(Seed, sentence * n_heads + head)
-    factor = exponent_scale(mask, scale)
+    bias = distance_row(Distances, head, REACH)
+    score_scale = scale_after_bias(Distances, scale)
+    factor = exponent_scale(mask, score_scale)
 
     dq = tl.zeros((QUERIES, padded(DIM)), tl.float32)
     if Mask is None:
@@ -91,9 +105,13 @@ def attention_backward_query(
             k = load_tile(k_rows, start, None, KEYS, DIM)
             v = load_tile(v_rows, start, None, KEYS, VALUE_DIM)
             scores = tl.dot(q, k.T, input_precision=PRECISION)
+            keys = start + tl.arange(0, KEYS)
+            scores = add_bias(scores, bias, queries[:, None], keys, n_queries, scale, REACH)
             corner = (query_start, start)
             ds = _score_gradient(rows, scores, v, factor, stream, threshold, corner, PRECISION)
             dq = tl.dot(ds.to(k.dtype), k, dq, input_precision=PRECISION)
+            if DDistances is not None:
+                sums = add_diagonals(sums, ds, start - query_start, REACH)
     for index in tl.range(0, plan[3], num_stages=1):
         start = edge_start(plan, index, KEYS)
         keys = start + tl.arange(0, KEYS)
@@ -101,10 +119,14 @@ def attention_backward_query(
         if live:
             k = load_tile(k_rows, start, keys < n_keys, KEYS, DIM)
             v = load_tile(v_rows, start, keys < n_keys, KEYS, VALUE_DIM)
-            scores = hide(tl.dot(q, k.T, input_precision=PRECISION), cover, scale)
+            scores = tl.dot(q, k.T, input_precision=PRECISION)
+            scores = add_bias(scores, bias, queries[:, None], keys, n_queries, scale, REACH)
+            scores = hide(scores, cover, score_scale)
             corner = (query_start, start)
             ds = _score_gradient(rows, scores, v, factor, stream, threshold, corner, PRECISION)
             dq = tl.dot(ds.to(k.dtype), k, dq, input_precision=PRECISION)
+            if DDistances is not None:
+                sums = add_diagonals(sums, ds, start - query_start, REACH)
             if DMask is not None:
                 cells = (plane + queries)[:, None] * total_keys + keys[None, :]
                 wanted = inside[:, None] & (keys < n_keys)[None, :]
@@ -112,3 +134,5 @@ def attention_backward_query(
 
     dq_rows = matrix(DQ, dq_strides, batch, head, first_query, ALIGN)
     store_tile(dq_rows, query_start, inside, dq * (scale * rescale), DIM)
+    if DDistances is not None:
+        store_sums(DDistances, sums, rescale, REACH)

@@ -9,6 +9,7 @@ import triton.language as tl
 
 from ..dropout import keep_scores, open_stream
 from .addressing import load_tile, locate, matrix, padded, store_tile
+from .distances import add_bias, distance_row, scale_after_bias
 from .masking import (
     edge_start,
     edge_tile,
@@ -60,7 +61,7 @@ def attention_forward(
     QueryStarts, KeyStarts, n_sentences, n_heads, group, total_queries, total_keys,
     Padding, padding_stride,
     Mask, mask_batch_stride, mask_head_stride, mask_query_stride, mask_key_stride,
-    Seed, threshold, rescale, scale,
+    Seed, threshold, rescale, scale, Distances, REACH: tl.constexpr,
     DIM: tl.constexpr, VALUE_DIM: tl.constexpr, ALIGN: tl.constexpr, CAUSAL: tl.constexpr,
     PRECISION: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
@@ -84,7 +85,9 @@ def attention_forward(
     plan = plan_keys(padding, mask, query_start, n_queries, n_keys, QUERIES, KEYS, CAUSAL)
     stream = open_stream(Seed, sentence * n_heads + head)
     scale = tl.cast(scale, tl.float32)
-    factor = exponent_scale(mask, scale)
+    bias = distance_row(Distances, head, REACH)
+    score_scale = scale_after_bias(Distances, scale)
+    factor = exponent_scale(mask, score_scale)
 
     state = (
         tl.full((QUERIES,), _LOWEST, tl.float32),
@@ -96,6 +99,8 @@ def attention_forward(
             k = load_tile(k_rows, start, None, KEYS, DIM)
             v = load_tile(v_rows, start, None, KEYS, VALUE_DIM)
             scores = tl.dot(q, k.T, input_precision=PRECISION)
+            keys = start + tl.arange(0, KEYS)
+            scores = add_bias(scores, bias, queries[:, None], keys, n_queries, scale, REACH)
             corner = (query_start, start)
             state = _absorb(state, scores, v, factor, stream, threshold, corner, PRECISION)
     for index in tl.range(0, plan[3], num_stages=1):
@@ -105,7 +110,9 @@ def attention_forward(
         if live:
             k = load_tile(k_rows, start, keys < n_keys, KEYS, DIM)
             v = load_tile(v_rows, start, keys < n_keys, KEYS, VALUE_DIM)
-            scores = hide(tl.dot(q, k.T, input_precision=PRECISION), cover, scale)
+            scores = tl.dot(q, k.T, input_precision=PRECISION)
+            scores = add_bias(scores, bias, queries[:, None], keys, n_queries, scale, REACH)
+            scores = hide(scores, cover, score_scale)
             corner = (query_start, start)
             state = _absorb(state, scores, v, factor, stream, threshold, corner, PRECISION)
 

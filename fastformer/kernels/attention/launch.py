@@ -1,7 +1,8 @@
 """Launches of the attention kernels, on (batch, heads, rows, dim) operands with any strides.
 
 Each takes its own tensors and then the inputs: q, k, v, the int32 starts of packed queries and of
-packed keys, the padding, the mask and the seed. All but the first three may be None.
+packed keys, the padding, the mask, the seed and the contiguous float32 bias by distance. All but
+the first three may be None.
 """
 
 import math
@@ -35,6 +36,7 @@ class Problem(NamedTuple):
     dropout_p: float
     causal: bool
     scale: float
+    reach: int = 0  # of the (heads, 2 * reach + 1) bias by distance
 
 
 def _shared_arguments(problem: Problem, *others: Sizes) -> tuple[tuple[Any, ...], tiles.Plan]:
@@ -53,10 +55,10 @@ def _shared_arguments(problem: Problem, *others: Sizes) -> tuple[tuple[Any, ...]
     arguments = (
         *problem.strides, batch, heads, heads // key_heads, n_queries, n_keys,
         problem.padding_stride, *(problem.mask_strides or (0, 0, 0, 1)),
-        *dropout_constants(problem.dropout_p), problem.scale,
+        *dropout_constants(problem.dropout_p), problem.scale, problem.reach,
         dim, value_dim, align, problem.causal, dot_precision(problem.dtype),
     )  # fmt: skip
-    dense = problem.mask_strides is not None
+    dense = problem.mask_strides is not None or problem.reach > 0
     plan = tiles.choose(
         architecture(problem.device), problem.dtype, (dim, value_dim), length, dense
     )
@@ -86,8 +88,9 @@ def backward_launches(
 ) -> tuple[Launch, Launch]:
     """From those tensors' strides, two launches to be made in order.
 
-    The first takes dq, d_mask, out, stats, d_out and row_terms, and adds to the zeroed, contiguous
-    (batch, heads, queries, keys) d_mask if there is one. The second takes dk, dv, d_out, row_terms.
+    The first takes dq, d_mask, `distance_sums`, out, stats, d_out and row_terms, and adds to the
+    zeroed, contiguous (batch, heads, queries, keys) d_mask if there is one. The second takes dk,
+    dv, d_out and row_terms.
     """
     shared, plan = _shared_arguments(problem, out, d_out, dq, dk, dv)
     return (
@@ -96,3 +99,12 @@ def backward_launches(
             attention_backward_key_value, problem, plan.key_value, True, dk, dv, d_out, *shared
         ),
     )
+
+
+def distance_sums(queries: Launch, distances: torch.Tensor, batch: int) -> torch.Tensor:
+    """Room for the bias's gradient, which is the sum over axes 0 and 2 once `queries` has run.
+
+    `batch` is 1 for packed sentences.
+    """
+    heads, entries = distances.shape
+    return distances.new_empty(batch, heads, queries.grid[0] // max(batch * heads, 1), entries)

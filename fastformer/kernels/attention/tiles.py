@@ -60,7 +60,7 @@ TABLES: dict[str, Table] = {
         (128, ANY): Plan(Tile(128, 16, 8, 3), Tile(128, 16, 8, 3), Tile(16, 64, 8, 2)),
         **_WIDE,
     },
-    # A tile of the mask takes as many registers as the scores.
+    # A tile of the mask, or of a bias by distance, takes as many registers as the scores.
     "dense mask": {
         **_NARROW,
         **_SENTENCES,

@@ -1,0 +1,40 @@
+"""Searches that stay between calls, with their buffers and their graphs."""
+
+import threading
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from ..graphs.buckets import rounded
+
+_MOST_IDLE = 2  # such as a full batch's and the last batch's
+_LEAST_CAPACITY = 64
+
+
+class Kept:
+    """One that is in use is taken out, so that threads never share it."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._idle: list[tuple[Hashable, int, Any]] = []
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Kept, ()  # a copy of the model captures its own graphs
+
+    def clear(self) -> None:
+        with self._lock:
+            self._idle = []
+
+    @contextmanager
+    def borrowed(self, key: Hashable, length: int, build: Callable[[int], Any]) -> Iterator[Any]:
+        """One with room for a source of `length`, or else `build(capacity)`. An error drops it."""
+        with self._lock:
+            index = next((i for i, entry in enumerate(self._idle) if entry[0] == key), None)
+            _, capacity, found = (None, 0, None) if index is None else self._idle.pop(index)
+            if capacity < length:  # make room before the new one takes any
+                found, self._idle = None, self._idle[1 - _MOST_IDLE :]
+        if found is None:
+            found = build(capacity := max(rounded(length), _LEAST_CAPACITY))
+        yield found
+        with self._lock:
+            self._idle = [*self._idle, (key, capacity, found)][-_MOST_IDLE:]

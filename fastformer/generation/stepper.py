@@ -1,0 +1,46 @@
+"""The cached step on its own, for a search loop that is someone else's."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .replayed import Replayed
+from .search import room_for
+from .step import CachedDecoder
+
+
+class Stepper:
+    def __init__(self, decoder: CachedDecoder, memory: Tensor) -> None:
+        self.decoder, self.replayed = decoder, Replayed(memory.device, decoder.capturable)
+        self.latest = memory.new_zeros(len(decoder.cache.origins), dtype=torch.int64)
+        self.step = self.latest.new_zeros(1)
+        self.positions = self.length = 0
+        self.logits: Any = None
+
+    def start(self) -> None:
+        self.length = 0
+
+    def _advance(self) -> None:
+        logits = self.decoder.logits(self.latest, self.step)
+        in_place = self.logits is not None and self.replayed.capturable
+        self.logits = self.logits.copy_(logits) if in_place else logits
+
+    def __call__(self, ids: Tensor) -> Tensor:
+        """Take a whole prompt, or one more id of each row. The next call overwrites the result."""
+        before, self.length = self.length, self.length + ids.shape[1]
+        if self.length > self.positions:
+            self.positions = room_for(self.length, self.positions, self.step.device)
+            self.decoder.reserve(self.positions)
+            self.replayed.forget()
+        if ids.shape[1] > 1:
+            if before:
+                raise ValueError(f"after the prompt a step takes one id, got {ids.shape[1]}")
+            return self.decoder.prefill(ids[:: self.decoder.cache.beams])
+        self.latest.copy_(ids[:, 0])
+        self.step.fill_(before)
+        self.replayed(self._advance)
+        return self.logits
+
+    def reorder(self, parents: Tensor) -> None:
+        self.decoder.cache.reorder(parents.to(self.step.device), self.length)

@@ -1,0 +1,253 @@
+"""`generate` of transformers on our cached step.
+
+Their `generate` prepares everything as always, and then calls one of two search methods, which are
+replaced. If our search covers the settings, it runs whole. Otherwise their loop runs, and calls the
+model with `_Steps` in place of its cache. What our step cannot do goes to the stock code.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial, wraps
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ... import _compat
+from ..._compat import children, has_hooks, is_unpatched
+from ...engine import fusable
+from ...engine.spec import Called, Linear, StackSpec
+from ...generation.cache import uncached_reason
+from ...generation.kept import Kept
+from ...generation.options import Options
+from ...generation.search import Search
+from ...generation.step import CachedDecoder, Ends
+from ...generation.stepper import Stepper
+from ...graphs.fingerprint import fingerprint
+from ...ops import routing
+from ...ops.arguments import autocast_dtype
+from ...ops.host import read_obstacle, upload
+from .family import Seq2Seq, are_stock, family_of
+from .search_settings import options_for
+from .seq2seq_stacks import describe
+
+CACHE_NAMES = ("cache", "past_key_values")  # the second is from before transformers renamed it
+# Model arguments that the step handles, or that have served the encoder already.
+_UNDERSTOOD = {
+    "encoder_outputs", "attention_mask", "use_cache", "inputs_embeds", "labels", "streamer",
+    "num_items_in_batch", *CACHE_NAMES,
+}  # fmt: skip
+_EMBEDDINGS = ("embed_tokens", "embed_positions", "layernorm_embedding", "dropout")
+
+
+class _Call:
+    """What one search decodes from, with each sentence once where their loop has it per beam."""
+
+    def __init__(self, head: Any, spec: StackSpec, beams: int, arguments: dict[str, Any]) -> None:
+        self.head, self.spec, self.beams = head, spec, beams
+        self.family: Seq2Seq = family_of(head._stock_head)
+        self.memory, mask = (
+            arguments["encoder_outputs"][0][::beams],
+            arguments.get("attention_mask"),
+        )
+        masked = mask is not None and self.family.masks_source
+        self.padding = upload(mask[::beams] == 0, self.memory.device) if masked else None
+        self.output = fusable.linear(children(head)[self.family.output_layer])
+
+    def _decoder(self, capturable: bool, capacity: int | None) -> CachedDecoder:
+        family, stack = self.family, self.spec.module
+        ends = Ends(
+            lambda ids, step: family.embed_step(stack, ids, step)[:, 0],
+            False,
+            self.output,
+            partial(family.logits, self.head),
+            lambda ids: family.embed(stack, ids, None),
+        )
+        return CachedDecoder(self.spec, ends, self.memory, self.beams, capturable, True, capacity)
+
+    def _key(self) -> Any:
+        """All that a graph of the step would bake in, or None if there can be none."""
+        head, own = self.head, children(self.spec.module)
+        embeddings = [Called(own[name]) for name in _EMBEDDINGS if name in own]
+        state = fingerprint([self.spec], self.output, *embeddings)
+        if isinstance(state, str):
+            routing.note("search", "eager", state)
+            return None
+        tensors = [*state.parameters, *state.buffers, *head.buffers(recurse=False)]
+        return (
+            state.settings, [(id(x), x.data_ptr(), x.dtype, x.shape) for x in tensors],
+            getattr(head.config, "scale_decoder_outputs", None), vars(head).get("model_dim"),
+            vars(self.spec.module).get("embed_scale"),
+            self.beams, self.memory.shape[::2], self.memory.dtype, autocast_dtype(self.memory),
+            routing.current_backend(), torch.backends.cuda.matmul.fp32_precision,
+            torch.is_inference_mode_enabled(), torch.cuda.current_stream(self.memory.device),
+        )  # fmt: skip
+
+    @contextmanager
+    def running(self, options: Options | None) -> Iterator[Any]:
+        """A `Search`, or without options a `Stepper`, that has taken in the memory."""
+
+        def build(capacity: int | None) -> Search | Stepper:
+            decoder = self._decoder(capacity is not None, capacity)
+            return (
+                Search(decoder, options, self.memory) if options else Stepper(decoder, self.memory)
+            )
+
+        with ExitStack() as stack:
+            if self.memory.is_cuda and (key := self._key()) is not None:
+                kept = vars(self.head).setdefault("_searches", Kept())
+                borrowing = kept.borrowed((key, options), self.memory.shape[1], build)
+                driver = stack.enter_context(borrowing)
+            else:
+                driver = build(None)
+            driver.decoder.start(self.memory, self.padding)
+            yield driver
+
+
+class _Steps:
+    """Stands where their loop keeps its cache, and has the methods that the loop calls on that."""
+
+    is_compileable = False
+
+    def __init__(self, call: _Call, name: str, cleanup: ExitStack) -> None:
+        self.call, self.name, self.cleanup = call, name, cleanup
+        self.stepper: Any = None
+
+    def get_seq_length(self, layer: int = 0) -> int:
+        return 0 if self.stepper is None else self.stepper.length
+
+    def reorder_cache(self, parents: Tensor) -> None:
+        self.stepper.reorder(parents)
+
+    def forward(self, ids: Tensor) -> Any:
+        from transformers.modeling_outputs import Seq2SeqLMOutput
+
+        if self.stepper is None:  # only now, since a wrapper around `forward` may turn autocast on
+            self.stepper = self.cleanup.enter_context(self.call.running(None))
+            self.stepper.start()
+        return Seq2SeqLMOutput(logits=self.stepper(ids)[:, None], **{self.name: self})
+
+    def fill(self, cache: Any) -> Any:
+        """Give an empty cache of transformers what it would hold now."""
+        contents = self.stepper.decoder.cache.contents(self.stepper.length)
+        for index, (cross, keys, values) in enumerate(contents):
+            part = cache.cross_attention_cache if cross else cache.self_attention_cache
+            part.update(keys, values, index // 2)
+            cache.is_updated[index // 2] = True
+        return cache
+
+
+def continued(kwargs: dict[str, Any]) -> Any:
+    """The model's output, if this call of it is a step of their loop on our cache."""
+    for name in CACHE_NAMES:
+        if type(steps := kwargs.get(name)) is _Steps:
+            return steps.forward(kwargs["decoder_input_ids"])
+    return None
+
+
+def release(head: Any) -> None:
+    if (kept := vars(head).get("_searches")) is not None:
+        kept.clear()
+
+
+def _settings_obstacle(config: Any, arguments: dict[str, Any]) -> str | None:
+    if unknown := [
+        n for n, x in arguments.items() if n not in _UNDERSTOOD and x is not None and x is not False
+    ]:
+        return f"the argument {unknown[0]} is not covered"
+    if config.output_attentions or config.output_hidden_states:
+        return "attention weights or hidden states were asked for"
+    cache = next((arguments[name] for name in CACHE_NAMES if name in arguments), None)
+    if cache is None or not config.use_cache:
+        return "use_cache is off"
+    if config.cache_implementation or _compat.is_users_cache(cache):
+        return "a particular cache was asked for"
+    if config.is_assistant or config.prefill_chunk_size:
+        return "it assists another model, or takes its prompt in chunks"
+    memory, mask = arguments["encoder_outputs"][0], arguments.get("attention_mask")
+    if memory.device.type not in ("cpu", "cuda") or memory.dim() != 3 or not memory.numel():
+        return "the encoder's output is empty, or on neither the CPU nor CUDA"
+    return read_obstacle(memory) or (
+        None if mask is None or mask.dim() == 2 else "attention_mask is not (batch, length)"
+    )
+
+
+def _describe(head: Any, config: Any, arguments: dict[str, Any]) -> StackSpec | str:
+    """The decoder, if our step can stand in for a call of the whole model."""
+    base, family = head.base_model, family_of(head._stock_head)
+    decoder, module_name = base.decoder, head._stock_head.__module__
+    if not hasattr(type(decoder), "_decodes") or has_hooks(decoder):
+        return "the decoder is custom or has hooks"
+    if base is not head and not are_stock(module_name, base):
+        return "the base model is custom or has hooks"
+    if not is_unpatched(head._stock_head) or _compat.is_watched(head):
+        return "the model's forward is custom or has hooks"
+    if any(module.training for module in decoder.modules()):
+        return "the decoder is in training mode"
+    own = children(decoder)
+    for module in [own[name] for name in _EMBEDDINGS if name in own]:
+        plain = fusable.is_fusable(module, nn.Embedding, nn.Dropout, *fusable.LAYER_NORMS)
+        if not (plain or are_stock(module_name, module)):
+            return "an embedding is custom or has hooks"
+    if reason := fusable.foreign_reason([fusable.linear(children(head)[family.output_layer])]):
+        return reason
+    if config.max_length - 1 > family.positions(decoder):
+        return "max_length is beyond the table of positions"
+    memory, mask = arguments["encoder_outputs"][0], arguments.get("attention_mask")
+    if family.masks_source and mask is not None and mask.shape != memory.shape[:2]:
+        return "attention_mask is not that of the encoder's output"
+    spec = describe(decoder)
+    return spec if isinstance(spec, str) else uncached_reason(spec) or spec
+
+
+def _our_search(
+    call: _Call, ids: Tensor, processors: Any, criteria: Any, config: Any, streamer: Any
+) -> Tensor | str:
+    """The tokens, or why it takes their loop."""
+    if streamer is not None:
+        return "there is a streamer"
+    if has_hooks(call.head) or _compat.changes_loop(call.head):
+        return "the model's forward, or a part of its loop, is wrapped"
+    output = call.output
+    words = len(output.weight) if isinstance(output, Linear) else output.module.out_features
+    options = options_for(
+        config, *_compat.special_ids(config), processors, criteria, ids.shape[1], words
+    )
+    if isinstance(options, str):
+        return options
+    with call.running(options) as search:
+        tokens, scores = search.run(upload(ids[:: call.beams], call.memory.device))
+    if not scores.isfinite().all():
+        return "the model gave NaN, or the rules leave too few sentences"
+    routing.note("search", "fused")
+    return tokens.flatten(0, 1).to(ids.device)
+
+
+def search_method(original: Any, name: str) -> Callable[..., Any]:
+    @wraps(getattr(original, name))
+    def method(
+        self: Any, input_ids: Tensor, logits_processor: Any, stopping_criteria: Any,
+        generation_config: Any, **arguments: Any,
+    ) -> Any:  # fmt: skip
+        config, given = generation_config, (input_ids, logits_processor, stopping_criteria)
+        stock = partial(getattr(original, name), self, *given, config)
+        spec: StackSpec | str = "a part of generate has been replaced"
+        if not _compat.changes_search(self, original):
+            spec = _settings_obstacle(config, arguments) or _describe(self, config, arguments)
+        if isinstance(spec, str):
+            routing.note("search", "transformers", spec)
+            return stock(**arguments)
+        call = _Call(self, spec, max(config.num_beams, config.num_return_sequences), arguments)
+        result = _our_search(call, *given, config, arguments.get("streamer"))
+        if isinstance(result, Tensor):
+            return result
+        routing.note("search", "cached", f"the loop is that of transformers, since {result}")
+        key = next(name for name in CACHE_NAMES if name in arguments)
+        with ExitStack() as cleanup:
+            steps = _Steps(call, key, cleanup)
+            output = stock(**arguments | {key: steps})
+            if not isinstance(output, Tensor) and output.get(key) is steps:
+                output[key] = steps.fill(arguments[key])
+        return output
+
+    return method

@@ -1,0 +1,205 @@
+"""A search step's rules in one kernel, and its bookkeeping in another.
+
+`reference.search` says what they compute, in some 40 and 50 small ops. Both read the step from the
+device, so that one CUDA graph serves all steps, and touch only the positions up to it.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..reference import search as reference
+from ..reference.search import Beams, Rules
+from .launching import Launch
+
+_BANNED = tl.constexpr(reference.BANNED)
+_BANNED_FIRST = tl.constexpr(reference.BANNED_FIRST)
+_ENDS = tl.constexpr(reference.ENDS)
+_NEVER = tl.constexpr(float("-inf"))
+_LENGTHS = ["width", "prompt", "max_new_tokens"]
+
+
+@triton.jit
+def _log_total(Logits, words, BLOCK: tl.constexpr):
+    """A row's maximum, and the log of the sum of its exponentials once that is subtracted."""
+    maximum = tl.full((BLOCK,), -3.4028234663852886e38, tl.float32)
+    total = tl.zeros((BLOCK,), tl.float32)
+    for start in range(0, words, BLOCK):
+        columns = start + tl.arange(0, BLOCK)
+        x = tl.load(Logits + columns, mask=columns < words, other=_NEVER).to(tl.float32)
+        raised = tl.maximum(maximum, x)
+        total = total * tl.exp(maximum - raised) + tl.exp(x - raised)
+        maximum = raised
+    overall = tl.max(maximum)
+    return overall, tl.log(tl.sum(total * tl.exp(maximum - overall)))
+
+
+@triton.jit(
+    do_not_specialize=[
+        *_LENGTHS, "beams", "prefix_length", "min_new_tokens", "ngram", "first_word", "last_word"
+    ]
+)  # fmt: skip
+def search_score_words(
+    Scores, Logits, Tokens, Step, Flags, Prefix, words, width, beams, prefix_length,
+    prompt, max_new_tokens, min_new_tokens, ngram, penalty, first_word, last_word,
+    BLOCK: tl.constexpr, HISTORY: tl.constexpr,
+):  # fmt: skip
+    """One program writes a whole row, and then corrects the few words that its past concerns."""
+    row = tl.program_id(0).to(tl.int64)
+    Scores, Logits, Tokens = Scores + row * words, Logits + row * words, Tokens + row * width
+    step = tl.load(Step).to(tl.int32)
+    made = step + 1 - prompt
+    maximum, log_total = _log_total(Logits, words, BLOCK)
+    if Prefix is not None:
+        cell = Prefix + row // beams * prefix_length + made
+        forced = tl.load(cell, mask=made < prefix_length, other=-1).to(tl.int32)
+    else:
+        forced = tl.where(made == 0, first_word, -1)
+        forced = tl.where((made == max_new_tokens - 1) & (last_word >= 0), last_word, forced)
+    barred = _BANNED + tl.where(made == 0, _BANNED_FIRST, 0)
+    barred += tl.where(made < min_new_tokens, _ENDS, 0)
+
+    for start in range(0, words, BLOCK):
+        columns = start + tl.arange(0, BLOCK)
+        inside = columns < words
+        plain = tl.load(Logits + columns, mask=inside).to(tl.float32) - maximum - log_total
+        scores = plain + tl.where(tl.load(Flags + columns, mask=inside) & barred != 0, _NEVER, 0.0)
+        only = tl.where(columns == forced, plain if Prefix is not None else 0.0, _NEVER)
+        tl.store(Scores + columns, tl.where(forced < 0, scores, only), mask=inside)
+    if forced >= 0:
+        return
+
+    penalty = tl.cast(penalty, tl.float32)
+    if penalty != 1.0:
+        tl.debug_barrier()
+        for start in range(0, step + 1, HISTORY):
+            # Each write starts from the logits, so a word that came twice is penalised once.
+            positions = start + tl.arange(0, HISTORY)
+            word = tl.load(Tokens + tl.minimum(positions, step))
+            raw = tl.load(Logits + word).to(tl.float32)
+            raw = tl.where(beams == 1, raw, raw - maximum - log_total)
+            after = tl.where(raw < 0, raw * penalty, raw / penalty)
+            after = tl.where(beams == 1, after - maximum - log_total, after)
+            tl.store(Scores + word, after, mask=tl.load(Flags + word) & barred == 0)
+    if ngram > 0:
+        tl.debug_barrier()
+        for start in range(ngram - 1, step + 1, HISTORY):
+            positions = start + tl.arange(0, HISTORY)
+            repeats = positions <= step
+            for back in range(1, ngram):
+                earlier = tl.load(Tokens + positions - back, mask=repeats)
+                repeats &= earlier == tl.load(Tokens + step + 1 - back)
+            tl.store(Scores + tl.load(Tokens + positions, mask=repeats), _NEVER, mask=repeats)
+
+
+@triton.jit
+def _pick(chosen, values):
+    """For each row of `chosen`, the one value that it marks, or zero."""
+    return tl.sum(tl.where(chosen, values[None, :], 0), 1)
+
+
+@triton.jit
+def _nan_first(scores):
+    return tl.where(scores != scores, float("inf"), scores)
+
+
+@triton.jit(do_not_specialize=[*_LENGTHS, "words", "candidates", "beams", "kept", "longest"])
+def search_advance(
+    Step, Latest, Tokens, Scores, Finished, FinishedScores, FinishedLengths, Searching,
+    Values, Indices, Origins, Flags, Penalties, words, candidates, beams, kept, width, longest,
+    prompt, max_new_tokens, STOPS_WHEN_FULL: tl.constexpr, HOPES_FOR_LENGTH: tl.constexpr,
+    CANDIDATES: tl.constexpr, BEAMS: tl.constexpr, POSITIONS: tl.constexpr,
+):  # fmt: skip
+    """One program per sentence. The candidates come sorted, so a running count places each."""
+    sentence, step = tl.program_id(0).to(tl.int64), tl.load(Step).to(tl.int32)
+    made = step + 2 - prompt
+    ranks, slots = tl.arange(0, CANDIDATES), tl.arange(0, BEAMS)
+    real, is_beam, is_kept = ranks < candidates, slots < beams, slots < kept
+    values = tl.load(Values + sentence * candidates + ranks, mask=real, other=_NEVER)
+    indices = tl.load(Indices + sentence * candidates + ranks, mask=real, other=0).to(tl.int32)
+    parents, word = indices // words, indices % words
+    ended = real & ((tl.load(Flags + word) & _ENDS != 0) | (made >= max_new_tokens))
+    going = (real & ~ended).to(tl.int32)
+
+    places = tl.where(ended, tl.sum(going) + tl.cumsum(ended.to(tl.int32)), tl.cumsum(going)) - 1
+    runs_on = (places[None, :] == slots[:, None]) & real[None, :]
+    scores = _pick(runs_on, tl.where(ended, _NEVER, values))
+    next_rows, next_word = sentence * beams + _pick(runs_on, parents), _pick(runs_on, word)
+
+    searching, penalty = tl.load(Searching + sentence) != 0, tl.load(Penalties + made - 1)
+    ending = tl.where(ended & (ranks < beams) & searching, tl.div_rn(values, penalty), _NEVER)
+    kept_slots = sentence * kept + slots
+    old_scores = tl.load(FinishedScores + kept_slots, mask=is_kept, other=_NEVER)
+    old_lengths = tl.load(FinishedLengths + kept_slots, mask=is_kept, other=0)
+    offered = ending != _NEVER
+    beats = (_nan_first(ending)[None, :] > _nan_first(old_scores)[:, None]).to(tl.int32)
+    stays = (slots + tl.sum(beats, 1))[None, :] == slots[:, None]
+    places = tl.sum(1 - beats, 0) + tl.cumsum(offered.to(tl.int32)) - 1
+    joins = (places[None, :] == slots[:, None]) & offered[None, :]
+    is_new = tl.sum(joins.to(tl.int32), 1) > 0
+    finished_scores = tl.where(is_new, _pick(joins, ending), _pick(stays, old_scores))
+    finished_lengths = tl.where(is_new, made, _pick(stays, old_lengths))
+    ended_rows, ended_word = sentence * beams + _pick(joins, parents), _pick(joins, word)
+    old_rows = sentence * kept + _pick(stays, slots)
+    changes = is_kept & (tl.sum((is_new & is_kept).to(tl.int32)) > 0)
+
+    rows = sentence * beams + slots
+    for start in range(0, step + 2, POSITIONS):
+        positions = start + tl.arange(0, POSITIONS)[None, :]
+        past, present = positions <= step, positions <= step + 1
+        running = is_beam[:, None] & past
+        tokens = tl.load(Tokens + next_rows[:, None] * width + positions, mask=running)
+        fresh = tl.load(Tokens + ended_rows[:, None] * width + positions, changes[:, None] & past)
+        old = tl.load(Finished + old_rows[:, None] * width + positions, changes[:, None] & present)
+        if Origins is not None:
+            origins = tl.load(Origins + next_rows[:, None] * (width - 1) + positions, mask=running)
+        tl.debug_barrier()  # the rows are permuted in place
+        tokens = tl.where(past, tokens, next_word[:, None])
+        tl.store(Tokens + rows[:, None] * width + positions, tokens, is_beam[:, None] & present)
+        old = tl.where(is_new[:, None], tl.where(past, fresh, ended_word[:, None]), old)
+        tl.store(
+            Finished + kept_slots[:, None] * width + positions, old, changes[:, None] & present
+        )
+        if Origins is not None:
+            tl.store(Origins + rows[:, None] * (width - 1) + positions, origins, mask=running)
+
+    tl.store(Latest + rows, next_word, mask=is_beam)
+    tl.store(Scores + rows, scores, mask=is_beam)
+    tl.store(FinishedScores + kept_slots, finished_scores, mask=is_kept)
+    tl.store(FinishedLengths + kept_slots, finished_lengths, mask=is_kept)
+    if HOPES_FOR_LENGTH:
+        penalty = tl.load(Penalties + longest)
+    worst = tl.sum(tl.where(slots == kept - 1, finished_scores, 0.0))
+    searching &= tl.div_rn(tl.sum(tl.where(slots == 0, scores, 0.0)), penalty) > worst
+    if STOPS_WHEN_FULL:
+        searching &= worst == _NEVER
+    tl.store(Searching + sentence, searching)
+
+
+def score_words(
+    logits: Tensor, state: Beams, flags: Tensor, prefix: Tensor | None, rules: Rules
+) -> Tensor:
+    (rows, words), (_, beams, width) = logits.shape, state.tokens.shape
+    scores = state.scores.new_empty(rows, words)
+    sizes = (words, width, beams, 0 if prefix is None else prefix.shape[1])
+    settings = (*rules[:4], float(rules.repetition_penalty), rules.first_word, rules.last_word)
+    launch = Launch(search_score_words, (rows, 1), *sizes, *settings, 4096, 512, warps=16)
+    launch(scores, logits, state.tokens, state.step, flags, prefix)
+    return scores
+
+
+def advance(
+    state: Beams, values: Tensor, indices: Tensor, origins: Tensor | None,
+    flags: Tensor, penalties: Tensor, rules: Rules,
+) -> None:  # fmt: skip
+    (sentences, beams, width), candidates = state.tokens.shape, values.shape[1]
+    # Few shapes, since each is a compilation.
+    slots = max(8, triton.next_power_of_2(beams))
+    ranks = max(2 * slots, triton.next_power_of_2(candidates))
+    launch = Launch(
+        search_advance, (sentences, 1), len(flags), candidates, beams, state.finished.shape[1],
+        width, len(penalties) - 1, rules.prompt, rules.max_new_tokens,
+        rules.stops_when_full, rules.hopes_for_length, ranks, slots, 512 // slots,
+        warps=4 if slots <= 32 else 16, stages=1,
+    )  # fmt: skip
+    launch(*state, values, indices, origins, flags, penalties)

@@ -1,0 +1,39 @@
+"""The rules and the bookkeeping of a search step. `reference.search` says what they compute."""
+
+import torch
+from torch import Tensor
+
+from .. import kernels
+from ..reference import search as reference
+from ..reference.search import Beams, Rules
+from . import routing
+from .decoding import MAX_CANDIDATES
+from .library import needs_dispatcher
+
+
+def _uses_kernel(op: str, scores: Tensor, limit: str | None = None) -> bool:
+    """They change a search's own state in place, so they are not registered for tracers."""
+    return not needs_dispatcher(scores) and routing.use_kernel(op, scores, limit)
+
+
+def score_words(
+    logits: Tensor, state: Beams, flags: Tensor, prefix: Tensor | None, rules: Rules
+) -> Tensor:
+    if not _uses_kernel("score_words", logits):
+        return reference.score_words(logits, state, flags, prefix, rules)
+    with torch.cuda.device(logits.device):
+        return kernels.search.score_words(logits.contiguous(), state, flags, prefix, rules)
+
+
+def advance(
+    state: Beams, values: Tensor, indices: Tensor, origins: Tensor | None,
+    flags: Tensor, penalties: Tensor, rules: Rules,
+) -> None:  # fmt: skip
+    count = values.shape[1]
+    limit = f"{count} candidates are over {MAX_CANDIDATES}" if count > MAX_CANDIDATES else None
+    if _uses_kernel("advance_beams", values, limit):
+        with torch.cuda.device(values.device):
+            kernels.search.advance(state, values, indices, origins, flags, penalties, rules)
+    else:
+        reference.advance(state, values, indices, origins, flags, penalties, rules)
+    state.step.add_(1)
