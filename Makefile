@@ -8,7 +8,8 @@ SIMULATED := $(VENV)/bin/python -m tests.simulator
 BUILD_INPUTS := pyproject.toml setup.py constraints.txt $(wildcard csrc/*)
 
 .PHONY: demo test lint compile-check bench report
-.PHONY: gpu-check gpu-build gpu-tests gpu-sanitize gpu-bench gpu-bench-models gpu-sweep rehearse
+.PHONY: gpu-check gpu-build gpu-tests gpu-sanitize gpu-bench gpu-bench-models gpu-bench-seq2seq
+.PHONY: gpu-sweep rehearse
 
 $(VENV)/bin/pip:
 	$(PYTHON) -m venv $(VENV)
@@ -69,7 +70,7 @@ $(LOGS):
 
 gpu-check:
 	$(MAKE) gpu-build
-	$(MAKE) -j1 --keep-going gpu-tests gpu-sanitize gpu-bench gpu-bench-models
+	$(MAKE) -j1 --keep-going gpu-tests gpu-sanitize gpu-bench gpu-bench-models gpu-bench-seq2seq
 
 gpu-build: | $(LOGS)
 	FASTFORMER_REQUIRE_EXTENSION=1 FASTFORMER_CUDA_ARCHS=$$($(PYTHON) -c "import torch; \
@@ -99,6 +100,9 @@ gpu-bench: | $(LOGS)
 gpu-bench-models: | $(LOGS)
 	$(call benchmark,$(MODELS),6,fastformer or compile)
 
+gpu-bench-seq2seq: | $(LOGS)
+	$(call benchmark,benchmarks/test_seq2seq.py,5,fastformer or compile)
+
 gpu-sweep: | $(LOGS)
 	$(LIMIT) 470 $(PYTHON) -m benchmarks.sweep $(TINY) --results $(RESULTS) $(log)
 
@@ -106,5 +110,5 @@ gpu-sweep: | $(LOGS)
 rehearse: $(VENV)/dev
 	rm -rf build/rehearsal
 	$(MAKE) REHEARSE=1 PYTHON="$(SIMULATED)" JOBS=$(JOBS) LOGS=build/rehearsal gpu-check gpu-sweep
-	$(MAKE) bench ARGS="-q --rehearse --results=build/rehearsal -k 'not test_sst2'"
+	$(MAKE) bench ARGS="-q --rehearse --results=build/rehearsal -k 'not test_sst2 and not test_t5'"
 	$(VENV)/bin/python -m benchmarks.report --results build/rehearsal --docs build/rehearsal

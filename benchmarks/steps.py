@@ -103,6 +103,42 @@ def translation(name, count, layers=6):
     return _training(model, lambda batch: model(*batch), batches)
 
 
+def bart_base(layers=6, words=50265, width=768):
+    """With the settings of facebook/bart-base, and random weights. Id 0 is the padding."""
+    import transformers
+
+    shape = {"layers": layers, "attention_heads": max(width // 64, 1), "ffn_dim": 4 * width}
+    sides = {f"{side}_{name}": n for side in ("encoder", "decoder") for name, n in shape.items()}
+    config = transformers.BartConfig(
+        vocab_size=words, d_model=width, attention_dropout=0.1, activation_dropout=0.1,
+        pad_token_id=0, bos_token_id=1, attn_implementation="sdpa", **sides,
+    )  # fmt: skip
+    return transformers.BartForConditionalGeneration(config)
+
+
+def labelled(src, tgt):
+    labels = tgt[:, 1:].masked_fill(tgt[:, 1:] == 0, -100)
+    return {"input_ids": src, "attention_mask": (src != 0).long(), "labels": labels}
+
+
+def bart_training(name, count, layers=6):
+    """BART, trained like BERT, over batches of 32 with Multi30k's lengths."""
+    with torch.device("cuda"):
+        model = _prepared(bart_base(layers), name)
+    pairs = lengths.translation_batches(32, count, WORDS)
+    batches = [labelled(src.cuda(), tgt.cuda()) for src, tgt in pairs]
+    return _training(model, lambda batch: model(**batch).loss, batches)
+
+
+def bart_search(name, tokens, layers=6, **options):
+    """A whole call of `generate` for 16 sentences, in bf16, that makes exactly so many tokens."""
+    with torch.device("cuda"):
+        model = _prepared(bart_base(layers).bfloat16().eval(), name)
+    src = lengths.translation_batches(16, 1, WORDS)[0][0].cuda()
+    options |= {"attention_mask": src != 0, "min_new_tokens": tokens, "max_new_tokens": tokens}
+    return lambda: model.generate(src, **options)
+
+
 def reserved_mib(build, count):
     """The allocator's peak over `count` steps from a fresh start, captures included."""
     gc.collect()

@@ -167,7 +167,7 @@ def test_one_sentence(bench, name):
 )
 @pytest.mark.parametrize("name", ["fastformer", "transformers", "transformers, sorted"])
 def test_sst2(bench, name):
-    """The real checkpoint on the real sentences. It is the one benchmark that downloads."""
+    """The real checkpoint on the real sentences. It downloads the checkpoint."""
     checkpoint = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
     tokenizer = transformers.AutoTokenizer.from_pretrained(checkpoint)
     model = transformers.AutoModelForSequenceClassification.from_pretrained(checkpoint)

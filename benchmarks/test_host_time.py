@@ -1,6 +1,7 @@
 """What a step costs the host, beside stock in one run. With short sentences a GPU waits for that.
 
-Targets: 0.6 of stock's host time in training, and 0.7 at batch 1. On the CPU, no more than stock's.
+Targets: 0.6 of stock's host time in training, 0.7 at batch 1, and a fifth for a generated token. On
+the CPU, no more than stock's.
 """
 
 import statistics
@@ -17,8 +18,10 @@ NAMES = ("fastformer, skip_padding", "stock", "fastformer", "fastformer, skip_pa
 CASES = {
     "BERT-base fine-tuning, batch 32, SST-2 lengths": steps.fine_tuning,
     "nn.Transformer base training, batch 32, Multi30k lengths": steps.translation,
+    "BART-base fine-tuning, batch 32, Multi30k lengths": steps.bart_training,
     "BERT-base inference, batch 1, length 128": steps.inference,
 }
+SEARCHES = {"greedy": {}, "beam 4": {"num_beams": 4}, "sampling": {"do_sample": True}}
 
 
 def in_turns(works, rounds, seconds):
@@ -30,9 +33,22 @@ def in_turns(works, rounds, seconds):
     return times
 
 
+def record_costs(bench, group, case, works, count):
+    """Each work does `count` of what is reported."""
+    in_turns(works, 2, simulator.host_seconds)  # compiles, and fills the allocator's cache
+    times = in_turns(works, bench.size(20, 1), simulator.host_seconds)
+    for name, work in works.items():
+        events = simulator.trace(work)
+        counts = {
+            "launches": events.count_of("launch") / count,
+            "waits": events.count_of("wait") / count,
+        }
+        bench.record(group, case, name, host_ms=1000 * min(times[name]) / count, **counts)
+
+
 @pytest.mark.simulator
 @pytest.mark.parametrize("case", CASES)
-def test_on_the_simulator(bench, case):
+def test_a_step_on_the_simulator(bench, case):
     count, sizes = bench.size((8, {}), (1, {"layers": 1}))
 
     def all_batches(step):
@@ -41,16 +57,19 @@ def test_on_the_simulator(bench, case):
 
     with simulator.without_values():
         works = {name: partial(all_batches, CASES[case](name, count, **sizes)) for name in NAMES}
-        in_turns(works, 2, simulator.host_seconds)  # compiles, and fills the allocator's cache
-        times = in_turns(works, bench.size(20, 1), simulator.host_seconds)
-        for name, work in works.items():
-            events = simulator.trace(work)
-            row = {
-                "host_ms": 1000 * min(times[name]) / count,
-                "launches": round(events.count_of("launch") / count),
-                "waits": round(events.count_of("wait") / count),
-            }
-            bench.record("host time", case, name, **row)
+        record_costs(bench, "host time", case, works, count)
+
+
+@pytest.mark.simulator
+@pytest.mark.parametrize("search", SEARCHES)
+def test_a_generated_token_on_the_simulator(bench, search):
+    tokens, layers = bench.size((32, 6), (4, 1))
+    with simulator.without_values():
+        works = {
+            name: steps.bart_search(name, tokens, layers, **SEARCHES[search]) for name in NAMES[:2]
+        }
+        case = f"BART-base, batch 16, 32 new tokens, {search}"
+        record_costs(bench, "host time per generated token", case, works, tokens)
 
 
 @pytest.mark.cpu_only

@@ -53,7 +53,7 @@ def _add_extra_keys(
 
     k, v = extend(k, module.bias_k), extend(v, module.bias_v)
     extra = (0, k.shape[axis] - n_keys)
-    mask, padding, causal, _ = seen
+    mask, padding, causal = seen.mask, seen.padding, seen.causal
     # Torch hides the extra keys from a causal query only when it can drop the mask for the hint.
     if causal and (padding is not None or mask is not None or need_weights):
         lower = torch.ones(n_queries, n_keys, dtype=torch.bool, device=q.device).tril()

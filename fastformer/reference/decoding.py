@@ -4,10 +4,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from . import attention
+
 
 def cached_attention(
     qkv: Tensor, cache: Tensor, origins: Tensor, step: Tensor,
-    scale: float | None = None, distances: Tensor | None = None,
+    scale: float | None = None, distances: Tensor | None = None, explicit: bool = False,
 ) -> Tensor:  # fmt: skip
     """Append each row's key and value at `step`, and attend to positions 0 to `step`.
 
@@ -29,6 +31,8 @@ def cached_attention(
         bias = distances[None, :, None, (position - step).clamp(-reach, reach) + reach]
         mask = torch.where(mask, bias.to(qkv.dtype), -torch.inf)
     q = qkv[:, :, 0].transpose(1, 2)
+    if explicit:
+        return attention.explicit(q, k, v, mask, scale=scale).flatten(1)
     return F.scaled_dot_product_attention(q, k, v, mask, scale=scale).flatten(1)
 
 

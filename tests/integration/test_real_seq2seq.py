@@ -1,7 +1,7 @@
 """Published encoder-decoders give stock's tokens. They are downloaded, so this runs on request.
 
-REAL_CHECKPOINTS names a folder with multi30k/test_2016_flickr.en and wikitext-2/test.txt. The speech
-comes from espeak-ng.
+REAL_CHECKPOINTS names a folder with multi30k/test_2016_flickr.en and wikitext-2/test.txt. The
+speech comes from espeak-ng.
 """
 
 import copy

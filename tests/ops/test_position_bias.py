@@ -1,5 +1,7 @@
 """Attention with a bias by distance, against the same bias written out as a dense mask."""
 
+from itertools import pairwise
+
 import pytest
 import torch
 
@@ -73,7 +75,7 @@ def test_packed_sentences_count_distances_from_their_own_start():
 
     def explicit(q, k, v, distances):
         outs = []
-        for first, end in zip(cuts, cuts[1:]):
+        for first, end in pairwise(cuts):
             parts = [x[:, :, first:end] for x in (q, k, v)]
             bias = dense(distances, end - first, end - first)
             outs.append(reference.explicit(*parts, bias, None, True, 1.0))

@@ -25,7 +25,7 @@ def some_state(beams, kept, step, positions, sentences=3):
     )
     finished_scores[0, kept // 2 :] = -torch.inf
     return Beams(
-        torch.tensor([step], device=DEVICE), tokens[..., step].flatten(), tokens, scores,
+        torch.tensor([step], device=DEVICE), tokens[..., step].flatten().clone(), tokens, scores,
         finished, finished_scores, integers(step + 1, sentences, kept),
         torch.arange(sentences, device=DEVICE) != 1,
     )  # fmt: skip

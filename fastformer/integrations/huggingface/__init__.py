@@ -47,6 +47,7 @@ def _config_refusal(config: Any) -> str | None:
 
 def convert_base(model: Any, skip_padding: bool) -> str | None:
     """Convert a base model, or one stack of an encoder-decoder. Returns why not, if it cannot."""
+    stock: Any
     for stock in reversed(type(model).__mro__):
         if (family := family_of(stock)) and stock.__name__ in fused_classes(family):
             break

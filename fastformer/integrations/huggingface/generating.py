@@ -46,12 +46,9 @@ class _Call:
     def __init__(self, head: Any, spec: StackSpec, beams: int, arguments: dict[str, Any]) -> None:
         self.head, self.spec, self.beams = head, spec, beams
         self.family: Seq2Seq = family_of(head._stock_head)
-        self.memory, mask = (
-            arguments["encoder_outputs"][0][::beams],
-            arguments.get("attention_mask"),
-        )
-        masked = mask is not None and self.family.masks_source
-        self.padding = upload(mask[::beams] == 0, self.memory.device) if masked else None
+        self.memory = arguments["encoder_outputs"][0][::beams]
+        mask = arguments.get("attention_mask") if self.family.masks_source else None
+        self.padding = None if mask is None else upload(mask[::beams] == 0, self.memory.device)
         self.output = fusable.linear(children(head)[self.family.output_layer])
 
     def _decoder(self, capturable: bool, capacity: int | None) -> CachedDecoder:
@@ -151,9 +148,8 @@ def release(head: Any) -> None:
 
 
 def _settings_obstacle(config: Any, arguments: dict[str, Any]) -> str | None:
-    if unknown := [
-        n for n, x in arguments.items() if n not in _UNDERSTOOD and x is not None and x is not False
-    ]:
+    given = [name for name, value in arguments.items() if value is not None and value is not False]
+    if unknown := [name for name in given if name not in _UNDERSTOOD]:
         return f"the argument {unknown[0]} is not covered"
     if config.output_attentions or config.output_hidden_states:
         return "attention weights or hidden states were asked for"
@@ -208,7 +204,7 @@ def _our_search(
         return "there is a streamer"
     if has_hooks(call.head) or _compat.changes_loop(call.head):
         return "the model's forward, or a part of its loop, is wrapped"
-    output = call.output
+    output: Any = call.output
     words = len(output.weight) if isinstance(output, Linear) else output.module.out_features
     options = options_for(
         config, *_compat.special_ids(config), processors, criteria, ids.shape[1], words

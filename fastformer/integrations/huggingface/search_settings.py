@@ -23,10 +23,8 @@ _SUPPRESSION = 7  # may come any number of times
 
 def _stock_name(step: object) -> str | None:
     kind = type(step)
-    stock = kind.__module__.startswith("transformers.generation.") and is_unpatched(
-        kind, "__call__"
-    )
-    return kind.__name__ if stock else None
+    theirs = kind.__module__.startswith("transformers.generation.")
+    return kind.__name__ if theirs and is_unpatched(kind, "__call__") else None
 
 
 def _ids(given: Any) -> tuple[int, ...]:
@@ -80,10 +78,8 @@ def options_for(
     ends, found = () if eos_ids is None else _ids(eos_ids), {}
     for criterion in criteria:
         found[_stock_name(criterion)] = criterion
-    if len(found) != len(criteria) or found.keys() != {
-        "MaxLengthCriteria",
-        *["EosTokenCriteria"][: len(ends)],
-    }:
+    expected = {"MaxLengthCriteria", "EosTokenCriteria"} if ends else {"MaxLengthCriteria"}
+    if len(found) != len(criteria) or found.keys() != expected:
         return "there is a stopping criterion other than the length and EOS"
     if found["MaxLengthCriteria"].max_length != config.max_length or (
         ends and _ids(found["EosTokenCriteria"].eos_token_id) != ends

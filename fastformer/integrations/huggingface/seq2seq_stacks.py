@@ -65,13 +65,9 @@ def describe(stack: Any, layer_drop: bool = False) -> StackSpec | str:
 
 def _shape(arguments: dict[str, Any]) -> Any:
     ids, embeds = arguments.get("input_ids"), arguments.get("inputs_embeds")
-    return (
-        None
-        if (ids is None) == (embeds is None)
-        else embeds.shape[:-1]
-        if ids is None
-        else ids.shape
-    )
+    if ids is None:
+        return None if embeds is None else embeds.shape[:-1]
+    return ids.shape if embeds is None else None
 
 
 def _unreadable(arguments: dict[str, Any]) -> str | None:

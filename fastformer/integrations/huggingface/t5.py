@@ -58,7 +58,7 @@ def _describe_layer(block: Any, module_name: str) -> tuple[Sublayer, ...] | None
     for wrapper in children(children(block)["layer"]).values():
         parts = children(wrapper)
         own, cross = parts.get("SelfAttention"), parts.get("EncDecAttention")
-        inner = own or cross or parts.get("DenseReluDense")
+        inner: Any = own or cross or parts.get("DenseReluDense")
         if not are_stock(module_name, wrapper, inner):
             return None
         if own or cross:
