@@ -1,7 +1,7 @@
 """The steps whose cost to the host is measured and counted: base sizes, bf16, inputs on the GPU."""
 
 import gc
-from itertools import cycle
+import itertools
 
 import torch
 import torch.nn.functional as F
@@ -21,7 +21,10 @@ def _prepared(model, name):
 
 
 def _training(model, loss, batches):
-    optimizer, batches = torch.optim.AdamW(model.parameters(), 1e-5, fused=True), cycle(batches)
+    optimizer, batches = (
+        torch.optim.AdamW(model.parameters(), 1e-5, fused=True),
+        itertools.cycle(batches),
+    )
 
     def step():
         with torch.autocast("cuda", torch.bfloat16):
@@ -136,6 +139,14 @@ def bart_search(name, tokens, layers=6, **options):
         model = _prepared(bart_base(layers).bfloat16().eval(), name)
     src = lengths.translation_batches(16, 1, WORDS)[0][0].cuda()
     options |= {"attention_mask": src != 0, "min_new_tokens": tokens, "max_new_tokens": tokens}
+    if name == "stock":  # without values, its beam search would decide from noise when to stop
+        theirs, made = model._beam_search_has_unfinished_sequences, itertools.count(1)
+
+        def goes_on(*state):
+            bool(theirs(*state))
+            return next(made) % tokens != 0
+
+        model._beam_search_has_unfinished_sequences = goes_on
     return lambda: model.generate(src, **options)
 
 

@@ -21,7 +21,11 @@ CASES = {
     "BART-base fine-tuning, batch 32, Multi30k lengths": steps.bart_training,
     "BERT-base inference, batch 1, length 128": steps.inference,
 }
-SEARCHES = {"greedy": {}, "beam 4": {"num_beams": 4}, "sampling": {"do_sample": True}}
+SEARCHES = {
+    "greedy": {},
+    "beam 4": {"num_beams": 4},
+    "greedy with scores": {"return_dict_in_generate": True, "output_scores": True},  # their loop
+}
 
 
 def in_turns(works, rounds, seconds):
@@ -63,13 +67,16 @@ def test_a_step_on_the_simulator(bench, case):
 @pytest.mark.simulator
 @pytest.mark.parametrize("search", SEARCHES)
 def test_a_generated_token_on_the_simulator(bench, search):
-    tokens, layers = bench.size((32, 6), (4, 1))
+    tokens, layers = bench.size((32, 6), (8, 1))
     with simulator.without_values():
         works = {
             name: steps.bart_search(name, tokens, layers, **SEARCHES[search]) for name in NAMES[:2]
         }
         case = f"BART-base, batch 16, 32 new tokens, {search}"
         record_costs(bench, "host time per generated token", case, works, tokens)
+        ours, stock = map(simulator.trace, works.values())
+    assert ours.count_of("replay") == tokens
+    assert stock.names("launch")["aten::gelu"] == layers * (1 + tokens)
 
 
 @pytest.mark.cpu_only
