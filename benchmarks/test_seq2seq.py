@@ -6,6 +6,7 @@ fine-tuning at 2.5 times. On the CPU, 1.5 times for both.
 
 import os
 import zlib
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -30,6 +31,13 @@ def prepared(name, model):
     return ff.accelerate(model, skip_padding=True) if name.startswith("fastformer") else model
 
 
+def checked(name, search):
+    """A fallback must not be recorded under our name."""
+    if name == "fastformer":
+        assert ("search", "fused") in [(step.op, step.path) for step in ff.explain(search)]
+    return search
+
+
 def bart(bench, name):
     with DEVICE:
         return prepared(name, steps.bart_base(*bench.size((), (1, 50, 16))))
@@ -45,7 +53,7 @@ def test_bart_beam_search(bench, name):
 
     def build():
         model = bart(bench, name).bfloat16().eval()
-        return lambda: model.generate(src, attention_mask=src != 0, **options)
+        return checked(name, partial(model.generate, src, attention_mask=src != 0, **options))
 
     case = "BART-base, beam 4, 32 new tokens, batch 16"
     bench("generate of transformers", case, name, build, rounds=5, memory=False)
@@ -134,7 +142,7 @@ def test_t5_beam_search(bench, name, tmp_path):
             text = "\n".join(tokenizer.batch_decode(rows, skip_special_tokens=True))
             found["translations_crc"] = f"{zlib.crc32(text.encode()):08x}"
 
-        return step
+        return checked(name, step)
 
     case = "t5-small, Multi30k, beam 4, batch 16"
     repeats = {"rounds": 3, "warmup": 1, "per": BATCHES, "memory": False}

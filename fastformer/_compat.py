@@ -19,8 +19,13 @@ for _key in ("AutogradFunctionality", "AutocastCUDA"):
     _ABOVE_THE_KERNELS = _ABOVE_THE_KERNELS.add(getattr(torch._C.DispatchKey, _key))
 FSDP_HOOKS = ("torch.distributed.fsdp.",)
 SEARCH_METHODS = ("_sample", "_beam_search")  # what `generate` of transformers ends in
+ASSISTED_SEARCH = "_assisted_decoding"
+# These decide what the model is given at each step.
+_INPUT_METHODS = (
+    "_expand_inputs_for_generation", "prepare_inputs_for_generation", "_prefill",
+    "_update_model_kwargs_for_generation",
+)  # fmt: skip
 _LOOP_METHODS = (
-    "prepare_inputs_for_generation", "_prefill", "_update_model_kwargs_for_generation",
     "_has_unfinished_sequences", "_get_top_k_continuations", "_update_finished_beams",
     "_get_running_beams_for_next_iteration", "_check_early_stop_heuristic",
     "_beam_search_has_unfinished_sequences",
@@ -149,14 +154,21 @@ def _foreign_attention(name: str | None) -> str | None:
 
 def _is_transformers(model: Any, kind: type, name: str) -> bool:
     """Whether a method is still the one that transformers wrote."""
-    owner = next(cls for cls in kind.__mro__ if name in vars(cls))
-    theirs = owner.__module__.startswith("transformers.") and is_unpatched(kind, name)
-    return theirs and name not in vars(model)
+    owner = next((cls for cls in kind.__mro__ if name in vars(cls)), object)
+    if not (owner.__module__.startswith("transformers.") and is_unpatched(kind, name)):
+        return False
+    if (own := vars(model).get(name)) is None:
+        return True
+    # PEFT wraps one during `generate`, to no effect under LoRA, and then leaves it on the instance.
+    wrapper: Any = getattr(own, "__self__", None)
+    if type(wrapper).__module__.startswith("peft.") and not hasattr(wrapper, "prompt_encoder"):
+        own = getattr(wrapper, f"base_model_{name}", None)
+    return getattr(own, "__func__", None) is vars(owner)[name] and own.__self__ is model
 
 
 def changes_search(model: Any, stock_class: type) -> bool:
-    """Whether `generate` may lay out its beams or treat its cache in another way than usual."""
-    names = (*SEARCH_METHODS, "_expand_inputs_for_generation")
+    """Whether `generate` may treat its inputs, its beams or its cache in another way than usual."""
+    names = (*SEARCH_METHODS, *_INPUT_METHODS)
     usual = all(_is_transformers(model, stock_class, name) for name in names)
     return not usual or hasattr(model, "_reorder_cache")
 

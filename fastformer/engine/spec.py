@@ -58,7 +58,7 @@ class Sublayer(NamedTuple):
     dropout: Dropout
     norm: Norm | Called
     norm_first: bool
-    clamp: Callable[[Tensor], Tensor] | None = None  # keeps a float16 sum finite, row by row
+    clamp: Callable[[Tensor], Tensor] | None = None  # keeps a float16 sum finite
 
 
 class Operands(NamedTuple):

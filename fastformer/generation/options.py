@@ -61,7 +61,7 @@ class Options(NamedTuple):
     last_word: int = -1
     renormalize: bool = False  # whether what the rules leave is made a distribution again
     sampling: Sampling | None = None
-    prompt: int = 1  # how many tokens each sentence starts with
+    prompt_length: int = 1  # how many tokens each sentence starts with
 
     def check(self) -> None:
         check_integer("max_new_tokens", self.max_new_tokens, 1, MAX_NEW_TOKENS)
@@ -88,7 +88,7 @@ class Options(NamedTuple):
 
     def rules(self) -> Rules:
         return Rules(
-            self.prompt,
+            self.prompt_length,
             int(self.max_new_tokens),
             int(self.min_new_tokens),
             int(self.no_repeat_ngram_size),
@@ -99,8 +99,8 @@ class Options(NamedTuple):
             hopes_for_length=self.early_stopping == "never" and bool(self.length_penalty > 0),
         )
 
-    def only_bans_two(self) -> bool:
-        """Then the selection applies the rules by itself, as it reads the logits."""
+    def selection_applies_the_rules(self) -> bool:
+        """Whether they only ban two words at most, which top-k does as it reads the logits."""
         return (
             len(self.banned) <= 2
             and not (self.banned_first or self.min_new_tokens or self.no_repeat_ngram_size)

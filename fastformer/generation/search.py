@@ -31,8 +31,8 @@ class StepDecoder(Protocol):
     def reserve(self, positions: int) -> Tensor | None:
         """Make room for so many in all. Returns any table of origins, which the search permutes."""
 
-    def feed(self, prefix: Tensor, step: Tensor) -> None:
-        """The part of a step that no graph may hold. `prefix` ends at position `step`."""
+    def feed(self, so_far: Tensor, step: Tensor) -> None:
+        """The part of a step that no graph may hold. `so_far` ends at position `step`."""
 
     def logits(self, latest: Tensor, step: Tensor) -> Tensor:
         """(rows, words) for what follows."""
@@ -66,20 +66,24 @@ class Search:
         ids = memory.new_zeros((), dtype=torch.int64)
         floats = memory.new_zeros((), dtype=torch.promote_types(memory.dtype, torch.float32))
         self.state = Beams(
-            ids.new_zeros(1), ids.new_zeros(batch * beams),
-            ids.new_zeros(batch, beams, 1), floats.new_zeros(batch, beams),
-            ids.new_zeros(batch, kept, 1), floats.new_zeros(batch, kept),
-            ids.new_zeros(batch, kept), ids.new_zeros(batch, dtype=torch.bool),
-        )  # fmt: skip
+            step=ids.new_zeros(1),
+            latest=ids.new_zeros(batch * beams),
+            tokens=ids.new_zeros(batch, beams, 1),
+            scores=floats.new_zeros(batch, beams),
+            finished=ids.new_zeros(batch, kept, 1),
+            finished_scores=floats.new_zeros(batch, kept),
+            finished_lengths=ids.new_zeros(batch, kept),
+            searching=ids.new_zeros(batch, dtype=torch.bool),
+        )
         self.device, self.positions = memory.device, 0
         self.replayed = Replayed(self.device, decoder.capturable)
         self.uniform = floats.new_zeros(batch, 1)
         self.flags: Any = None  # of each word, once the logits have shown how many there are
-        self.prefix: Tensor | None = None
+        self.prefix: Tensor | None = None  # the new tokens that are forced
 
     def _grow(self, needed: int) -> None:
         options, state = self.options, self.state
-        most = options.prompt - 1 + int(options.max_new_tokens)
+        most = options.prompt_length - 1 + int(options.max_new_tokens)
         positions = min(room_for(needed, self.positions, self.device), most)
         added, self.positions = (0, positions - self.positions), positions
         tokens, finished = (
@@ -125,7 +129,7 @@ class Search:
         # the best word and nothing else, also when that word is EOS.
         beams = state.scores.shape[1]
         k = beams * min(1 + max(len(options.eos_ids), 1), words) if beams > 1 else 1
-        if options.only_bans_two() and self.prefix is None:
+        if options.selection_applies_the_rules() and self.prefix is None:
             banned = [word for word in options.banned if 0 <= word < words]
             best = beam_topk(logits, state.scores, k, banned)
         else:
@@ -177,7 +181,7 @@ class Search:
                     places.append(present[~searching])
                     present = present[searching]
                     self._keep(searching.nonzero()[:, 0])
-            if (length := options.prompt + made) > self.positions:
+            if (length := options.prompt_length + made) > self.positions:
                 self._grow(length)
             if options.sampling is not None:
                 # For all sentences, so that none depends on when the others finish.
@@ -193,7 +197,9 @@ class Search:
 
     def _gathered(self, parts: list[tuple[Tensor, Tensor, Tensor]], places: list[Tensor]) -> Found:
         tokens, scores, lengths = zip(*parts)
-        width = self.options.prompt + (int(torch.cat(lengths).max()) if len(places[-1]) else 0)
+        width = self.options.prompt_length + (
+            int(torch.cat(lengths).max()) if len(places[-1]) else 0
+        )
         fitted = [F.pad(x, (0, width - x.shape[2]), value=self.options.pad_id) for x in tokens]
         order = torch.cat(places).argsort() if len(parts) > 1 else slice(None)
         return Found(torch.cat(fitted)[order], torch.cat(scores)[order])

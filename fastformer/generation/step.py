@@ -14,12 +14,12 @@ from .cache import KeyValueCache
 from .copies import Copies
 
 
-class Ends(NamedTuple):
+class DecoderIO(NamedTuple):
     """What stands before and after a decoder's stack."""
 
     # From (rows, length) ids that end at position `step`, the (rows, width) vectors of the last.
     embed: Callable[[Tensor, Tensor], Tensor]
-    needs_prefix: bool  # or else the last id is enough
+    needs_all_ids: bool  # or else the last id is enough
     output: Projection
     finish: Callable[[Tensor, Callable[[Tensor], Tensor]], Tensor] | None = None  # around `output`
     embed_prompt: Callable[[Tensor], Tensor] | None = None
@@ -37,11 +37,11 @@ class CachedDecoder:
     """`capturable` vouches for the stack and output layer, and `known` for the embedding too."""
 
     def __init__(
-        self, spec: StackSpec, ends: Ends, memory: Tensor, beams: int,
+        self, spec: StackSpec, io: DecoderIO, memory: Tensor, beams: int,
         capturable: bool, known: bool, capacity: int | None = None,
     ) -> None:  # fmt: skip
-        self.copies, self.ends, self.capturable, self.known = Copies(), ends, capturable, known
-        self.spec, (self.output,) = self.copies.spec(spec), self.copies.projections(ends.output)
+        self.copies, self.io, self.capturable, self.known = Copies(), io, capturable, known
+        self.spec, (self.output,) = self.copies.spec(spec), self.copies.projections(io.output)
         self.cache = KeyValueCache(self.spec, len(memory), beams, memory, capacity)
         self.x: Any = None
 
@@ -57,9 +57,9 @@ class CachedDecoder:
         self.cache.select(sentences)
         return self.cache.origins
 
-    def feed(self, prefix: Tensor, step: Tensor) -> None:
+    def feed(self, so_far: Tensor, step: Tensor) -> None:
         if not self.known:
-            x = self.ends.embed(prefix if self.ends.needs_prefix else prefix[:, -1:], step)
+            x = self.io.embed(so_far if self.io.needs_all_ids else so_far[:, -1:], step)
             self.x = x if self.x is None else self.x.copy_(x)  # a graph reads it at one address
 
     def _project(self, x: Tensor) -> Tensor:
@@ -67,23 +67,23 @@ class CachedDecoder:
         return nn.functional.linear(x, *output) if isinstance(output, Linear) else output.module(x)
 
     def _finish(self, x: Tensor) -> Tensor:
-        return self._project(x) if self.ends.finish is None else self.ends.finish(x, self._project)
+        return self._project(x) if self.io.finish is None else self.io.finish(x, self._project)
 
     def logits(self, latest: Tensor, step: Tensor) -> Tensor:
-        x, self.cache.step = self.ends.embed(latest[:, None], step) if self.known else self.x, step
+        x, self.cache.step = self.io.embed(latest[:, None], step) if self.known else self.x, step
         return self._finish(run_stack(self.spec, x, Layout(len(x), 1), cache=self.cache))
 
     def prefill(self, prompt: Tensor) -> Tensor:
         """Every row's logits after a (sentences, length) prompt, in one pass."""
-        assert self.ends.embed_prompt is not None
-        x = self.ends.embed_prompt(prompt)
+        assert self.io.embed_prompt is not None
+        x = self.io.embed_prompt(prompt)
         last = run_stack(self.spec, x, Layout(*prompt.shape), cache=self.cache)[:, -1]
         self.cache.share_prompt(prompt.shape[1])
         return self._finish(last).repeat_interleave(self.cache.beams, 0)
 
 
 class UncachedDecoder:
-    """For a decoder that can only be called whole: each step runs it on the prefix so far."""
+    """For a decoder that can only be called whole: each step runs it on all tokens so far."""
 
     capturable = known = False
 
@@ -100,10 +100,10 @@ class UncachedDecoder:
     def select(self, sentences: Tensor) -> None:
         raise AssertionError("only a known decoder's sentences leave the batch")
 
-    def feed(self, prefix: Tensor, step: Tensor) -> None:
-        self.prefix = prefix
+    def feed(self, so_far: Tensor, step: Tensor) -> None:
+        self.so_far = so_far
 
     def logits(self, latest: Tensor, step: Tensor) -> Tensor:
-        length = self.prefix.shape[1]
+        length = self.so_far.shape[1]
         past = torch.ones(1, length, length, dtype=torch.bool, device="cpu").tril()
-        return self.head(self.decode(self.memory, self.src_mask, self.prefix, past)[:, -1])
+        return self.head(self.decode(self.memory, self.src_mask, self.so_far, past)[:, -1])

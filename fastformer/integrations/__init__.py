@@ -49,7 +49,8 @@ def _convert(name: str, module: Any, skip_padding: bool, foreign: bool, left: li
     if refusal is not None and not any(converted):
         left[earlier:] = [f"{_label(name, module)} is left alone, since {refusal}"]
     if pretrained:
-        huggingface.convert_head(module)
+        if reason := huggingface.convert_head(module):
+            left.append(f"{_label(name, module)} is not fused throughout, since {reason}")
     elif any(converted):
         sentence_transformers.convert(module)
     if inside:

@@ -182,7 +182,10 @@ def score_words(
     (rows, words), (_, beams, width) = logits.shape, state.tokens.shape
     scores = state.scores.new_empty(rows, words)
     sizes = (words, width, beams, 0 if prefix is None else prefix.shape[1])
-    settings = (*rules[:4], float(rules.repetition_penalty), rules.first_word, rules.last_word)
+    settings = (
+        rules.prompt_length, rules.max_new_tokens, rules.min_new_tokens, rules.ngram,
+        float(rules.repetition_penalty), rules.first_word, rules.last_word,
+    )  # fmt: skip
     launch = Launch(search_score_words, (rows, 1), *sizes, *settings, 4096, 512, warps=16)
     launch(scores, logits, state.tokens, state.step, flags, prefix)
     return scores
@@ -198,7 +201,7 @@ def advance(
     ranks = max(2 * slots, triton.next_power_of_2(candidates))
     launch = Launch(
         search_advance, (sentences, 1), len(flags), candidates, beams, state.finished.shape[1],
-        width, len(penalties) - 1, rules.prompt, rules.max_new_tokens,
+        width, len(penalties) - 1, rules.prompt_length, rules.max_new_tokens,
         rules.stops_when_full, rules.hopes_for_length, ranks, slots, 512 // slots,
         warps=4 if slots <= 32 else 16, stages=1,
     )  # fmt: skip

@@ -17,7 +17,7 @@ from .parts import (
 # The tutorial adds 1e-6 to the deviation. For a constant row this is the same, and for any other
 # both are lost in float32's rounding, or nearly.
 _EPS = 1e-12
-_SIZED = (
+_EXPECTED = (
     "src_embed.0.lut.weight",
     "tgt_embed.0.lut.weight",
     "src_embed.1.pe",
@@ -54,9 +54,9 @@ def from_annotated_transformer(
     Example:
         >>> model = from_annotated_transformer(theirs.state_dict(), heads=8, pad_id=2)
     """
-    if missing := [name for name in _SIZED if name not in state_dict]:
+    if missing := [name for name in _EXPECTED if name not in state_dict]:
         raise ValueError(f"this is no state_dict of the tutorial's model: it lacks {missing[0]}")
-    source, target, table, up, _ = (state_dict[name] for name in _SIZED)
+    source, target, table, up, _ = (state_dict[name] for name in _EXPECTED)
     inner, width = up.shape
 
     def depth(stack: str) -> int:

@@ -20,7 +20,7 @@ from ..generation.cache import uncached_reason
 from ..generation.evaluating import in_eval_mode, without_dropout
 from ..generation.options import Options, Sampling, check_integer
 from ..generation.search import Search, StepDecoder
-from ..generation.step import CachedDecoder, Ends, UncachedDecoder, is_known
+from ..generation.step import CachedDecoder, DecoderIO, UncachedDecoder, is_known
 from ..ops import routing
 from ..ops.cross_entropy import projected_loss
 from ..ops.host import read_obstacle, upload
@@ -224,7 +224,7 @@ class EncoderDecoder(nn.Module):
             for weights, ids in kinds
         ))  # fmt: skip
 
-    def _ends(self, most: int) -> Ends:
+    def _decoder_io(self, most: int) -> DecoderIO:
         embed, output = self.tgt_embed, fusable.linear(self._head())
         if _is_classic(embed):
             embed[1].check_length(most)
@@ -232,13 +232,13 @@ class EncoderDecoder(nn.Module):
             def last_only(ids: Tensor, step: Tensor) -> Tensor:
                 return (embed[0](ids) + embed[1].pe.index_select(1, step))[:, 0]
 
-            return Ends(last_only, False, output)
+            return DecoderIO(last_only, False, output)
 
-        # Any other embedding knows positions only by where a token stands, so it sees the prefix.
-        def whole_prefix(prefix: Tensor, step: Tensor) -> Tensor:
-            return self._relaid(embed(self._relaid(prefix)))[:, -1].clone()
+        # Any other embedding knows positions only by where a token stands, so it sees them all.
+        def all_ids(ids: Tensor, step: Tensor) -> Tensor:
+            return self._relaid(embed(self._relaid(ids)))[:, -1].clone()
 
-        return Ends(whole_prefix, True, output)
+        return DecoderIO(all_ids, True, output)
 
     def _step_decoder(
         self, spec: StackSpec, memory: Tensor, source: Any, options: Options
@@ -248,10 +248,10 @@ class EncoderDecoder(nn.Module):
             routing.note("search", "uncached", reason)
             return UncachedDecoder(self.decode, self._head(), memory, padding, options.beams)
         routing.note("search", "cached")
-        ends = self._ends(options.max_new_tokens)
+        io = self._decoder_io(options.max_new_tokens)
         capturable = all(map(is_known, [self._head(), *called_parts(spec)]))
-        known = capturable and not ends.needs_prefix and is_known(self.tgt_embed)
-        decoder = CachedDecoder(spec, ends, memory, options.beams, capturable, known)
+        known = capturable and not io.needs_all_ids and is_known(self.tgt_embed)
+        decoder = CachedDecoder(spec, io, memory, options.beams, capturable, known)
         decoder.start(memory, padding)
         return decoder
 
@@ -310,7 +310,7 @@ class EncoderDecoder(nn.Module):
         )  # fmt: skip
         options.check()
         if prefix is not None:
-            prefix = read_prefix(prefix, len(src), self.pad_id, words, max_new_tokens)
+            prefix = read_prefix(prefix, len(src), words, bos_id, options)
         encoder, decoder = (
             without_dropout(stack_calls.describe(stack)) for stack in (self.encoder, self.decoder)
         )

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..engine.layout import Batch, up_to_the_last
+from ..generation.options import Options
 from ..ops.arguments import check_tensor
 from ..ops.host import check_ids, download, read_obstacle, upload
 
@@ -43,10 +44,13 @@ def _check_float_mask(name: str, mask: Tensor) -> None:
         )
 
 
-def read_prefix(prefix: Tensor, batch: int, pad_id: int, words: int | None, most: int) -> Tensor:
+def read_prefix(
+    prefix: Tensor, batch: int, words: int | None, bos_id: int, options: Options
+) -> Tensor:
     """On the CPU, with -1 in place of the padding."""
     Side("prefix", prefix, None, False).check()
     (prefix,) = download(prefix)
+    pad_id, most = options.pad_id, options.max_new_tokens
     real = prefix != pad_id
     if len(prefix) != batch:
         raise ValueError(f"prefix has {len(prefix)} rows, and src has {batch}")
@@ -54,6 +58,11 @@ def read_prefix(prefix: Tensor, batch: int, pad_id: int, words: int | None, most
         raise ValueError(f"prefix must have its padding, pad_id={pad_id}, on the right only")
     if real[:, most:].any():
         raise ValueError(f"prefix is longer than max_new_tokens={most}, which counts it too")
+    ends = real & torch.isin(prefix, torch.tensor(options.eos_ids, device="cpu"))
+    if (real & ~ends & (prefix == bos_id)).any():
+        raise ValueError(f"prefix holds bos_id={bos_id}: give only the tokens after BOS")
+    if (ends[:, :-1] & real[:, 1:]).any() or ends[:, : options.min_new_tokens].any():
+        raise ValueError("prefix holds an EOS before its end, or before min_new_tokens")
     check_ids("prefix", prefix, words or 2**31, "words in the vocabulary")
     return F.pad(prefix.long().masked_fill(~real, -1), (0, 1), value=-1).contiguous()
 

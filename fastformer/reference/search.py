@@ -12,7 +12,7 @@ BANNED, BANNED_FIRST, ENDS = 1, 2, 4  # the bits of a word's flags
 class Rules(NamedTuple):
     """A search's settings, in the form that a step needs."""
 
-    prompt: int  # how many tokens were given
+    prompt_length: int  # how many tokens were given
     max_new_tokens: int
     min_new_tokens: int = 0
     ngram: int = 0  # no run of so many tokens comes twice
@@ -45,7 +45,7 @@ def score_words(
     """
     words, step, beams = logits.shape[1], state.step, state.scores.shape[1]
     plain = logits.log_softmax(-1, dtype=state.scores.dtype)
-    tokens, made = state.tokens.flatten(0, 1), step + 1 - rules.prompt
+    tokens, made = state.tokens.flatten(0, 1), step + 1 - rules.prompt_length
     positions = torch.arange(tokens.shape[1], device=step.device)
     scores = F.pad(plain, (0, 1))  # the spare column takes the writes that must not count
     if rules.repetition_penalty != 1:
@@ -85,7 +85,7 @@ def advance(
     the others go on. `penalties[n]` is that of n + 1 new tokens, and the last is that of the limit.
     """
     (sentences, beams), step, kept = state.scores.shape, state.step, state.finished.shape[1]
-    made = step + 2 - rules.prompt
+    made = step + 2 - rules.prompt_length
     first_rows = torch.arange(sentences, device=step.device)[:, None] * beams
     parents, word = indices // len(flags) + first_rows, indices % len(flags)
     tokens = state.tokens.flatten(0, 1)[parents].index_copy_(2, step + 1, word[..., None])

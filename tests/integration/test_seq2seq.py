@@ -141,11 +141,14 @@ def test_layer_drop_drops_what_stock_does_also_with_graphs(family):
 @two_families
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_gradient_checkpointing_recomputes_with_the_same_dropout(family, reentrant):
-    model, grads = pair(family, **{"dropout" if family == "Bart" else "dropout_rate": 0.0})[0], []
-    for on in (False, True):
-        if on:
-            model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    model, grads = pair(family, **{"dropout" if family == "Bart" else "dropout_rate": 0.1})[0], []
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    for recomputes in (True, False):
+        # Layers that run apart draw their seeds apart, so both passes go through a checkpoint.
+        if not recomputes:
+            model._set_gradient_checkpointing(True, lambda function, *args: function(*args))
         model.zero_grad()
+        torch.manual_seed(1)
         model(**batch(family)).loss.backward()
         grads.append([parameter.grad for parameter in model.parameters()])
     torch.testing.assert_close(*grads)

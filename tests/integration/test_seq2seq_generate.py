@@ -1,6 +1,8 @@
 """`generate` of transformers gives stock's tokens, on whichever of the three routes it takes."""
 
 import copy
+import gc
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -266,3 +268,49 @@ def test_a_search_that_outgrows_its_room(route, options, monkeypatch):
         decoder_input_ids=PROMPT,
         **options,
     )
+
+
+def test_inputs_that_a_subclass_changes_at_each_step_are_followed():
+    stock = searching("Bart")[1]
+
+    class Blinkered(type(stock)):
+        def prepare_inputs_for_generation(self, *args, **kwargs):
+            inputs = super().prepare_inputs_for_generation(*args, **kwargs)
+            return inputs | {"attention_mask": (SOURCE > 8).long()}
+
+    stock.__class__ = Blinkered
+    check((ff.accelerate(copy.deepcopy(stock)), stock), source("Bart"), "transformers")
+
+
+def test_a_method_that_transformers_has_dropped_is_no_error(monkeypatch):
+    monkeypatch.setattr(ff._compat, "_LOOP_METHODS", ("_gone",))
+    check(searching("Bart"), source("Bart"), "cached")
+
+
+def test_what_generates_with_the_stock_code_says_so():
+    (ours, stock), options = searching("Bart"), {"input_ids": SOURCE[:1], "max_new_tokens": 3}
+    found = steps(ours.generate, "search", **options, prompt_lookup_num_tokens=2)
+    assert [step.path for step in found] == ["transformers"]
+
+    class Own(type(stock)):
+        def forward(self, **inputs):
+            return super().forward(**inputs)
+
+    stock.__class__ = Own
+    with pytest.warns(UserWarning, match="its generate runs the stock code"):
+        ff.accelerate(stock)
+    with pytest.warns(UserWarning, match="a decoder without an encoder"):
+        ff.accelerate(build("Bart", "ForCausalLM"))
+
+
+def test_a_model_is_freed_after_a_search_without_the_garbage_collector():
+    model = searching("T5")[0]
+    gc.collect()
+    gc.disable()
+    try:
+        model.generate(SOURCE, max_new_tokens=9, min_new_tokens=9)
+        weight = weakref.ref(model.lm_head.weight)
+        del model
+        assert weight() is None
+    finally:
+        gc.enable()

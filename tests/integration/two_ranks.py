@@ -10,6 +10,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 import fastformer as ff
+from tests.integration.seq2seq import build as tiny
 
 SRC = torch.tensor([[5, 6, 7, 8, 2], [9, 4, 2, 0, 0], [3, 2, 0, 0, 0]])
 TGT = torch.tensor([[1, 4, 2, 0], [1, 8, 9, 2], [1, 2, 0, 0]])
@@ -59,6 +60,28 @@ class Classifier(nn.Module):
         return self.model(SRC[rows], SRC[rows] != 0, labels=SRC[rows, 0] % 2).loss
 
 
+class Bart(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.model = ff.accelerate(tiny("Bart").cpu(), skip_padding=True)
+
+    def layers(self):
+        return [*self.model.model.encoder.layers, *self.model.model.decoder.layers]
+
+    def forward(self, rows):
+        labels = TGT[rows].masked_fill(TGT[rows] == 0, -100)
+        return self.model(SRC[rows], SRC[rows] != 0, labels=labels).loss
+
+
+class T5(Bart):
+    def __init__(self):
+        nn.Module.__init__(self)
+        self.model = ff.accelerate(tiny("T5").cpu(), skip_padding=True)
+
+    def layers(self):
+        return [*self.model.encoder.block, *self.model.decoder.block]
+
+
 def shard(module):
     mesh = init_device_mesh("cpu", (2,))
     for part in (*module.layers(), module):
@@ -77,7 +100,7 @@ WRAPPERS = {
     "DDP, graphed": lambda module: nn.parallel.DistributedDataParallel(ff.graphed(module)),
     "FSDP2": shard,
 }
-for build in (Translation, Bert, Classifier):
+for build in (Translation, Bert, Classifier, Bart, T5):
     for name, wrap in WRAPPERS.items():
         torch.manual_seed(0)
         # Masks follow the rows. Graphs add some, and a sharded last layer finishes them all.
@@ -91,7 +114,8 @@ for build in (Translation, Bert, Classifier):
         grads = [p.grad.full_tensor() if name == "FSDP2" else p.grad for p in wrapped.parameters()]
         torch.testing.assert_close(grads, [p.grad / 2 for p in alone.parameters()])
         with torch.no_grad():
-            assert ff.explain(wrapped, slice(0, 3))[0].path == "packed"
+            path = ff.explain(wrapped, slice(0, 3))[0].path
+        assert path == ("transformers" if (build, name) == (T5, "FSDP2") else "packed")
         if dist.get_rank() == 0:
             print(f"{build.__name__} under {name} agrees", flush=True)
 dist.destroy_process_group()

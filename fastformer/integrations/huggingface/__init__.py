@@ -69,9 +69,10 @@ def convert_base(model: Any, skip_padding: bool) -> str | None:
     return None
 
 
-def convert_head(model: Any) -> None:
+def convert_head(model: Any) -> str | None:
+    """Returns what is left alone, if anything is."""
     heads.convert_head(model)
-    seq2seq_heads.convert_head(model)
+    return seq2seq_heads.convert_head(model)
 
 
 def fallback_reason(model: Any) -> str | None:

@@ -8,18 +8,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..._compat import children, weight_and_bias
+from ..._compat import children
 from ...engine.fusable import linear, norm
 from ...engine.spec import Attention, FeedForward, Sublayer
-from .family import activation, are_stock
+from .family import activation, are_stock, count_heads
 
 
 def _attention(module: Any, cross: bool) -> Attention:
     own = children(module)
     inputs = (linear(own["q_proj"]), linear(own["k_proj"]), linear(own["v_proj"]))
-    query = own["q_proj"]
-    width = weight_and_bias(query)[0].shape[0] if type(query) is torch.nn.Linear else None
-    heads = (width or getattr(query, "out_features", module.embed_dim)) // module.head_dim
+    heads = count_heads(own["q_proj"], module.head_dim, module.embed_dim)
     p = module.dropout if module.training else 0.0
     return Attention(module, inputs, linear(own["out_proj"]), heads, p, module.scaling, cross)
 

@@ -17,7 +17,7 @@ def _describe_layer(layer: Any, module_name: str) -> tuple[Sublayer, ...] | None
     if not are_stock(module_name, own, children(attention)["output"]) or own.is_causal:
         return None
     function = children(intermediate).get("intermediate_act_fn") or intermediate.intermediate_act_fn
-    heads = count_heads(own, children(own)["query"], own.num_attention_heads)
+    heads = count_heads(children(own)["query"], own.attention_head_size, own.all_head_size)
     return bert_sublayers(layer, heads, own.scaling, activation(function))
 
 

@@ -15,7 +15,7 @@ def _describe_layer(layer: Any, module_name: str) -> tuple[Sublayer, ...] | None
         return None
     own, mix = children(attention), children(ffn)
     inputs = (linear(own["q_lin"]), linear(own["k_lin"]), linear(own["v_lin"]))
-    heads = count_heads(attention, own["q_lin"], attention.n_heads)
+    heads = count_heads(own["q_lin"], attention.attention_head_size, attention.dim)
     p = own["dropout"].p if attention.training else 0.0
     attend = Attention(attention, inputs, linear(own["out_lin"]), heads, p, attention.scaling)
     up, down = mix["lin1"], linear(mix["lin2"])

@@ -90,9 +90,8 @@ def activation(function: Any) -> str | Called:
     return fusable.activation(function)
 
 
-def count_heads(attention: Any, query: Any, default: int) -> int:
+def count_heads(query: Any, head_dim: int, usual_width: int) -> int:
     """As transformers does, from the projection's width, which pruning may have changed."""
     if type(query) is nn.Linear:
-        return weight_and_bias(query)[0].shape[0] // attention.attention_head_size
-    width = getattr(query, "out_features", None)
-    return default if width is None else width // attention.attention_head_size
+        return weight_and_bias(query)[0].shape[0] // head_dim
+    return getattr(query, "out_features", usual_width) // head_dim

@@ -2,9 +2,10 @@
 
 Their `generate` prepares everything as always, and then calls one of two search methods, which are
 replaced. If our search covers the settings, it runs whole. Otherwise their loop runs, and calls the
-model with `_Steps` in place of its cache. What our step cannot do goes to the stock code.
+model with `_CacheStandIn` in place of its cache. What our step cannot do goes to the stock code.
 """
 
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial, wraps
@@ -18,10 +19,10 @@ from ..._compat import children, has_hooks, is_unpatched
 from ...engine import fusable
 from ...engine.spec import Called, Linear, StackSpec
 from ...generation.cache import uncached_reason
-from ...generation.kept import Kept
+from ...generation.idle import IdleSearches
 from ...generation.options import Options
 from ...generation.search import Search
-from ...generation.step import CachedDecoder, Ends
+from ...generation.step import CachedDecoder, DecoderIO
 from ...generation.stepper import Stepper
 from ...graphs.fingerprint import fingerprint
 from ...ops import routing
@@ -51,16 +52,18 @@ class _Call:
         self.padding = None if mask is None else upload(mask[::beams] == 0, self.memory.device)
         self.output = fusable.linear(children(head)[self.family.output_layer])
 
-    def _decoder(self, capturable: bool, capacity: int | None) -> CachedDecoder:
+    def _decoder(self, capacity: int | None) -> CachedDecoder:
+        """With a `capacity` it is kept on the model, which it must not keep alive in turn."""
         family, stack = self.family, self.spec.module
-        ends = Ends(
-            lambda ids, step: family.embed_step(stack, ids, step)[:, 0],
-            False,
-            self.output,
-            partial(family.logits, self.head),
-            lambda ids: family.embed(stack, ids, None),
+        io = DecoderIO(
+            embed=lambda ids, step: family.embed_step(stack, ids, step)[:, 0],
+            needs_all_ids=False,
+            output=self.output,
+            finish=partial(family.logits, weakref.proxy(self.head)),
+            embed_prompt=lambda ids: family.embed(stack, ids, None),
         )
-        return CachedDecoder(self.spec, ends, self.memory, self.beams, capturable, True, capacity)
+        options: Any = {"capturable": capacity is not None, "known": True, "capacity": capacity}
+        return CachedDecoder(self.spec, io, self.memory, self.beams, **options)
 
     def _key(self) -> Any:
         """All that a graph of the step would bake in, or None if there can be none."""
@@ -85,15 +88,15 @@ class _Call:
         """A `Search`, or without options a `Stepper`, that has taken in the memory."""
 
         def build(capacity: int | None) -> Search | Stepper:
-            decoder = self._decoder(capacity is not None, capacity)
+            decoder = self._decoder(capacity)
             return (
                 Search(decoder, options, self.memory) if options else Stepper(decoder, self.memory)
             )
 
         with ExitStack() as stack:
             if self.memory.is_cuda and (key := self._key()) is not None:
-                kept = vars(self.head).setdefault("_searches", Kept())
-                borrowing = kept.borrowed((key, options), self.memory.shape[1], build)
+                idle = vars(self.head).setdefault("_searches", IdleSearches())
+                borrowing = idle.borrowed((key, options), self.memory.shape[1], build)
                 driver = stack.enter_context(borrowing)
             else:
                 driver = build(None)
@@ -101,7 +104,7 @@ class _Call:
             yield driver
 
 
-class _Steps:
+class _CacheStandIn:
     """Stands where their loop keeps its cache, and has the methods that the loop calls on that."""
 
     is_compileable = False
@@ -137,14 +140,14 @@ class _Steps:
 def continued(kwargs: dict[str, Any]) -> Any:
     """The model's output, if this call of it is a step of their loop on our cache."""
     for name in CACHE_NAMES:
-        if type(steps := kwargs.get(name)) is _Steps:
+        if type(steps := kwargs.get(name)) is _CacheStandIn:
             return steps.forward(kwargs["decoder_input_ids"])
     return None
 
 
 def release(head: Any) -> None:
-    if (kept := vars(head).get("_searches")) is not None:
-        kept.clear()
+    if (idle := vars(head).get("_searches")) is not None:
+        idle.clear()
 
 
 def _settings_obstacle(config: Any, arguments: dict[str, Any]) -> str | None:
@@ -219,6 +222,15 @@ def _our_search(
     return tokens.flatten(0, 1).to(ids.device)
 
 
+def assisted_method(original: Any) -> Callable[..., Any]:
+    @wraps(stock := getattr(original, _compat.ASSISTED_SEARCH))
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        routing.note("search", "transformers", "an assistant or a lookup proposes the tokens")
+        return stock(self, *args, **kwargs)
+
+    return method
+
+
 def search_method(original: Any, name: str) -> Callable[..., Any]:
     @wraps(getattr(original, name))
     def method(
@@ -240,7 +252,7 @@ def search_method(original: Any, name: str) -> Callable[..., Any]:
         routing.note("search", "cached", f"the loop is that of transformers, since {result}")
         key = next(name for name in CACHE_NAMES if name in arguments)
         with ExitStack() as cleanup:
-            steps = _Steps(call, key, cleanup)
+            steps = _CacheStandIn(call, key, cleanup)
             output = stock(**arguments | {key: steps})
             if not isinstance(output, Tensor) and output.get(key) is steps:
                 output[key] = steps.fill(arguments[key])

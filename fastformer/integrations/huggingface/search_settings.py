@@ -34,7 +34,7 @@ def _ids(given: Any) -> tuple[int, ...]:
 
 def _changes(name: str, step: Any, options: Options, words: int) -> dict[str, Any] | None:
     """What a processor adds to the options, or None if they cannot express it."""
-    prompt, forced = options.prompt, {options.first_word, options.last_word}
+    prompt, forced = options.prompt_length, {options.first_word, options.last_word}
     if name == "RepetitionPenaltyLogitsProcessor":
         return {"repetition_penalty": step.penalty} if step.prompt_ignore_length is None else None
     if name == "NoRepeatNGramLogitsProcessor":
@@ -64,7 +64,7 @@ def _changes(name: str, step: Any, options: Options, words: int) -> dict[str, An
         first = forced if options.max_new_tokens == 1 else {options.first_word}
         fits = step.begin_index == prompt and not first & {*ids}
         return {"banned_first": options.banned_first + ids} if fits else None
-    return {"renormalize": True}
+    return {"renormalize": True} if name == "LogitNormalization" else None
 
 
 def options_for(
@@ -88,7 +88,7 @@ def options_for(
     if config.low_memory or not all(0 <= word < words for word in ends):
         return "the config is one that transformers should judge"
 
-    options = Options(ends, pad_id, config.max_length - prompt, prompt=prompt)
+    options = Options(ends, pad_id, config.max_length - prompt, prompt_length=prompt)
     if config.num_beams > 1:
         stopping = config.early_stopping
         options = options._replace(

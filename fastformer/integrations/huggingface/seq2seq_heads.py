@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._compat import SEARCH_METHODS, has_hooks, has_own_forward, is_unpatched
+from ..._compat import ASSISTED_SEARCH, SEARCH_METHODS, has_hooks, has_own_forward, is_unpatched
 from ...engine import fusable
 from ...engine.layout import up_to_the_last
 from ...ops.host import download, read_obstacle, upload
@@ -126,18 +126,24 @@ def head_mixin(original: Any) -> type:
         return method
 
     members = {name: generating.search_method(original, name) for name in SEARCH_METHODS}
+    members[ASSISTED_SEARCH] = generating.assisted_method(original)
     members |= {name: releasing(name) for name in ("train", "_apply")}
     return type("GeneratingHead", (), {"forward": forward, "_stock_head": owner, **members})
 
 
-def convert_head(model: Any) -> None:
-    """For any model of such a family, once its stacks have been converted."""
+def convert_head(model: Any) -> str | None:
+    """For any model of such a family, after its stacks. Returns what is left alone, if any is."""
     cls, stacks = type(model), [m for m in model.modules() if hasattr(type(m), "_decodes")]
     owner = forward_owner(cls)
     family = family_of(owner)
     if not stacks or hasattr(cls, "_stock_head"):
-        return
+        return None
     if isinstance(family, Seq2Seq) and owner.__name__ == family.head:
         model.__class__ = subclass(cls, head_mixin, cls)
     elif any(ancestor.__name__.endswith(_READERS) for ancestor in cls.__mro__):
         stacks[-1]._padding_is_read = True
+    elif isinstance(family, Seq2Seq) and owner.__name__.endswith("ForCausalLM"):
+        return "a decoder without an encoder runs its original forward"
+    elif any(getattr(family_of(one), "head", None) == one.__name__ for one in cls.__mro__):
+        return "it has its own forward, so its generate runs the stock code"
+    return None

@@ -55,7 +55,7 @@ def describe(stack: Any, layer_drop: bool = False) -> StackSpec | str:
         if bias is not None and (layer.call or branches[0].heads != bias.table.shape[1]):
             return "a layer is sharded, or has other heads than the position bias"
     rate = vars(stack).get("layerdrop", 0.0) if layer_drop and stack.training else 0.0
-    if rate:  # with stock's draws, so that one seed drops the same layers
+    if rate:  # drawn as stock does, from the CPU's generator
         layers = [layer for layer in layers if not torch.rand([]) < rate]
     spec, norm = fusable.stack(stack, layers), family.final_norm(stack)
     last = [norm, family.final_dropout and fusable.dropout(children(stack)[family.final_dropout])]
@@ -101,7 +101,9 @@ def _uncovered(stack: Any, arguments: dict[str, Any]) -> str | None:
     # Where the config alone asks for a cache, a training step goes without.
     if arguments.get("use_cache") or (option("use_cache") and not stack.training):
         return "a cache has to be returned: pass use_cache=False if none is needed"
-    if memory is None or memory.dim() != 3 or len(memory) != _shape(arguments)[0]:
+    if memory is None:
+        return "there is no encoder's output to attend to"
+    if memory.dim() != 3 or len(memory) != _shape(arguments)[0]:
         return "encoder_hidden_states is not (batch, length, width)"
     if mask is not None and getattr(mask, "shape", None) != memory.shape[:2]:
         return "encoder_attention_mask is not (batch, length)"
@@ -115,7 +117,7 @@ def _batch(stack: Any, x: Tensor, arguments: dict[str, Any], reads: Reads) -> Ba
     read = not stack._skip_padding or stack._padding_is_read
     if stack._decodes and not read and getattr(reads.scored, "shape", None) == x.shape[:2]:
         padding, read = reads.unlabelled if padding is None else padding, reads.scored
-    return Batch(x.shape[0], x.shape[1], True, padding, None, stack._decodes, read)
+    return Batch(x.shape[0], x.shape[1], padding=padding, causal=stack._decodes, read=read)
 
 
 def _run(

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..._compat import children, t5_buckets, t5_shift, weight_and_bias
+from ..._compat import children, t5_buckets, t5_shift
 from ...engine import fusable
 from ...engine.fusable import dropout, linear
 from ...engine.spec import Attention, Called, Constant, FeedForward, PositionBias, Sublayer
@@ -15,7 +15,7 @@ from ...ops.host import read_obstacle
 from ...ops.layer_norm import Norm
 from ...ops.routing import is_ordinary
 from . import bart_like
-from .family import Seq2Seq, activation, are_stock, register
+from .family import Seq2Seq, activation, are_stock, count_heads, register
 
 _buckets: dict[tuple[Any, ...], Constant] = {}
 
@@ -36,9 +36,8 @@ def _clamp(x: Tensor) -> Tensor:
 
 def _attention(module: Any, cross: bool) -> Attention:
     own = children(module)
-    inputs, query = (linear(own["q"]), linear(own["k"]), linear(own["v"])), own["q"]
-    width = weight_and_bias(query)[0].shape[0] if type(query) is nn.Linear else None
-    heads = (width or getattr(query, "out_features", module.inner_dim)) // module.key_value_proj_dim
+    inputs = (linear(own["q"]), linear(own["k"]), linear(own["v"]))
+    heads = count_heads(own["q"], module.key_value_proj_dim, module.inner_dim)
     p = module.dropout if module.training else 0.0
     return Attention(module, inputs, linear(own["o"]), heads, p, module.scaling, cross)
 

@@ -11,7 +11,7 @@ _MOST_IDLE = 2  # such as a full batch's and the last batch's
 _LEAST_CAPACITY = 64
 
 
-class Kept:
+class IdleSearches:
     """One that is in use is taken out, so that threads never share it."""
 
     def __init__(self) -> None:
@@ -19,7 +19,7 @@ class Kept:
         self._idle: list[tuple[Hashable, int, Any]] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Kept, ()  # a copy of the model captures its own graphs
+        return IdleSearches, ()  # a copy of the model captures its own graphs
 
     def clear(self) -> None:
         with self._lock:
