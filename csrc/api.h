@@ -88,6 +88,7 @@ struct BeamTopK {
   bool normalize;                  // false if the logits are log-probabilities already
   int banned[2];                   // words that score -inf, or -1
   const void* logits;              // (sentences, beams, words)
+  int64_t stride;                  // between its rows
   const float* scores;             // (sentences, beams)
   unsigned long long* candidates;  // scratch of (sentences, beams, k)
   float* values;                   // (sentences, k), best first

@@ -67,17 +67,19 @@ __device__ __forceinline__ T block_reduce(T value, Op op) {
 template <typename T, bool kAligned>
 __global__ void __launch_bounds__(kThreads) select_words_kernel(BeamTopK p, int per_row) {
   const int64_t row = blockIdx.x;
-  const T* logits = static_cast<const T*>(p.logits) + row * p.words;
+  const T* logits = static_cast<const T*>(p.logits) + row * p.stride;
   const int packs = (p.words - 1) / kPack + 1;
 
   // Loads a pack, with -inf past the row's end, and returns its best entry below `limit`.
   const auto scan = [&](int pack, Ranked limit, float (&x)[kPack]) {
-    load_floats<kAligned>(x, logits + pack * kPack, p.words - pack * kPack);
+    const int count = p.words - pack * kPack;
+    if (kAligned && count >= kPack) load_floats<true>(x, logits + pack * kPack, count);
+    else load_floats<false>(x, logits + pack * kPack, count);
     Ranked best = 0;
 #pragma unroll
     for (int i = 0; i < kPack; ++i) {
       const int word = pack * kPack + i;
-      if (!kAligned && word >= p.words) {
+      if (i >= count) {
         x[i] = -INFINITY;
         continue;
       }
@@ -140,7 +142,7 @@ void beam_topk(Queue queue, const BeamTopK& p) {
   with_type(p.dtype, [&](auto element) {
     using T = decltype(element);
     launch(queue,
-           aligned(p.logits, p.words) ? select_words_kernel<T, true> : select_words_kernel<T, false>,
+           aligned(p.logits, p.stride) ? select_words_kernel<T, true> : select_words_kernel<T, false>,
            p.sentences * p.beams, kThreads, p, per_row);
   });
   launch(queue, merge_beams_kernel, p.sentences, kThreads, p, per_row);

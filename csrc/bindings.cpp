@@ -66,11 +66,11 @@ PYBIND11_MODULE(_C, module) {
   });
   module.def("beam_topk", [](DeviceAndStream queue, int dtype, int64_t sentences, int beams,
                              int words, int k, bool normalize, int banned0, int banned1,
-                             Address logits, Address scores, Address candidates, Address values,
-                             Address indices) {
+                             int64_t stride, Address logits, Address scores, Address candidates,
+                             Address values, Address indices) {
     beam_topk(queue_of(queue),
               {DType(dtype), sentences, beams, words, k, normalize, {banned0, banned1}, at(logits),
-               at<float>(scores), at<unsigned long long>(candidates), at<float>(values),
+               stride, at<float>(scores), at<unsigned long long>(candidates), at<float>(values),
                at<int64_t>(indices)});
   });
 }

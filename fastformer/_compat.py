@@ -3,6 +3,7 @@
 Each has a canary in tests/test_compat.py, so that a release which changes one fails there by name.
 """
 
+import inspect
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -20,6 +21,7 @@ for _key in ("AutogradFunctionality", "AutocastCUDA"):
 FSDP_HOOKS = ("torch.distributed.fsdp.",)
 SEARCH_METHODS = ("_sample", "_beam_search")  # what `generate` of transformers ends in
 ASSISTED_SEARCH = "_assisted_decoding"
+_MASK_METHOD = "_create_attention_masks"
 # These decide what the model is given at each step.
 _INPUT_METHODS = (
     "_expand_inputs_for_generation", "prepare_inputs_for_generation", "_prefill",
@@ -68,8 +70,12 @@ def has_hooks(module: Any, excused: tuple[str, ...] = ()) -> bool:
     state = module.__dict__
     if state["_forward_hooks"] or state["_forward_pre_hooks"]:
         for hook in (*module._forward_hooks.values(), *module._forward_pre_hooks.values()):
-            # Transformers leaves these behind. They act only inside its own models' `forward`.
-            idle = getattr(hook, "__name__", "") == "output_capturing_hook"
+            # Transformers leaves these behind. One acts only inside its own models' `forward`, and
+            # the other, from gradient checkpointing, only where there are gradients.
+            name = getattr(hook, "__name__", "")
+            idle = name == "output_capturing_hook" or (
+                name == "make_inputs_require_grads" and not torch.is_grad_enabled()
+            )
             if not (idle or (getattr(hook, "__module__", None) or "").startswith(excused)):
                 return True
     if state["_backward_hooks"] or state["_backward_pre_hooks"]:
@@ -114,7 +120,11 @@ def overrides_blocks(layer: nn.Module, base: type) -> bool:
 
 def checkpoint_function(layer: Any) -> Callable[..., Tensor] | None:
     """What a layer of transformers would checkpoint this call with."""
-    if layer.gradient_checkpointing and layer.training and torch.is_grad_enabled():
+    if (
+        getattr(layer, "gradient_checkpointing", False)
+        and layer.training
+        and torch.is_grad_enabled()
+    ):
         return layer._gradient_checkpointing_func
     return None
 
@@ -166,6 +176,63 @@ def _is_transformers(model: Any, kind: type, name: str) -> bool:
     return getattr(own, "__func__", None) is vars(owner)[name] and own.__self__ is model
 
 
+@constant_when_compiled
+def is_own_function(module: Any, name: str) -> bool:
+    """Whether a Python module of transformers still has its own function, or its hub kernel."""
+    home = getattr(getattr(module, name), "__module__", None) or ""
+    return home.startswith(("transformers.", "kernels."))
+
+
+def uses_flash_attention(config: Any) -> bool:
+    return "flash" in (config._attn_implementation or "")
+
+
+def parts_packed_sentences(base_class: type) -> bool:
+    """Whether the model keeps apart what `position_ids` mark as sentences, if it has no mask."""
+    method = getattr(base_class, _MASK_METHOD, None)
+    return method is not None and "position_ids" in inspect.signature(method).parameters
+
+
+def changes_masks(model: Any, stock_class: type) -> bool:
+    stock = getattr(stock_class, _MASK_METHOD, None)
+    if stock is None:
+        return False
+    replaced = _MASK_METHOD in vars(model) or getattr(type(model), _MASK_METHOD) is not stock
+    return replaced or not is_unpatched(stock_class, _MASK_METHOD)
+
+
+def trainer_call(method: str) -> Mapping[str, Any] | None:
+    """The variables of a method of transformers' `Trainer`, if this thread is inside it."""
+    if "transformers.trainer" in sys.modules and not torch.compiler.is_compiling():
+        frame: Any = sys._getframe()
+        while frame := frame.f_back:
+            home = frame.f_globals.get("__name__")
+            if frame.f_code.co_name == method and home == "transformers.trainer":
+                return frame.f_locals
+    return None
+
+
+class _NoLabel(str):
+    def __contains__(self, part: Any) -> bool:
+        return part != "label" and super().__contains__(part)
+
+
+def optional_label(name: str) -> Callable[[_Function], _Function]:
+    """`Trainer` evaluates no loss unless it has each argument with "label" in its name.
+
+    This hides one from that search alone. It stays in the signature, which chooses the columns.
+    """
+
+    def decorate(forward: _Function) -> _Function:
+        signature = inspect.signature(forward)
+        parameters = {**signature.parameters}
+        parameters[name] = parameters[name].replace(name=_NoLabel(name))
+        forward.__signature__ = signature.replace(parameters=[*parameters.values()])  # type: ignore[attr-defined]
+        return forward
+
+    return decorate
+
+
 def changes_search(model: Any, stock_class: type) -> bool:
     """Whether `generate` may treat its inputs, its beams or its cache in another way than usual."""
     names = (*SEARCH_METHODS, *_INPUT_METHODS)
@@ -199,13 +266,21 @@ def is_users_cache(cache: Any) -> bool:
     return getattr(cache, "_is_user_defined", False) or cache.get_seq_length() > 0
 
 
-def t5_buckets(attention: Any) -> Callable[..., Tensor] | None:
+def _buckets(module: Any, user: str, function: str) -> Callable[..., Tensor] | None:
     """The function from distances to buckets, unless the bias may come about in another way."""
-    kind, own = type(attention), vars(attention)
-    for name in ("compute_bias", "_relative_position_bucket"):
+    kind, own = type(module), vars(module)
+    for name in (user, function):
         if name in own or not is_unpatched(kind, name):
             return None
-    return kind._relative_position_bucket
+    return getattr(kind, function)
+
+
+def t5_buckets(attention: Any) -> Callable[..., Tensor] | None:
+    return _buckets(attention, "compute_bias", "_relative_position_bucket")
+
+
+def mpnet_buckets(encoder: Any) -> Callable[..., Tensor] | None:
+    return _buckets(encoder, "compute_position_bias", "relative_position_bucket")
 
 
 def t5_shift(head: Any, labels: Tensor) -> Tensor:

@@ -8,7 +8,15 @@ import torch
 from torch import Tensor
 
 from .. import functional
-from ..reference import activation, attention, cross_entropy, decoding, layer_norm, tolerance
+from ..reference import (
+    activation,
+    attention,
+    cross_entropy,
+    decoding,
+    layer_norm,
+    rotary,
+    tolerance,
+)
 from .explanation import explain
 
 
@@ -29,19 +37,34 @@ class Outcome(NamedTuple):
 
 def _cases(device: torch.device) -> list[Case]:
     from ..ops import decoding as decoding_ops
+    from ..ops.activation import activate
+    from ..ops.attention import Visibility, attend
+    from ..ops.layer_norm import Norm, add_norm
+    from ..ops.rotary import rotate
 
     padding = torch.arange(150, device=device) >= torch.tensor([[150], [70]], device=device)
     target = torch.arange(40, device=device) * 7
     origins = torch.arange(4 * 9, device=device, dtype=torch.int32).view(4, 9) % 4
     step = torch.tensor([6], device=device)
 
+    angles = torch.randn(70, 1, 32, device=device)
+    table = torch.cat([angles.cos(), angles.sin()], -1)
+
+    def wide(x: Tensor) -> Tensor:
+        return x.to(torch.promote_types(x.dtype, torch.float32))
+
+    def local(q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> Tensor:
+        return attend(q, k, v, Visibility(distances=wide(bias), window=20))
+
+    def local_explicit(q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> Tensor:
+        return attention.explicit(q, k, v, attention.by_distance(q, k, None, bias, 20))
+
     def cached(op: Callable[..., Tensor]) -> Callable[..., Tensor]:
         return lambda qkv, cache: op(qkv, cache.clone(), origins, step)
 
     def best(op: Callable[..., tuple[Tensor, Tensor]]) -> Callable[..., Tensor]:
         def values(logits: Tensor, scores: Tensor) -> Tensor:
-            wide = torch.promote_types(scores.dtype, torch.float32)
-            return op(logits, scores.to(wide), 4, [0])[0]
+            return op(logits, wide(scores), 4, [0])[0]
 
         return values
 
@@ -54,11 +77,30 @@ def _cases(device: torch.device) -> list[Case]:
             partial(attention.explicit, causal=True, padding=padding),
             [(2, 2, 150, 64)] * 3,
         ),
+        Case("window + position bias", local, local_explicit, [*[(1, 2, 70, 64)] * 3, (2, 17)]),
+        Case(
+            "rotary positions",
+            partial(rotate, table=table, kind=0, heads=2),
+            partial(rotary.explicit, table=table, kind=0),
+            [(70, 3 * 2 * 64)],
+        ),
         Case(
             "add + LayerNorm",
             functional.dropout_add_layer_norm,
             lambda *inputs: layer_norm.explicit(*inputs)[0],
             [(70, 768), (70, 768), (768,), (768,)],
+        ),
+        Case(
+            "add + RMSNorm",
+            lambda x, skip, weight: add_norm(x, skip, Norm(weight, None, 1e-5, rms=True))[0],
+            lambda x, skip, weight: layer_norm.explicit(x, skip, weight, None, rms=True)[0],
+            [(70, 512), (70, 512), (512,)],
+        ),
+        Case(
+            "gated GELU",
+            partial(activate, bias=None, activation="gelu", gated=True),
+            partial(activation.explicit, bias=None, activation="gelu", gated=True),
+            [(70, 520)],
         ),
         Case(
             "bias + GELU",

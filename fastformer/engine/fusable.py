@@ -15,8 +15,9 @@ from torch.nn.utils.parametrize import is_parametrized
 
 from .._compat import has_hooks, is_unpatched, weight_and_bias
 from ..ops.attention import MAX_HEAD_DIM
-from ..ops.layer_norm import MAX_WIDTH, Norm
+from ..ops.layer_norm import MAX_WIDTH, NO_NORM, Norm
 from ..ops.routing import KERNEL_DTYPES
+from ..ops.vocabulary import project
 from .row_wise import works_row_by_row
 from .spec import (
     Attention,
@@ -57,6 +58,12 @@ def linear(module: Any) -> Linear | Called:
     else:
         known = has_forward_of(module, nn.Linear) and not is_parametrized(module)
     return Linear(*weight_and_bias(module)) if known and not has_hooks(module) else Called(module)
+
+
+def logits(module: Any, x: Tensor) -> Tensor:
+    """`module(x)` for an output layer. The result may have gaps between its rows."""
+    part = linear(module)
+    return project(x, *part) if isinstance(part, Linear) else module(x)
 
 
 def norm(module: Any) -> Norm | Called:
@@ -133,7 +140,7 @@ def _operands(sublayers: tuple[Sublayer, ...]) -> Operands | None:
         branch: Any
         norm: Any
         p: Any
-        branch, p, norm, _, clamp = sublayer
+        branch, p, norm, _, clamp, scale = sublayer
         if type(branch) is Called or clamp is not None:
             return None
         inputs = input_projections(branch)
@@ -148,6 +155,8 @@ def _operands(sublayers: tuple[Sublayer, ...]) -> Operands | None:
             fits = _attention_fits(branch, weights)
         elif branch.gate is not None:
             fits = weights[0].shape == weights[1].shape
+        elif branch.holds_gate:
+            fits = weights[0].shape[0] == 2 * out_weight.shape[1]
         else:
             fits = _are_vectors(biases, weights[0].shape[0], operands)
         if not (
@@ -155,7 +164,7 @@ def _operands(sublayers: tuple[Sublayer, ...]) -> Operands | None:
             and 0 <= branch.dropout <= 1
             and 0 <= p <= 1
             and out_weight.shape[0] == operands.width
-            and _are_vectors((out_bias, norm.weight, norm.bias), operands.width, operands)
+            and _are_vectors((out_bias, scale, *(norm or NO_NORM)[:2]), operands.width, operands)
         ):
             return None
     return operands
@@ -186,4 +195,5 @@ def _attention_fits(attention: Attention, weights: Any) -> bool:
         return False
     head_dim, rest = divmod(shape[0] * len(weights), 3 * attention.heads)
     positive = attention.scale is None or attention.scale > 0
-    return positive and not rest and 0 < head_dim <= MAX_HEAD_DIM
+    turns = attention.rotation is None or (len(weights) == 1 and head_dim % 2 == 0)
+    return positive and turns and not rest and 0 < head_dim <= MAX_HEAD_DIM

@@ -71,7 +71,7 @@ class _Record(NamedTuple):
     shape: torch.Size
     out_dtype: torch.dtype | None  # of the gradient of the branch's output; None if none is needed
     residual_dtype: torch.dtype | None
-    vectors: tuple[bool, bool, bool]  # whether the norm's weight and bias and the last bias train
+    vectors: tuple[bool, ...]  # whether the norm's weight and bias, the last bias and scale train
 
 
 def _parameters(step: Any) -> tuple[Any, ...]:
@@ -80,7 +80,7 @@ def _parameters(step: Any) -> tuple[Any, ...]:
     if step.branch is None:
         return weight, bias
     weights, biases = zip(*input_projections(step.branch))
-    return *weights, *biases, *step.branch.out, weight, bias
+    return *weights, *biases, *step.branch.out, step.scale, weight, bias
 
 
 def _wanted(branch: Any, upstream: bool, inputs: _Inputs) -> Wanted:
@@ -102,7 +102,7 @@ def _forward(
     saved: list[Tensor | None] = []
     upstream = training and residual.requires_grad  # whether anything before a step trains
     for step, (branch_seed, seed) in zip(steps, seeds):
-        branch, p, norm, pre_norm, following, rows, _ = step
+        branch, p, norm, pre_norm, following, rows, _, scale = step
         kept: Any = None
         keys = wanted = out_bias = added = None
         out, seed = residual, seed if p else None
@@ -130,20 +130,21 @@ def _forward(
         keep_sum = added is not None and (training or pre_norm or norm is None)
         norm = norm or NO_NORM
         y, y_copy, total, stats = parts.add_norm_forward(
-            run, out, out_bias, p, seed, added, norm, y_dtype, copy_dtype, keep_sum
+            run, out, out_bias, scale, p, seed, added, norm, y_dtype, copy_dtype, keep_sum
         )
         total = residual if added is None else total
 
         if training:
             into_branch = upstream if wanted is None else True in wanted
-            vectors = (trains(norm.weight), trains(norm.bias), trains(out_bias))
+            vectors = (trains(norm.weight), trains(norm.bias), trains(out_bias), trains(scale))
             records.append(_Record(
                 step, keys, wanted, hidden is not None, out.shape,
                 out.dtype if into_branch else None,
                 added.dtype if upstream and added is not None else None, vectors,
             ))  # fmt: skip
             saved += kept or ()
-            saved += SavedNorm(None if y is None else total, stats, norm.weight, seed)
+            scaled = (out, out_bias, scale) if vectors[3] else (None, None, scale)
+            saved += SavedNorm(None if y is None else total, stats, norm.weight, seed, *scaled)
             upstream = into_branch or True in vectors
 
         hidden = None if following is None else y
@@ -173,19 +174,21 @@ def _backward(ctx: Any, saved: list[Any], d_hidden: Any, d_residual: Any) -> tup
     grads: tuple[Tensor | None, ...] = ()
     d_residual = d_residual.contiguous()
     for record in reversed(ctx.records):
-        branch, p, norm, pre_norm, following, rows, _ = record.step
+        branch, p, norm, pre_norm, following, rows, _, _ = record.step
         # The gradients of the norm's output, of its copy, and of the sum.
         if following is not None:
             incoming = (d_hidden, None, d_residual) if pre_norm else (d_hidden, d_residual, None)
         else:
             incoming = (None, None, d_residual) if norm is None else (d_residual, None, None)
-        d_out = d_hidden = d_residual = d_norm_weight = d_norm_bias = d_out_bias = None
+        d_out = d_hidden = d_residual = None
+        d_vectors: Sequence[Tensor | None] = (None,) * len(record.vectors)
         kept = _pop(saved, SavedNorm)
         if record.out_dtype is not None or True in record.vectors:
-            d_out, d_residual, d_norm_weight, d_norm_bias, d_out_bias = parts.add_norm_backward(
+            d_out, d_residual, *d_vectors = parts.add_norm_backward(
                 run, record.shape, incoming, kept, p, norm is not None and norm.rms,
                 record.out_dtype, record.residual_dtype, record.vectors,
             )  # fmt: skip
+        d_norm_weight, d_norm_bias, d_out_bias, d_scale = d_vectors
         if branch is None:
             d_residual, grads = d_out, (d_norm_weight, d_norm_bias, *grads)
             continue
@@ -211,7 +214,7 @@ def _backward(ctx: Any, saved: list[Any], d_hidden: Any, d_residual: Any) -> tup
         firsts: Sequence[Tensor | None] = (own.weight, own.bias)
         if len(joined := input_projections(branch)) > 1:
             firsts = _shares(joined, own.weight, own.bias)
-        grads = (*firsts, own.out_weight, d_out_bias, d_norm_weight, d_norm_bias, *grads)
+        grads = (*firsts, own.out_weight, d_out_bias, d_scale, d_norm_weight, d_norm_bias, *grads)
     return d_hidden, d_residual, d_memory, d_distances, *grads
 
 
@@ -249,6 +252,8 @@ def _note(part: Any, op: str, path: str) -> None:
 def _explain(steps: Sequence[Step]) -> None:
     for step in steps:
         if type(step.branch) is Attention:
+            if step.branch.rotation is not None:
+                _note(step.branch, "rotary", "triton")
             _note(step.branch, "attention", "triton")
         elif step.branch is not None:
             _note(step.branch, "bias_activation", "cuda")
@@ -260,7 +265,7 @@ def _product_weights(steps: Sequence[Any], cast: torch.dtype | None) -> list[Ten
     for branch in filter(None, [step.branch for step in steps]):
         weights, biases = zip(*input_projections(branch))
         # The plain activation's kernel adds the bias, and reads it as it is stored.
-        in_product = type(branch) is Attention or branch.gate is not None
+        in_product = type(branch) is Attention or branch.gated
         groups += weights, biases if in_product else (None,), (branch.out.weight,)
     return join(groups, cast)
 
@@ -284,10 +289,7 @@ def run_layers(
         torch.float32 if torch.is_autocast_enabled("cuda") else dtype,
         iter(weights),
         iter(seeds),
-        [
-            parts.split_visibility(context.keys(c), layout.sentences, layout.batch_first)
-            for c in (False, True)
-        ],
+        [parts.split_visibility(context.keys(c), layout) for c in (False, True)],
         None if memory is None else memory.detach().to(dtype),
         trains(memory),
         trains(context.distances),

@@ -17,6 +17,7 @@ from .. import kernels
 from .._compat import empty_matrix, empty_vector
 from ..kernels import extension
 from ..ops.attention import Visibility, mask_strides, reach_of
+from .layout import Layout
 from .spec import Attention
 
 
@@ -45,20 +46,21 @@ class Keys(NamedTuple):
     reach: int
 
 
-def split_visibility(keys: Visibility, sentences: int, batch_first: bool) -> tuple[Keys, Any]:
-    """Also returns the tensors, in the kernels' order."""
+def split_visibility(keys: Visibility, layout: Layout) -> tuple[Keys, Any]:
+    """Also returns the tensors, in the kernels' order, and then the layout's angles."""
     padding = None if keys.padding is None else keys.padding.contiguous()
     starts = (None, None) if keys.sentences is None else keys.sentences[:2]
     stride = 0 if padding is None else padding.shape[1]
-    sentences = sentences if starts[0] is None else starts[0].shape[0] - 1
+    sentences = layout.sentences if starts[0] is None else starts[0].shape[0] - 1
     packed, reach = keys.sentences is not None, reach_of(keys.distances)
-    plain = Keys(sentences, packed, batch_first, keys.causal, stride, reach)
-    return plain, (*starts, padding, keys.mask, keys.distances)
+    plain = Keys(sentences, packed, layout.batch_first, keys.causal, stride, reach)
+    return plain, (*starts, padding, keys.mask, keys.distances, layout.angles)
 
 
 def _attention_launches(
     forward: bool, device: torch.device, dtype: torch.dtype, keys: Keys, q_shape: Any,
     kv_shape: Any, heads: int, dropout_p: float, scale: float | None, mask_steps: Any,
+    window: int | None,
 ) -> Any:  # fmt: skip
     """`q_shape` is that of Q, K and V side by side, unless there is a `kv_shape`."""
     batch = 1 if keys.packed else keys.sentences
@@ -78,6 +80,7 @@ def _attention_launches(
         device, dtype, shapes[0], shapes[1], (q, kv, kv),
         keys.sentences if keys.packed else None, keys.padding_stride, mask_steps,
         dropout_p, keys.causal, dim**-0.5 if scale is None else float(scale), keys.reach,
+        window,
     )  # fmt: skip
     if forward:
         return kernels.attention.forward_launch(problem, out)
@@ -88,8 +91,13 @@ def _launches(
     forward: bool, run: Run, part: Attention, keys: Keys, q: Any, kv: Any, mask: Any
 ) -> Any:
     shapes = (q.shape, None if kv is None else kv.shape)
-    settings = (part.heads, part.dropout, part.scale, mask_strides(mask, part.heads))
+    settings = (part.heads, part.dropout, part.scale, mask_strides(mask, part.heads), part.window)
     return run.once(_attention_launches, forward, run.device, run.dtype, keys, *shapes, *settings)
+
+
+def _rotate(run: Run, part: Attention, qkv: Tensor, angles: Tensor, backward: bool) -> None:
+    settings = (qkv.shape[0], part.heads, angles.shape, part.rotation, backward, True)
+    run.once(kernels.rotary.launch, *settings)(qkv, qkv, angles)
 
 
 class _ColumnPointer:
@@ -140,6 +148,7 @@ class SavedAttention(NamedTuple):
     attended: Tensor
     stats: Tensor
     rows: Tensor | None
+    angles: Tensor | None
     query_starts: Tensor | None
     key_starts: Tensor | None
     padding: Tensor | None
@@ -162,6 +171,9 @@ class SavedNorm(NamedTuple):
     stats: Tensor | None
     weight: Tensor | None
     seed: Tensor | None
+    x: Tensor | None = None  # with its bias, for the gradient of its scale
+    x_bias: Tensor | None = None
+    x_scale: Tensor | None = None
 
 
 def attention_forward(
@@ -170,7 +182,7 @@ def attention_forward(
     wanted: Wanted | None,
 ) -> tuple[Tensor, SavedAttention | None]:  # fmt: skip
     """Returns the output's `rows`. Nothing is saved unless gradients are `wanted`."""
-    query_starts, key_starts, padding, mask, distances = masks
+    query_starts, key_starts, padding, mask, distances, angles = masks
     shared = (query_starts, key_starts, padding, mask, seed, distances)
     inner = weight.shape[0] // 3
     if memory is None:
@@ -180,6 +192,10 @@ def attention_forward(
         q_weight, kv_weight = weight.split_with_sizes(sizes)
         q_bias, kv_bias = (None, None) if bias is None else bias.split_with_sizes(sizes)
         q, kv = F.linear(x, q_weight, q_bias), F.linear(memory, kv_weight, kv_bias)
+    if part.rotation is not None:
+        if angles.shape[-1] * part.heads != inner:
+            raise ValueError(f"the rotary angles do not fit heads of {inner // part.heads}")
+        _rotate(run, part, q, angles, backward=False)
     n_rows = x.shape[0]
     attended = empty_matrix(n_rows, inner, run.dtype)
     stats = empty_matrix(n_rows, 2 * part.heads, torch.float32)
@@ -190,14 +206,14 @@ def attention_forward(
         return out, None
     kept_x, kept_memory = (x, memory) if wanted.weight else (None, None)
     return out, SavedAttention(
-        kept_x, kept_memory, weight, out_weight, q, kv, attended, stats, rows, *shared
+        kept_x, kept_memory, weight, out_weight, q, kv, attended, stats, rows, angles, *shared
     )
 
 
 def attention_backward(
     run: Run, part: Attention, keys: Keys, wanted: Wanted, saved: SavedAttention, d_out: Tensor
 ) -> Gradients:
-    x, memory, weight, out_weight, q, kv, attended, stats, rows, *shared = saved
+    x, memory, weight, out_weight, q, kv, attended, stats, rows, angles, *shared = saved
     d_weight = d_bias = d_out_weight = sums = None
     if wanted.out_weight:
         chosen = attended if rows is None else attended.index_select(0, rows)
@@ -218,6 +234,8 @@ def attention_backward(
         sums = kernels.attention.distance_sums(queries, saved.distances, batch)
     queries(dq, None, sums, attended, stats, d_attended, row_terms, *inputs)
     keys_and_values(dk, dv, d_attended, row_terms, *inputs)
+    if part.rotation is not None and angles is not None:
+        _rotate(run, part, dq, angles, backward=True)
 
     if dkv is None:
         d_weight = run.gradient(dq.T, x) if wanted.weight else None
@@ -253,7 +271,7 @@ def feed_forward_forward(
 ) -> tuple[Tensor, SavedFeedForward | None]:
     """The activation's output is a layer's widest tensor, so its backward kernel makes it again."""
     up, bias = F.linear(x, weight, joined_bias), None
-    if part.gate is None:
+    if not part.gated:
         activated, bias = empty_matrix(x.shape[0], weight.shape[0], run.dtype), part.up.bias
         extension.bias_activation(activated, up, bias, seed, part.activation, part.dropout)
     else:
@@ -273,7 +291,7 @@ def feed_forward_backward(
     d_up = empty_matrix(n_rows, inner, run.dtype)
     activated = empty_matrix(n_rows, out_weight.shape[1], run.dtype) if wanted.out_weight else None
     options, d_activated = (seed, part.activation, part.dropout), d_out.mm(out_weight)
-    if part.gate is None:
+    if not part.gated:
         d_bias = empty_vector(inner, run.stored) if wanted.bias else None
         extension.bias_activation(activated, up, bias, *options, (d_activated, d_up, d_bias))
     else:
@@ -286,7 +304,7 @@ def feed_forward_backward(
 
 
 def add_norm_forward(
-    run: Run, x: Tensor, x_bias: Any, p: float, seed: Any, residual: Any, norm: Any,
+    run: Run, x: Tensor, x_bias: Any, x_scale: Any, p: float, seed: Any, residual: Any, norm: Any,
     y_dtype: Any, copy_dtype: Any, keep_sum: bool,
 ) -> tuple[Any, Any, Any, Any]:  # fmt: skip
     """Returns what `ops.layer_norm.forward` does."""
@@ -299,25 +317,26 @@ def add_norm_forward(
     stats = None if y is None else empty_matrix(n_rows, 2, torch.float32)
     settings = (strides, None if residual is None else strides, p, norm.eps, sum_dtype, norm.rms)
     launch = run.once(kernels.layer_norm.forward_launch, n_rows, width, *settings)
-    launch(y, y_copy, total, stats, x, residual, norm.weight, norm.bias, x_bias, seed)
+    launch(y, y_copy, total, stats, x, residual, norm.weight, norm.bias, x_bias, x_scale, seed)
     return y, y_copy, total, stats
 
 
 def add_norm_backward(
     run: Run, shape: Any, incoming: Any, saved: SavedNorm, p: float, rms: bool,
-    x_dtype: Any, residual_dtype: Any, vectors: tuple[bool, bool, bool],
+    x_dtype: Any, residual_dtype: Any, vectors: tuple[bool, ...],
 ) -> tuple[Any, ...]:  # fmt: skip
-    """From the gradients of `y`, its copy and the sum, those of `ops.layer_norm.backward`."""
-    (n_rows, width), (total, stats, weight, seed) = shape, saved
+    """From the gradients of `y`, its copy and the sum, `ops.layer_norm.backward` and x_scale's."""
+    n_rows, width = shape
     dx = x_dtype and empty_matrix(n_rows, width, x_dtype)
-    alike = seed is None and residual_dtype is x_dtype  # then one tensor is both gradients
+    # Then one tensor is both gradients.
+    alike = saved.seed is None and saved.x_scale is None and residual_dtype is x_dtype
     d_residual = None if alike else residual_dtype and empty_matrix(n_rows, width, residual_dtype)
-    strides = tuple([None if t is None else (width, 1) for t in (*incoming, total)])
+    strides = tuple([None if t is None else (width, 1) for t in (*incoming, saved.total)])
     launch, reduce, programs = run.once(
         kernels.layer_norm.backward_launches, run.device, n_rows, width, strides, p, vectors, rms
     )
-    partials = reduce and empty_matrix(programs, 3 * width, torch.float32)
-    launch(dx, d_residual, partials, *incoming, total, stats, weight, seed)
+    partials = reduce and empty_matrix(programs, len(vectors) * width, torch.float32)
+    launch(dx, d_residual, partials, *incoming, *saved)
     grads = [empty_vector(width, run.stored) if wanted else None for wanted in vectors]
     if reduce is not None:
         reduce(partials, *grads)

@@ -37,6 +37,8 @@ class Batch(NamedTuple):
     read: Tensor | bool = False  # the padding that someone reads; the rest comes out as zeros
     pooled: bool = False  # whether a pooler needs position 0, even where that is unread padding
     spaced: bool = False  # whether distances count, so that packing may close no gap in a sentence
+    # (sentences, length), in place of any padding: where a row goes on with a sentence of its own
+    cuts: Tensor | None = None
 
 
 class Layout(NamedTuple):
@@ -53,6 +55,7 @@ class Layout(NamedTuple):
     kept: Tensor | None = None  # (sentences, length) on the CPU: which positions are packed
     static: bool = False  # in a graph's buffers, whose values nothing may read
     blank: Tensor | None = None  # (sentences, length): padding that goes in as zeros
+    angles: Tensor | None = None  # (..., kinds, dim): each token's rotary cosines and sines
 
     def pack(self, x: Tensor) -> Tensor:
         if self.rows is not None:
@@ -88,16 +91,28 @@ class Layout(NamedTuple):
 
     def first_rows(self, device: torch.device) -> Tensor:
         """The row of each sentence's position 0, if the batch was `pooled`."""
-        if self.starts is not None:
+        if self.starts is not None and len(self.starts) == self.sentences + 1:  # no row is cut
             return self.starts[:-1].long()
         step = self.length if self.batch_first else 1
         return torch.arange(0, self.sentences * step, step, device=device)
 
+    def with_angles(self, angles: Tensor) -> "Layout":
+        """From (sentences or 1, length, kinds, dim)."""
+        angles = angles.expand(self.sentences, *angles.shape[1:])
+        packed = self.rows is not None
+        return self._replace(angles=self.pack(angles) if packed else angles.contiguous())
+
+    def rows_of(self, positions: Tensor) -> Tensor:
+        """On the CPU, the rows of computed positions of the flattened (sentences, length)."""
+        return positions if self.kept is None else self.kept.flatten().cumsum(0)[positions] - 1
+
     def visibility(self, queries: "Layout") -> Visibility:
         if self.starts is None or queries.starts is None:
             return self.keys
-        cuts = Sentences(queries.starts, self.starts, queries.longest, self.longest, self.static)
-        return Visibility(None, self.keys.padding, self.keys.causal, cuts)
+        sentences = Sentences(
+            queries.starts, self.starts, queries.longest, self.longest, self.static
+        )
+        return Visibility(None, self.keys.padding, self.keys.causal, sentences)
 
 
 def hidden_by(padding: Tensor) -> Tensor:
@@ -128,6 +143,9 @@ def padded(batch: Batch, device: torch.device) -> Layout:
     if mask is not None:
         mask = upload(mask, device)
         mask = ~mask if mask.dtype == torch.bool else _saveable(mask)
+    if batch.cuts is not None:
+        sentence = upload(batch.cuts, device).cumsum(1)[:, None]
+        mask = sentence[..., None] == sentence[..., None, :]
     if padding is not None:
         padding = upload(padding, device)
         # Torch makes a copy, so a caller may refill its buffer before the backward pass.
@@ -145,6 +163,9 @@ def _packed(batch: Batch, device: torch.device, kept: Tensor, zeros: Tensor | No
     sentence, position = kept.nonzero().unbind(1)
     rows = sentence * length + position if batch_first else position * sentences + sentence
     lengths = kept.sum(1)
+    if batch.cuts is not None:
+        firsts = (batch.cuts | (position == 0).view_as(kept)).flatten().nonzero()[:, 0]
+        lengths = firsts.diff(append=torch.tensor([kept.numel()], device="cpu"))
     hidden = None  # padding that is computed and not attended to
     if batch.padding is not None and (batch.padding & kept).any():
         hidden = upload(batch.padding[kept][None], device)
@@ -182,9 +203,12 @@ def read_on_host(batches: Sequence[Batch]) -> list[Batch]:
         mask = batch.mask
         if mask is not None and mask.shape[:2] != (1, 1):
             mask = mask.any()  # it is large, and is not taken for the causal mask
-        wanted += batch.padding, mask, batch.read if isinstance(batch.read, Tensor) else None
+        read = batch.read if isinstance(batch.read, Tensor) else None
+        wanted += batch.padding, mask, read, batch.cuts
     copies, simplified = iter(download(*wanted)), []
-    for batch, padding, mask, read in zip(batches, copies, copies, copies):
+    for batch, padding, mask, read, cuts in zip(batches, *[copies] * 4):
+        if cuts is not None:
+            batch = batch._replace(cuts=cuts if cuts.any() else None)
         if not _trains(batch):
             if padding is not None and not padding.any():
                 padding = None
@@ -222,7 +246,10 @@ def _for_a_graph(spec: StackSpec, x: Tensor) -> bool:
 
 
 def may_pack(spec: StackSpec, x: Tensor, batches: Sequence[Batch], skip: bool) -> bool:
-    return (skip and any(b.padding is not None for b in batches)) or _for_a_graph(spec, x)
+    for batch in batches:
+        if (skip and batch.padding is not None) or batch.cuts is not None:
+            return True
+    return _for_a_graph(spec, x)
 
 
 def lay_out(
@@ -244,7 +271,8 @@ def lay_out(
             batches = read_on_host(batches)
             reason = _mask_obstacle(batches)
         if reason is None:
-            return _pack_if_it_pays(x, batches, _for_a_graph(spec, x))
+            forced = batches[0].cuts is not None or _for_a_graph(spec, x)
+            return _pack_if_it_pays(x, batches, forced)
         routing.note("packing", "padded", reason)
     return [padded(batch, x.device) for batch in batches]
 

@@ -33,6 +33,8 @@ class Attention(NamedTuple):
     dropout: float
     scale: float | None = None  # of the scores; by default, head_dim ** -0.5
     cross: bool = False  # whether keys and values come from the memory
+    window: int | None = None  # how far from its query a key may lie
+    rotation: int | None = None  # which of the layout's `angles` turn Q and K; needs one Linear
 
 
 class FeedForward(NamedTuple):
@@ -45,6 +47,11 @@ class FeedForward(NamedTuple):
     out: Projection
     gate: Projection | None = None
     out_dtype: torch.dtype | None = None  # what the input of `out` is cast to, as in T5
+    holds_gate: bool = False  # whether the second half of `up` is the gate
+
+    @property
+    def gated(self) -> bool:
+        return self.holds_gate or self.gate is not None
 
 
 # A called branch takes the input and the `Context`.
@@ -56,9 +63,10 @@ class Sublayer(NamedTuple):
 
     branch: Branch
     dropout: Dropout
-    norm: Norm | Called
+    norm: Norm | Called | None
     norm_first: bool
     clamp: Callable[[Tensor], Tensor] | None = None  # keeps a float16 sum finite
+    scale: Tensor | None = None  # multiplies each column of the branch's output
 
 
 class Operands(NamedTuple):
@@ -114,7 +122,7 @@ def input_projections(branch: Attention | FeedForward) -> tuple[Any, ...]:
 
 def parts_of(sublayers: Iterable[Sublayer]) -> list[object]:
     parts: list[object] = []
-    for branch, dropout, norm, _, _ in sublayers:
+    for branch, dropout, norm, _, _, _ in sublayers:
         parts += [branch, *branch, *getattr(branch, "inputs", ()), dropout, norm]
     return parts
 

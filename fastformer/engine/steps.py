@@ -5,7 +5,7 @@ follows are one kernel. In a pre-norm stack, the norm that follows is the next s
 """
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -28,6 +28,7 @@ class Step(NamedTuple):
     following: Branch | None = None  # the branch that reads `hidden`
     rows: Tensor | None = None  # the rows that go on from this attention
     clamp: Callable[[Tensor], Tensor] | None = None  # of the sum
+    scale: Tensor | None = None  # of the branch's output
 
 
 def cut_into_steps(
@@ -39,22 +40,20 @@ def cut_into_steps(
     if rows is not None:
         narrowed = max(i for i, (_, one) in enumerate(sublayers) if type(one.branch) is Attention)
     steps: list[list[Step]] = [[] for _ in layers]
-    for i, (index, (branch, dropout, norm, norm_first, clamp)) in enumerate(sublayers):
+    for i, (index, (branch, dropout, norm, norm_first, *options)) in enumerate(sublayers):
         after = sublayers[i + 1][1] if i + 1 < len(sublayers) else None
         following = after.branch if after is not None and after.norm_first == norm_first else None
-        own_rows = rows if i == narrowed else None
+        rest: Any = (rows if i == narrowed else None, *options)
         if not norm_first:
-            steps[index].append(Step(branch, dropout, norm, False, following, own_rows, clamp))
+            steps[index].append(Step(branch, dropout, norm, False, following, *rest))
             continue
-        if i == 0 or not sublayers[i - 1][1].norm_first:
+        if norm is not None and (i == 0 or not sublayers[i - 1][1].norm_first):
             steps[index].append(Step(None, 0.0, norm, True, branch))
         if after is None:
-            steps[index].append(Step(branch, dropout, final_norm, False, None, own_rows, clamp))
+            steps[index].append(Step(branch, dropout, final_norm, False, None, *rest))
         else:
             borrowed = after.norm if after.norm_first else None
-            steps[index].append(
-                Step(branch, dropout, borrowed, after.norm_first, following, own_rows, clamp)
-            )
+            steps[index].append(Step(branch, dropout, borrowed, after.norm_first, following, *rest))
     if final_norm is not None and not sublayers[-1][1].norm_first:
         steps[-1].append(Step(None, 0.0, final_norm))
     return steps

@@ -13,6 +13,7 @@ from ..ops.activation import activate
 from ..ops.arguments import autocast_dtype
 from ..ops.attention import Visibility, attend, check_mask_heads, merge_heads, split_inputs
 from ..ops.layer_norm import Norm, add_norm
+from ..ops.rotary import rotate
 from ..reference import activation as reference_activation
 from ..reference import attention as reference_attention
 from ..reference.dropout import dropout as drop
@@ -104,7 +105,7 @@ def attend_heads(
     routing.note("attention", "reference", "the weights were asked for, and no kernel stores them")
     q, k, v = split_inputs(*projected, heads, axis)
     scale = q.shape[-1] ** -0.5 if scale is None else scale
-    mask = reference_attention.with_distances(q, k, keys.mask, keys.distances)
+    mask = reference_attention.by_distance(q, k, keys.mask, keys.distances, keys.window)
     weights = reference_attention.weights(q, k, mask, keys.padding, keys.causal, scale)
     maps.append(F.dropout(weights, p) if p else weights)
     return merge_heads(maps[-1] @ v, projected[0].dim() == 3, axis)
@@ -113,7 +114,7 @@ def attend_heads(
 def _widen(part: FeedForward, x: Tensor) -> Unbiased:
     """The input of the activation, with that of any gate beside it."""
     if part.gate is None:
-        return _project_unbiased(part.up, x, True)
+        return _project_unbiased(part.up, x, not part.holds_gate)
     both = _one_product((part.up, part.gate), x)
     if both is None:
         both = torch.cat([project(part.up, x), project(part.gate, x)], -1)
@@ -121,14 +122,14 @@ def _widen(part: FeedForward, x: Tensor) -> Unbiased:
 
 
 def feed_forward(part: FeedForward, x: Tensor, seed: Tensor | None, leave_bias: bool) -> Unbiased:
-    _, up, activation, dropout, out, gate, dtype = part
+    _, up, activation, dropout, out, gate, dtype, holds_gate = part
     if isinstance(out, Linear) and autocast_dtype(x) is not None:
         dtype = None  # the product would cast it back
     reason = routing.obstacle(x, cuda_cpp=True)
     if reason is None and isinstance(activation, str) and not isinstance(dropout, Called):
         hidden, bias = _widen(part, x)
         apply = partial(
-            activate, hidden, bias, activation, dropout_p=dropout, seed=seed, gated=gate is not None
+            activate, hidden, bias, activation, dropout_p=dropout, seed=seed, gated=part.gated
         )
         if isinstance(out, Linear) and _is_ordinary(out) and dtype in (None, hidden.dtype):
             hidden = apply(weight=out.weight)
@@ -137,12 +138,14 @@ def feed_forward(part: FeedForward, x: Tensor, seed: Tensor | None, leave_bias: 
     custom = "activation" if isinstance(activation, Called) else "dropout"
     routing.note("bias_activation", "reference", reason or f"its {custom} is custom or has hooks")
     hidden = project(up, x)
+    if holds_gate:
+        hidden, own_gate = hidden.chunk(2, -1)
     if isinstance(activation, Called):
         hidden = activation.module(hidden)
     else:
         hidden = reference_activation.FUNCTIONS[activation](hidden)
-    if gate is not None:
-        hidden = hidden * project(gate, x)
+    if part.gated:
+        hidden = hidden * (own_gate if gate is None else project(gate, x))
     hidden = dropout.module(hidden) if isinstance(dropout, Called) else drop(hidden, dropout)
     return _project_unbiased(out, hidden if dtype is None else hidden.to(dtype), leave_bias)
 
@@ -163,7 +166,11 @@ def _branch(step: Step, x: Tensor, context: Context, seed: Any, leave_bias: bool
     else:
         source, keys = context.source(x, branch.cross), context.keys(branch.cross)
         projected = project_inputs(branch, x, source, source)
-        batch_first = context.layout.batch_first
+        batch_first, angles = context.layout.batch_first, context.layout.angles
+        if branch.rotation is not None and angles is not None:
+            projected = (rotate(projected[0], angles, branch.rotation, branch.heads), None, None)
+        if branch.window is not None:
+            keys = keys._replace(window=branch.window)
         attended = attend_heads(branch, projected, keys, batch_first, context.maps, seed)
     if step.rows is not None:
         attended = attended.flatten(0, -2).index_select(0, step.rows)
@@ -181,6 +188,8 @@ def _add_and_normalise(
     """`ops.layer_norm.add_norm`, with those of its parts called that have to be."""
     x, bias = output
     p: Dropout = step.dropout
+    if step.scale is not None:
+        x, bias = _with_bias(x, bias) * step.scale, None
     if isinstance(p, Called):
         x, bias, p = _call(p, _with_bias(x, bias), "dropout", "dropout"), None, 0.0
     if step.clamp is not None:

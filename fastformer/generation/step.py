@@ -10,6 +10,7 @@ from .._compat import has_hooks
 from ..engine.layout import Layout
 from ..engine.run import run_stack
 from ..engine.spec import Linear, Projection, StackSpec
+from ..ops.vocabulary import project
 from .cache import KeyValueCache
 from .copies import Copies
 
@@ -64,7 +65,7 @@ class CachedDecoder:
 
     def _project(self, x: Tensor) -> Tensor:
         output = self.output
-        return nn.functional.linear(x, *output) if isinstance(output, Linear) else output.module(x)
+        return project(x, *output) if isinstance(output, Linear) else output.module(x)
 
     def _finish(self, x: Tensor) -> Tensor:
         return self._project(x) if self.io.finish is None else self.io.finish(x, self._project)

@@ -97,9 +97,11 @@ def _capacities(
     first = specs[0].layers[0].sublayers[0].branch
     wide = not isinstance(first, Attention) or inputs[0].shape[-1] > first.heads * MAX_HEAD_DIM
     pads = wide or routing.obstacle(inputs[0]) is not None
-    sizes = [(bucket(len(x)), layout) for x, layout in zip(inputs, layouts)]
+    sizes: Any = [(bucket(len(x)), layout) for x, layout in zip(inputs, layouts)]
     return tuple(
-        Capacity(tokens, rounded(layout.sentences), rounded(layout.longest) if pads else tokens)
+        Capacity(
+            tokens, rounded(len(layout.starts) - 1), rounded(layout.longest) if pads else tokens
+        )
         for tokens, layout in sizes
     )
 
@@ -193,6 +195,7 @@ class GraphCache:
         input_grads = tuple(rows.requires_grad for rows in inputs) if training else None
         kinds = tuple(
             (rows.dtype, rows.shape[1:], layout.keys.padding is None, layout.keys.causal)
+            + (() if layout.angles is None else (layout.angles.dtype, layout.angles.shape[1:]))
             for rows, layout in zip(inputs, layouts)
         )
         precision = torch.backends.cuda.matmul.fp32_precision

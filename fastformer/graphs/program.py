@@ -34,7 +34,11 @@ def _static(layout: Any, capacity: Capacity) -> Layout:
     (tokens, sentences, longest), padding = capacity, layout.keys.padding
     keys = layout.keys._replace(padding=None if padding is None else padding.new_zeros(1, tokens))
     starts = layout.starts.new_zeros(sentences + 1)
-    return Layout(sentences, longest, keys=keys, starts=starts, longest=longest, static=True)
+    angles = layout.angles
+    angles = None if angles is None else angles.new_empty(tokens, *angles.shape[1:])
+    return Layout(
+        sentences, longest, keys=keys, starts=starts, longest=longest, static=True, angles=angles
+    )
 
 
 def _fill(buffer: Tensor, rows: Tensor) -> None:
@@ -73,6 +77,8 @@ class Program:
             static.starts.fill_(len(x))[: len(layout.starts)].copy_(layout.starts)
             if layout.keys.padding is not None:
                 _fill(static.keys.padding[0], layout.keys.padding[0])
+            if layout.angles is not None:
+                _fill(static.angles, layout.angles)
 
     def capture(
         self,

@@ -1,7 +1,7 @@
 """`accelerate` and `restore`, for torch.nn and for transformers."""
 
 import warnings
-from typing import Any, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from torch import nn
 
@@ -16,10 +16,17 @@ _SETTINGS = (
     "_skip_padding",
     "_padding_is_read",
     "_first_is_read",
+    "_ignores_padding",
+    "_fused_loss",
     "_searches",
     "_labels",
     "_only_first",
 )
+
+
+class _Options(NamedTuple):
+    skip_padding: bool | str
+    fused_loss: bool
 
 
 def _check(model: object) -> None:
@@ -31,9 +38,9 @@ def _label(name: str, module: nn.Module) -> str:
     return f"{name} ({type(module).__name__})" if name else type(module).__name__
 
 
-def _convert(name: str, module: Any, skip_padding: bool, foreign: bool, left: list[str]) -> bool:
+def _convert(name: str, module: Any, options: _Options, foreign: bool, left: list[str]) -> bool:
     """`foreign` is set inside a model of transformers, which is left whole unless it is covered."""
-    module, refusal = unwrapped(module), None
+    module, refusal, (skip_padding, fused_loss) = unwrapped(module), None, options
     pretrained = huggingface.is_transformers_model(module)
     if pretrained and module.base_model is module:
         refusal = huggingface.convert_base(module, skip_padding)
@@ -43,19 +50,19 @@ def _convert(name: str, module: Any, skip_padding: bool, foreign: bool, left: li
             return True
     inside, earlier = foreign or pretrained, len(left)
     converted = [
-        _convert(f"{name}.{own}".lstrip("."), child, skip_padding, inside, left)
+        _convert(f"{name}.{own}".lstrip("."), child, options, inside, left)
         for own, child in module.named_children()
     ]
     if refusal is not None and not any(converted):
         left[earlier:] = [f"{_label(name, module)} is left alone, since {refusal}"]
     if pretrained:
-        if reason := huggingface.convert_head(module):
+        if reason := huggingface.convert_head(module, skip_padding == "always", fused_loss):
             left.append(f"{_label(name, module)} is not fused throughout, since {reason}")
     elif any(converted):
         sentence_transformers.convert(module)
     if inside:
         return any(converted)
-    converted.append(torch_nn.convert(module, skip_padding))
+    converted.append(torch_nn.convert(module, bool(skip_padding)))
     if reason := torch_nn.fallback_reason(module):
         left.append(f"{_label(name, module)} is left alone, since {reason}")
     return any(converted)
@@ -69,7 +76,13 @@ def _replaced_forward(model: nn.Module) -> str | None:
     return None
 
 
-def accelerate(model: Model, *, skip_padding: bool = False, graphs: bool = False) -> Model:
+def accelerate(
+    model: Model,
+    *,
+    skip_padding: bool | Literal["always"] = False,
+    graphs: bool = False,
+    fused_loss: bool = False,
+) -> Model:
     """Move a model onto the fused kernels, in place, and return it.
 
     Parameters, state-dict keys and hooks stay as they are, so optimizers and checkpoints made
@@ -77,15 +90,20 @@ def accelerate(model: Model, *, skip_padding: bool = False, graphs: bool = False
 
     Args:
         model: Any module that holds torch.nn's Transformer modules, or a model of transformers.
-        skip_padding: Padded positions are not computed, and come out as zeros.
+        skip_padding: Padded positions are not computed, and come out as zeros. With "always", that
+            goes for those that a head of transformers would read too, and its loss ignores them.
         graphs: On a GPU, the stacks replay as CUDA graphs, as under `graphed`.
+        fused_loss: Given labels in training mode, the masked-LM, pre-training and
+            sequence-to-sequence heads of transformers score only those, and return no logits.
 
     Example:
         >>> model = fastformer.accelerate(torch.nn.Transformer(), skip_padding=True)
     """
     _check(model)
+    if isinstance(skip_padding, str) and skip_padding != "always":
+        raise ValueError(f"skip_padding must be False, True or 'always', got {skip_padding!r}")
     left: list[str] = []
-    if not _convert("", model, skip_padding, False, left):
+    if not _convert("", model, _Options(skip_padding, fused_loss), False, left):
         left.insert(0, f"fastformer found nothing to accelerate in {type(model).__name__}")
     else:
         needs = (
@@ -93,6 +111,9 @@ def accelerate(model: Model, *, skip_padding: bool = False, graphs: bool = False
         )
         if skip_padding and not any(getattr(m, "_skip_padding", False) for m in model.modules()):
             left.append(f"skip_padding has no effect here: {needs}")
+        if fused_loss and not any(getattr(m, "_fused_loss", False) for m in model.modules()):
+            heads = "masked-LM, pre-training or sequence-to-sequence head, as they wrote it"
+            left.append(f"fused_loss has no effect here: it needs transformers' {heads}")
         if graphs and not set_graphs(model, True):
             left.append(f"graphs has no effect here: {needs}")
     if left:

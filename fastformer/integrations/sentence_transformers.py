@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from .huggingface.heads import READS, HeadReads
+from .huggingface.reads import READS, HeadReads
 from .subclassing import subclass
 
 

@@ -152,4 +152,4 @@ def beam_topk(
     candidates = scores.new_empty((*scores.shape, k), dtype=torch.int64)
     addresses = (tensor.data_ptr() for tensor in (logits, scores, candidates, *outputs))
     sizes = (*scores.shape, logits.shape[1], k, normalize, *[*banned, -1, -1][:2])
-    module.beam_topk(queue, _DTYPES[logits.dtype], *sizes, *addresses)
+    module.beam_topk(queue, _DTYPES[logits.dtype], *sizes, logits.stride(0), *addresses)

@@ -1,4 +1,4 @@
-"""norm(residual + dropout(x + x_bias)) in one pass over the rows, each way.
+"""norm(residual + dropout(x + x_bias) * x_scale) in one pass over the rows, each way.
 
 Any of the steps may be absent, which a None pointer says. The sum is rounded to its storage type
 before it is normalised, so that backward differentiates exactly what forward computed. With `RMS`
@@ -18,6 +18,8 @@ from .launching import Launch
 from .rates import dropout_constants
 from .target import processors
 
+SUMS = 4  # the gradients of the weight, the bias, x_bias and x_scale
+
 
 @triton.jit
 def _load(X, strides, rows, columns, mask):
@@ -32,7 +34,7 @@ def _load_vector(X, columns, WIDTH: tl.constexpr):
 
 @triton.jit(do_not_specialize=["n_rows", "threshold"], do_not_specialize_on_alignment=["Seed"])
 def add_norm_forward(
-    Y, YCopy, Sum, Stats, X, x_strides, Residual, residual_strides, Weight, Bias, XBias,
+    Y, YCopy, Sum, Stats, X, x_strides, Residual, residual_strides, Weight, Bias, XBias, XScale,
     Seed, threshold, rescale, eps, n_rows, RMS: tl.constexpr,
     SUM_TYPE: tl.constexpr, WIDTH: tl.constexpr, COLUMNS: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
@@ -46,6 +48,8 @@ def add_norm_forward(
         residual = _load(Residual, residual_strides, rows, columns, mask)
     if XBias is not None:
         x += _load_vector(XBias, columns, WIDTH)
+    if XScale is not None:
+        x *= _load_vector(XScale, columns, WIDTH)
     if Seed is not None:
         keep = keep_rows(open_stream(Seed, tl.cast(0, tl.int64)), rows, threshold, COLUMNS)
         # A product, as in torch, so that dropping a NaN does not hide it.
@@ -79,11 +83,15 @@ def add_norm_forward(
 @triton.jit(do_not_specialize=["n_rows", "threshold"], do_not_specialize_on_alignment=["Seed"])
 def add_norm_backward(
     DX, DResidual, Partials, DY, dy_strides, DYCopy, dy_copy_strides, DSum, d_sum_strides,
-    Sum, sum_strides, Stats, Weight, Seed, threshold, rescale, n_rows, RMS: tl.constexpr,
-    D_WEIGHT: tl.constexpr, D_BIAS: tl.constexpr, D_X_BIAS: tl.constexpr,
+    Sum, sum_strides, Stats, Weight, Seed, X, XBias, XScale, threshold, rescale, n_rows,
+    RMS: tl.constexpr,
+    D_WEIGHT: tl.constexpr, D_BIAS: tl.constexpr, D_X_BIAS: tl.constexpr, D_X_SCALE: tl.constexpr,
     WIDTH: tl.constexpr, COLUMNS: tl.constexpr, ROWS: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
-    """Each program walks over row blocks, and keeps its three column sums in registers."""
+    """Each program walks over row blocks, and keeps its column sums in registers.
+
+    `X` and `XBias` are read for the gradient of `XScale` alone.
+    """
     program = tl.program_id(0).to(tl.int64)
     columns = tl.arange(0, COLUMNS)
     stream = open_stream(Seed, tl.cast(0, tl.int64))
@@ -92,6 +100,7 @@ def add_norm_backward(
     d_weight = tl.zeros((COLUMNS,), tl.float32)
     d_bias = tl.zeros((COLUMNS,), tl.float32)
     d_x_bias = tl.zeros((COLUMNS,), tl.float32)
+    d_x_scale = tl.zeros((COLUMNS,), tl.float32)
 
     for block in tl.range(program, tl.cdiv(n_rows, ROWS), tl.num_programs(0), num_stages=STAGES):
         rows = tl.cast(block, tl.int64) * ROWS + tl.arange(0, ROWS)
@@ -125,35 +134,41 @@ def add_norm_backward(
         if Seed is not None:
             keep = keep_rows(stream, rows, threshold, COLUMNS)
             dx *= tl.where(keep, tl.cast(rescale, tl.float32), 0.0)
+        if D_X_SCALE:
+            x = tl.load(X + cells, mask=mask, other=0.0).to(tl.float32)
+            if XBias is not None:
+                x += _load_vector(XBias, columns, WIDTH)
+            d_x_scale += tl.sum(dx * x, 0)
+        if XScale is not None:
+            dx *= _load_vector(XScale, columns, WIDTH)
         if DX is not None:
             tl.store(DX + cells, dx, mask=mask)
         if D_X_BIAS:
             d_x_bias += tl.sum(dx, 0)
 
-    if D_WEIGHT:
-        tl.store(Partials + program * 3 * WIDTH + columns, d_weight, mask=columns < WIDTH)
-    if D_BIAS:
-        tl.store(Partials + (program * 3 + 1) * WIDTH + columns, d_bias, mask=columns < WIDTH)
-    if D_X_BIAS:
-        tl.store(Partials + (program * 3 + 2) * WIDTH + columns, d_x_bias, mask=columns < WIDTH)
+    sums, wanted = (d_weight, d_bias, d_x_bias, d_x_scale), (D_WEIGHT, D_BIAS, D_X_BIAS, D_X_SCALE)
+    for which in tl.static_range(4):
+        if wanted[which]:
+            own = Partials + (program * 4 + which) * WIDTH + columns
+            tl.store(own, sums[which], mask=columns < WIDTH)
 
 
 @triton.jit(do_not_specialize=["n_programs"])
 def add_norm_reduce(
-    Partials, DWeight, DBias, DXBias, n_programs,
+    Partials, DWeight, DBias, DXBias, DXScale, n_programs,
     WIDTH: tl.constexpr, COLUMNS: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
-    """Add up the (programs, 3, width) partial sums, straight into the parameters' types."""
+    """Add up the (programs, 4, width) partial sums, straight into the parameters' types."""
     columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
-    Outputs = (DWeight, DBias, DXBias)
-    for which in tl.static_range(3):
+    Outputs = (DWeight, DBias, DXBias, DXScale)
+    for which in tl.static_range(4):
         if Outputs[which] is not None:
             if tl.program_id(1) == which:
                 total = tl.zeros((ROWS, COLUMNS), tl.float32)
                 for start in range(0, n_programs, ROWS):
                     rows = start + tl.arange(0, ROWS)[:, None]
                     mask = (rows < n_programs) & (columns < WIDTH)[None, :]
-                    cells = (rows * 3 + which) * WIDTH + columns[None, :]
+                    cells = (rows * 4 + which) * WIDTH + columns[None, :]
                     total += tl.load(Partials + cells, mask=mask, other=0.0)
                 tl.store(Outputs[which] + columns, tl.sum(total, 0), mask=columns < WIDTH)
 
@@ -174,7 +189,7 @@ def forward_launch(
     n_rows: int, width: int, x: Strides, residual: Strides,
     dropout_p: float, eps: float, sum_dtype: torch.dtype, rms: bool,
 ) -> Launch:  # fmt: skip
-    """Takes y, y_copy, sum and stats, which it fills; x, residual, weight, bias, x_bias, seed."""
+    """Fills y, y_copy, sum and stats, from x, residual, weight, bias, x_bias, x_scale and seed."""
     columns, rows, warps = _shape(width, 2048)
     return Launch(
         add_norm_forward, (-(-n_rows // rows), 1), x, residual, *dropout_constants(dropout_p),
@@ -186,11 +201,11 @@ def backward_launches(
     device: torch.device, n_rows: int, width: int,
     strides: tuple[Strides, ...], dropout_p: float, vectors: tuple[bool, ...], rms: bool,
 ) -> tuple[Launch, Launch | None, int]:  # fmt: skip
-    """Two launches, and the rows of the float32 (rows, 3, width) partial sums between them.
+    """Two launches, and the rows of the float32 (rows, SUMS, width) partial sums between them.
 
-    The first takes dx, d_residual, partials, dy, dy_copy, d_sum, sum, stats, weight and seed. The
-    second takes partials, d_weight, d_bias and d_x_bias, if `vectors` wants any of those three.
-    `strides` are those of dy, dy_copy, d_sum and sum.
+    The first takes dx, d_residual, partials, dy, dy_copy, d_sum, sum, stats, weight, seed, a
+    contiguous x, x_bias and x_scale. The second takes partials, d_weight, d_bias, d_x_bias and
+    d_x_scale, if `vectors` wants any of those. `strides` are those of dy, dy_copy, d_sum and sum.
     """
     columns, rows, warps = _shape(width, 2048)
     # Enough programs to keep the memory busy, and few enough for the partial sums to be small.
@@ -202,4 +217,5 @@ def backward_launches(
     )  # fmt: skip
     if not any(vectors):
         return launch, None, programs
-    return launch, Launch(add_norm_reduce, (-(-width // 32), 3), programs, width, 32, 128), programs
+    grid = (-(-width // 32), SUMS if vectors[-1] else SUMS - 1)
+    return launch, Launch(add_norm_reduce, grid, programs, width, 32, 128), programs

@@ -40,13 +40,13 @@ def _log_total(Logits, words, BLOCK: tl.constexpr):
     ]
 )  # fmt: skip
 def search_score_words(
-    Scores, Logits, Tokens, Step, Flags, Prefix, words, width, beams, prefix_length,
+    Scores, Logits, Tokens, Step, Flags, Prefix, words, stride, width, beams, prefix_length,
     prompt, max_new_tokens, min_new_tokens, ngram, penalty, first_word, last_word,
     BLOCK: tl.constexpr, HISTORY: tl.constexpr,
 ):  # fmt: skip
     """One program writes a whole row, and then corrects the few words that its past concerns."""
     row = tl.program_id(0).to(tl.int64)
-    Scores, Logits, Tokens = Scores + row * words, Logits + row * words, Tokens + row * width
+    Scores, Logits, Tokens = Scores + row * words, Logits + row * stride, Tokens + row * width
     step = tl.load(Step).to(tl.int32)
     made = step + 1 - prompt
     maximum, log_total = _log_total(Logits, words, BLOCK)
@@ -181,7 +181,7 @@ def score_words(
 ) -> Tensor:
     (rows, words), (_, beams, width) = logits.shape, state.tokens.shape
     scores = state.scores.new_empty(rows, words)
-    sizes = (words, width, beams, 0 if prefix is None else prefix.shape[1])
+    sizes = (words, logits.stride(0), width, beams, 0 if prefix is None else prefix.shape[1])
     settings = (
         rules.prompt_length, rules.max_new_tokens, rules.min_new_tokens, rules.ngram,
         float(rules.repetition_penalty), rules.first_word, rules.last_word,

@@ -1,7 +1,7 @@
 """Filling a model from a checkpoint, once its header has shown that the two fit."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from torch import Tensor, nn
 
@@ -15,14 +15,25 @@ def check_depth(name: str, layers: int, stored: Mapping[str, Stored], source: So
         raise ValueError(f"{source} has {len(stored)} weights, too few for {name}={layers}")
 
 
-def check_fit(expected: nn.Module, stored: Mapping[str, Stored], source: Source) -> None:
-    """Every tensor must be there, in its shape. A tied one may stand under any of its names."""
+def check_fit(
+    expected: nn.Module,
+    stored: Mapping[str, Stored],
+    source: Source,
+    fresh: tuple[str, ...] = (),
+    remedy: Callable[[list[str]], str] = lambda missing: "",
+) -> None:
+    """Every tensor must be there in its shape, but for those whose names start with `fresh`.
+
+    A tied one may stand under any of its names.
+    """
     state = expected.state_dict(keep_vars=True)
     if unknown := sorted(stored.keys() - state.keys()):
         raise ValueError(f"{source} has weights that the model has no place for: {unknown[:8]}")
     filled = {id(state[name]) for name in stored}
-    if missing := [name for name, tensor in state.items() if id(tensor) not in filled]:
-        raise ValueError(f"{source} lacks {len(missing)} of the model's weights: {missing[:8]}")
+    missing = [name for name, tensor in state.items() if id(tensor) not in filled]
+    if missing := [name for name in missing if not name.startswith(fresh)]:
+        lacks = f"{source} lacks {len(missing)} of the model's weights: {missing[:8]}"
+        raise ValueError(lacks + remedy(missing))
     for name, entry in stored.items():
         if entry.shape != state[name].shape:
             shapes = f"{entry.shape}, but the config asks for {tuple(state[name].shape)}"

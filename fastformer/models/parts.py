@@ -139,4 +139,4 @@ class Generator(nn.Module):
         self.proj = nn.Linear(d_model, vocab)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.proj(x).log_softmax(-1)
+        return fusable.logits(self.proj, x).log_softmax(-1)

@@ -21,6 +21,7 @@ from .library import Gradients, define, trains
 
 MAX_HEAD_DIM = 256
 MAX_REACH = 1024  # the gradient of a bias by distance is summed in registers
+MAX_WINDOW = 2**30  # wider than any sentence, and a position plus this still fits an int32
 
 
 class Visibility(NamedTuple):
@@ -32,6 +33,7 @@ class Visibility(NamedTuple):
     sentences: Sentences | None = None
     # float32 (heads, 2 * reach + 1), added to the scores by key less query, clamped to the reach
     distances: Tensor | None = None
+    window: int | None = None  # a query sees the keys that are at most this far from it
 
 
 def split_heads(x: Tensor, heads: int, batch_axis: int) -> Tensor:
@@ -83,11 +85,12 @@ def reach_of(distances: Tensor | None) -> int:
 def _problem(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, padding: Tensor | None,
     starts: Tensor | None, dropout_p: float, causal: bool, scale: float, distances: Tensor | None,
+    window: int | None,
 ) -> Any:  # fmt: skip
     return kernels.attention.Problem(
         q.device, q.dtype, q.shape, v.shape, (q.stride(), k.stride(), v.stride()),
         None if starts is None else len(starts) - 1, 0 if padding is None else padding.stride(0),
-        mask_strides(mask, q.shape[1]), dropout_p, causal, scale, reach_of(distances),
+        mask_strides(mask, q.shape[1]), dropout_p, causal, scale, reach_of(distances), window,
     )  # fmt: skip
 
 
@@ -95,7 +98,7 @@ def forward(
     q: Tensor, k: Tensor | None, v: Tensor | None, mask: Tensor | None, padding: Tensor | None,
     query_starts: Tensor | None, key_starts: Tensor | None, seed: Tensor | None,
     dropout_p: float, causal: bool, scale: float, heads: int, batch_axis: int,
-    distances: Tensor | None = None, launch: bool = True,
+    distances: Tensor | None = None, window: int | None = None, launch: bool = True,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """Returns the output, and the softmax statistics that backward needs."""
     inputs = split_inputs(q, k, v, heads, batch_axis)
@@ -110,7 +113,7 @@ def forward(
     stats = q.new_empty((batch, query_heads, 2, rows), dtype=torch.float32)
     if launch:
         problem = _problem(
-            *inputs, mask, padding, query_starts, dropout_p, causal, scale, distances
+            *inputs, mask, padding, query_starts, dropout_p, causal, scale, distances, window
         )
         run = kernels.attention.forward_launch(
             problem, split_heads(out, heads, batch_axis).stride()
@@ -124,7 +127,7 @@ def backward(
     q: Tensor, k: Tensor | None, v: Tensor | None, mask: Tensor | None, padding: Tensor | None,
     query_starts: Tensor | None, key_starts: Tensor | None, seed: Tensor | None,
     dropout_p: float, causal: bool, scale: float, heads: int, batch_axis: int,
-    distances: Tensor | None = None, launch: bool = True,
+    distances: Tensor | None = None, window: int | None = None, launch: bool = True,
 ) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:  # fmt: skip
     """Returns the gradients of `q`, `k` and `v`, and the mask's before any sum over broadcasts.
 
@@ -139,7 +142,7 @@ def backward(
         d_mask = mask.new_zeros((*inputs[0].shape[:3], inputs[1].shape[2]))
     if launch:
         problem = _problem(
-            *inputs, mask, padding, query_starts, dropout_p, causal, scale, distances
+            *inputs, mask, padding, query_starts, dropout_p, causal, scale, distances, window
         )
         out, d_out = split_heads(out, heads, batch_axis), split_heads(d_out, heads, batch_axis)
         grads = split_inputs(dq, dk, dv, heads, batch_axis)
@@ -160,11 +163,12 @@ def _save(
     ctx: Any, outputs: tuple[Tensor, Tensor], q: Tensor, k: Any, v: Any, mask: Any, padding: Any,
     query_starts: Any, key_starts: Any, seed: Any,
     dropout_p: float, causal: bool, scale: float, heads: int, batch_axis: int, distances: Any,
+    window: int | None,
 ) -> None:  # fmt: skip
     out, stats = outputs
     masks = (mask, padding, query_starts, key_starts)
     ctx.save_for_backward(out, stats, distances, q, k, v, *masks, seed)
-    ctx.options = (dropout_p, causal, scale, heads, batch_axis)
+    ctx.options, ctx.window = (dropout_p, causal, scale, heads, batch_axis), window
     ctx.mask_shape, ctx.distances_train = mask.shape if trains(mask) else None, trains(distances)
     ctx.mark_non_differentiable(stats)
     ctx.set_materialize_grads(False)
@@ -175,7 +179,9 @@ def _gradients(ctx: Any, d_out: Tensor | None, _: None) -> Gradients:
         return {}
     out, stats, distances, *inputs = ctx.saved_tensors
     wanted = ctx.mask_shape is not None or ctx.distances_train
-    dq, dk, dv, d_added = _backward_op(d_out, out, stats, wanted, *inputs, *ctx.options, distances)
+    dq, dk, dv, d_added = _backward_op(
+        d_out, out, stats, wanted, *inputs, *ctx.options, distances, ctx.window
+    )
     if ctx.mask_shape is None:
         return {"q": dq, "k": dk, "v": dv, "distances": d_added}
     return {"q": dq, "k": dk, "v": dv, "mask": d_added.sum_to_size(ctx.mask_shape)}
@@ -184,7 +190,7 @@ def _gradients(ctx: Any, d_out: Tensor | None, _: None) -> Gradients:
 _INPUTS = (
     "Tensor q, Tensor? k, Tensor? v, Tensor? mask, Tensor? padding, Tensor? query_starts, "
     "Tensor? key_starts, Tensor? seed, float dropout_p, bool causal, float scale, "
-    "int heads, int batch_axis, Tensor? distances=None"
+    "int heads, int batch_axis, Tensor? distances=None, int? window=None"
 )
 _forward_op = define(f"attention({_INPUTS}) -> (Tensor, Tensor)", forward, _save, _gradients)
 _backward_op = define(
@@ -208,7 +214,7 @@ def attend(
 ) -> Tensor:
     """`heads=0` says that the heads are split already. The caller has checked the shapes."""
     check_rate(dropout_p)
-    mask, padding, causal, sentences, distances = visibility
+    mask, padding, causal, sentences, distances, window = visibility
     q = autocast(q)
     k = None if k is None else autocast(k)
     v = None if v is None else autocast(v)
@@ -232,11 +238,11 @@ def attend(
     if not routing.use_kernel("attention", q, limit):
         q4, k4, v4 = split_inputs(q, k, v, heads, batch_axis)
         if sentences is None:
-            mask = reference.with_distances(q4, k4, mask, distances)
+            mask = reference.by_distance(q4, k4, mask, distances, window)
             out = reference.fallback(q4, k4, v4, mask, padding, causal, scale, dropout_p)
         else:
             out = packed_attention.fallback(
-                q4, k4, v4, sentences, padding, causal, scale, dropout_p, distances
+                q4, k4, v4, sentences, padding, causal, scale, dropout_p, distances, window
             )
         return merge_heads(out, q.dim() == 3, batch_axis) if heads else out
 
@@ -244,5 +250,5 @@ def attend(
     padding = None if padding is None else padding.contiguous()
     return _forward_op(
         q, k, v, mask, padding, *starts, seed_for(dropout_p, seed, q.device),
-        float(dropout_p), causal, float(scale), heads, batch_axis, distances,
+        float(dropout_p), causal, float(scale), heads, batch_axis, distances, window,
     )[0]  # fmt: skip

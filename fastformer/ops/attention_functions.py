@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .arguments import check_device, check_floating, check_tensor
-from .attention import Sentences, Visibility, attend
+from .attention import MAX_WINDOW, Sentences, Visibility, attend
 from .host import upload
 
 
@@ -40,6 +40,16 @@ def _check_operands(names: tuple[str, ...], q: Tensor, k: Tensor, v: Tensor, min
             f"{names[0]} and {names[1]} must have one head dimension, "
             f"got {q.shape[-1]} and {k.shape[-1]}"
         )
+
+
+def _checked_window(window: int | None) -> int | None:
+    if window is None:
+        return None
+    if isinstance(window, bool) or not hasattr(window, "__index__"):
+        raise TypeError(f"window must be one integer, the reach to either side, got {window!r}")
+    if window < 0:
+        raise ValueError(f"window must be at least 0, or None for no window, got {window}")
+    return min(int(window), MAX_WINDOW)
 
 
 def _broadcasts(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:
@@ -83,12 +93,14 @@ def scaled_dot_product_attention(
     enable_gqa: bool = False,
     *,
     key_padding_mask: Tensor | None = None,
+    window: int | None = None,
 ) -> Tensor:
     """Torch's function of this name, on (..., heads, length, dim) tensors, plus key padding.
 
     In a boolean `attn_mask` True keeps a key. In `key_padding_mask`, of shape (batch, keys), True
     hides it, as in `nn.MultiheadAttention`. A float mask is added to the scores. The two masks and
     `is_causal`, which is aligned top-left, may be combined. A query that sees no key gives zeros.
+    With `window`, query i sees only the keys from i - window to i + window.
     """
     _check_operands(("query", "key", "value"), query, key, value, min_dim=2)
     n_queries, n_keys = query.shape[-2], key.shape[-2]
@@ -134,7 +146,8 @@ def scaled_dot_product_attention(
         padding = padding.reshape(size, n_keys)
     elif mask is not None and mask.dtype == torch.bool and mask.shape[1:3] == (1, 1):
         padding, mask = ~mask[:, 0, 0].expand(size, n_keys), None
-    out = attend(q, k, v, visibility(mask, padding, is_causal), dropout_p=dropout_p, scale=scale)
+    seen = visibility(mask, padding, is_causal)._replace(window=_checked_window(window))
+    out = attend(q, k, v, seen, dropout_p=dropout_p, scale=scale)
     return out if rank == 4 else out.reshape(*rows, value.shape[-1])
 
 
@@ -171,12 +184,14 @@ def varlen_attention(
     dropout_p: float = 0.0,
     is_causal: bool = False,
     scale: float | None = None,
+    window: int | None = None,
 ) -> Tensor:
     """Attention within each of many sentences that are packed into (tokens, heads, dim) tensors.
 
     Sentence i has rows `cu_seqlens[i]` up to `cu_seqlens[i + 1]`, and rows after the last give
     zeros. `k` and `v` may have fewer heads than `q`. `is_causal` is aligned top-left. Offsets on
-    the CPU are checked; those on a GPU are not, since that would make the host wait.
+    the CPU are checked; those on a GPU are not, since that would make the host wait. With
+    `window`, a sentence's query i sees only its keys from i - window to i + window.
     """
     _check_operands(("q", "k", "v"), q, k, v, min_dim=3)
     if not q.dim() == k.dim() == v.dim() == 3 or k.shape[:2] != v.shape[:2]:
@@ -195,5 +210,5 @@ def varlen_attention(
             f"cu_seqlens_q has {len(cu_seqlens_q)} entries, and cu_seqlens_k {len(cu_seqlens_k)}"
         )
     q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
-    seen = Visibility(causal=is_causal, sentences=sentences)
+    seen = Visibility(causal=is_causal, sentences=sentences, window=_checked_window(window))
     return attend(q, k, v, seen, dropout_p=dropout_p, scale=scale)[0].transpose(0, 1)

@@ -24,10 +24,25 @@ from .arguments import (
 )
 from .host import check_ids, download, read_obstacle, upload
 from .library import Gradients, define, trains
+from .vocabulary import ALIGNMENT, with_spare_rows
 
-# Logits per chunk. A GPU needs tall chunks to keep its matrix products efficient.
+# Each chunk passes over the weight twice and over its gradient twice, so it has to be tall. It has
+# about CHUNK_LOGITS logits, or LEAST_ROWS rows if those are more and fit MOST_BYTES.
 CHUNK_LOGITS = {"cuda": 2**26, "other": 2**23}
+LEAST_ROWS = {"cuda": 2048, "other": 256}
+MOST_BYTES = 2**30
 _FEW_ROWS, _WORDS_PER_SUM = 16, 512
+_COLUMNS_OF_ONES = 8  # one would do, but the rows have to stay aligned
+
+
+def _chunk_height(n_rows: int, words: int, like: Tensor) -> int:
+    kind = "cuda" if like.is_cuda else "other"
+    most = max(CHUNK_LOGITS[kind] // words, LEAST_ROWS[kind])
+    most = max(min(most, MOST_BYTES // (words * like.itemsize)), 1)
+    if most < 128:
+        return most
+    chunks = max(-(-n_rows // (most // 128 * 128)), 1)
+    return max(-(-n_rows // (chunks * 128)), 1) * 128  # alike, so that the last is no sliver
 
 
 def _scored_rows(
@@ -56,53 +71,66 @@ def _sum_over_words(d_logits: Tensor, weight: Tensor, out: Tensor) -> None:
     out += d_logits[:, whole:].mm(weight[whole:])
 
 
+def _add_product(total: Tensor, a: Tensor, b: Tensor, first: bool, fused: bool) -> None:
+    """`total += a @ b`, inside the product where that is possible. `first` overwrites."""
+    beta = 0 if first else 1
+    in_half = a.dtype == torch.float16 and torch.backends.cuda.matmul.allow_fp16_accumulation
+    if total.dtype == a.dtype:
+        total.addmm_(a, b, beta=beta)
+    elif fused and not in_half:
+        torch.addmm(total, a, b, total.dtype, beta=beta, out=total)
+    else:
+        total.copy_(a.mm(b)) if first else total.add_(a.mm(b))
+
+
 def _forward(
     hidden: Tensor, weight: Tensor, bias: Any, target: Tensor, scales: Any,
     ignore_index: int, smoothing: float, fused: bool, select: bool, per_row: bool,
-    hidden_grad: bool, weight_grad: bool, bias_grad: bool, launch: bool = True,
+    hidden_grad: bool, weight_grad: bool, bias_grad: bool, class_weight: Tensor | None = None,
+    launch: bool = True,
 ) -> tuple[Any, ...]:  # fmt: skip
     """Returns the loss, and the wanted gradients of its rows' sum under the weights `scales`."""
-    wanted = (hidden_grad, weight_grad, bias_grad)
+    (words, width), device = weight.shape, hidden.device
     wide = torch.promote_types(hidden.dtype, torch.float32)
+    spare = -words % ALIGNMENT if fused else 0
+    # Beside columns of ones, the weight's product sums the bias's gradient too, which spares a
+    # pass over the logits.
+    ones = _COLUMNS_OF_ONES if fused and weight_grad and bias_grad else 0
     loss = hidden.new_empty(hidden.shape[:1] if per_row else (), dtype=wide)
-    grads: list[Any] = [
-        x.new_empty(x.shape) if w else None for x, w in zip((hidden, weight, bias), wanted)
-    ]
+    d_hidden: Any = hidden.new_empty(hidden.shape) if hidden_grad else None
+    d_bias: Any = bias.new_empty(words) if bias_grad else None
+    d_weight: Any = None
+    sums: Any = None
+    if weight_grad and weight.dtype == wide:
+        sums = weight.new_empty(words + spare, width + ones)
+        d_weight = sums[:words, :width]
+    elif weight_grad:
+        d_weight = weight.new_empty(words, width)
     if not launch:
-        return loss, *grads
-    d_hidden, d_weight, d_bias = grads
-    words, device = len(weight), hidden.device
+        return loss, d_hidden, d_weight, d_bias
+
     kept = None
     if select and read_obstacle(hidden) is None:
         kept = _scored_rows(target, words, ignore_index, device)
     target = upload(target, device).contiguous()
-    if any(wanted):
+    if hidden_grad or weight_grad or bias_grad:
         scales = loss.new_ones(len(target)) if scales is None else scales.contiguous()
     if kept is not None:
         hidden, target = hidden[kept], target[kept]
         scales = None if scales is None else scales[kept]
+    weight = with_spare_rows(weight, spare, hidden.dtype)
+    bias = None if bias is None else with_spare_rows(bias, spare, hidden.dtype)
 
-    chunk_rows, spare = reference.rows, 0
-    if fused:
-        # cuBLAS leaves its fastest kernels when rows are not aligned, as 30,522 words are not.
-        chunk_rows, spare = kernels.cross_entropy.rows, -words % 16
-    weight, bias = weight.to(hidden.dtype), None if bias is None else bias.to(hidden.dtype)
-    if spare:
-        weight, bias = (
-            F.pad(weight, (0, 0, 0, spare)),
-            bias if bias is None else F.pad(bias, (0, spare)),
-        )
-
-    n_rows = len(hidden)
-    height = max(CHUNK_LOGITS["cuda" if hidden.is_cuda else "other"] // len(weight), 1)
-    height = height if height < 128 else height // 128 * 128
+    n_rows, chunk_rows = len(hidden), kernels.cross_entropy.rows if fused else reference.rows
+    height = _chunk_height(n_rows, len(weight), hidden)
     buffer, losses = hidden.new_empty(min(height, n_rows), len(weight)), loss.new_empty(n_rows)
     d_rows = d_hidden if kept is None or d_hidden is None else torch.empty_like(hidden)
-    # Half types would lose the later chunks' share of a long sum.
-    sums = [
-        x if x is None else (x if n_rows <= height else x.to(loss.dtype)).zero_()
-        for x in (d_weight, d_bias)
-    ]
+    if weight_grad and sums is None:  # a half type would lose the later chunks' share of a sum
+        sums = (weight if n_rows <= height else loss).new_empty(words + spare, width + ones)
+    if weight_grad and not n_rows:
+        sums.zero_()
+    summed = F.pad(hidden, (0, ones), value=1.0) if ones else hidden
+    bias_sums = loss.new_zeros(words) if bias_grad and not ones else None
     with torch.autocast(device.type, enabled=False):
         for first in range(0, n_rows, height):
             part = slice(first, first + height)
@@ -112,22 +140,19 @@ def _forward(
                 torch.mm(rows, weight.T, out=logits)
             else:
                 torch.addmm(bias, rows, weight.T, out=logits)
-            part_scales = None if scales is None else scales[part]
-            chunk_rows(
-                logits, words, target[part], part_scales, ignore_index, smoothing, losses[part]
-            )
+            options = (None if scales is None else scales[part], ignore_index, smoothing)
+            chunk_rows(logits, words, target[part], *options, losses[part], class_weight)
             if d_rows is not None:
                 _sum_over_words(logits, weight, d_rows[part])
-            if sums[0] is not None and sums[0].dtype == rows.dtype and not spare:
-                sums[0].addmm_(logits.T, rows)
-            elif sums[0] is not None:
-                sums[0] += logits.T.mm(rows)[:words]
-            if sums[1] is not None:
-                sums[1] += logits.sum(0, dtype=loss.dtype)[:words]
+            if weight_grad:
+                _add_product(sums, logits.T, summed[part], first == 0, fused)
+            if bias_sums is not None:
+                bias_sums += logits.sum(0, dtype=wide)[:words]
 
-    for output, total in zip((d_weight, d_bias), sums):
-        if output is not total:
-            output.copy_(total)
+    if weight_grad and d_weight.dtype != wide:
+        d_weight.copy_(sums[:words, :width])
+    if bias_grad:
+        d_bias.copy_(sums[:words, width] if bias_sums is None else bias_sums)
     if d_rows is not d_hidden:
         d_hidden.zero_().index_copy_(0, kept, d_rows)
     if not per_row:
@@ -136,18 +161,18 @@ def _forward(
         loss.copy_(losses)
     else:
         loss.zero_().index_copy_(0, kept, losses)
-    return loss, *grads
+    return loss, d_hidden, d_weight, d_bias
 
 
 def _save(
     ctx: Any, outputs: tuple[Any, ...], hidden: Tensor, weight: Tensor, bias: Any, target: Tensor,
     scales: Any, ignore_index: int, smoothing: float, fused: bool, select: bool, per_row: bool,
-    *computed: bool,
+    hidden_grad: bool, weight_grad: bool, bias_grad: bool, class_weight: Tensor | None,
 ) -> None:  # fmt: skip
-    _, *grads = outputs
+    (_, *grads), computed = outputs, (hidden_grad, weight_grad, bias_grad)
     ctx.wanted = (trains(hidden), trains(weight), trains(bias))
     ctx.ready = not per_row and scales is None and computed == ctx.wanted
-    ctx.save_for_backward(*(grads if ctx.ready else (hidden, weight, bias, target)))
+    ctx.save_for_backward(*(grads if ctx.ready else (hidden, weight, bias, target, class_weight)))
     ctx.options = (ignore_index, smoothing, fused, select)
     ctx.mark_non_differentiable(*(grad for grad in grads if grad is not None))
     ctx.set_materialize_grads(False)
@@ -160,19 +185,30 @@ def _gradients(ctx: Any, d_loss: Tensor | None, *_: None) -> Gradients:
     if ctx.ready:
         grads = [None if grad is None else grad * d_loss for grad in saved]
     else:
-        scales = d_loss.expand(saved[0].shape[0])
-        _, *grads = _cross_entropy(*saved, scales, *ctx.options, False, *ctx.wanted)
+        (*inputs, class_weight), scales = saved, d_loss.expand(saved[0].shape[0])
+        _, *grads = _cross_entropy(*inputs, scales, *ctx.options, False, *ctx.wanted, class_weight)
     return dict(zip(("hidden", "weight", "bias"), grads))
 
 
 _cross_entropy = define(
     "linear_cross_entropy(Tensor hidden, Tensor weight, Tensor? bias, Tensor target, "
     "Tensor? scales, int ignore_index, float smoothing, bool fused, bool select, bool per_row, "
-    "bool d_hidden, bool d_weight, bool d_bias) -> (Tensor, Tensor?, Tensor?, Tensor?)",
+    "bool d_hidden, bool d_weight, bool d_bias, Tensor? class_weight=None)"
+    " -> (Tensor, Tensor?, Tensor?, Tensor?)",
     _forward,
     _save,
     _gradients,
 )
+
+
+def _total_weight(
+    target: Tensor, ignore_index: int, class_weight: Tensor | None, device: torch.device
+) -> Tensor:
+    if class_weight is None:
+        return upload((target != ignore_index).sum(), device)
+    target = upload(target, device)
+    own = class_weight[target.clamp(0, len(class_weight) - 1)]
+    return own.masked_fill(target == ignore_index, 0).sum()
 
 
 def projected_loss(
@@ -184,8 +220,13 @@ def projected_loss(
     label_smoothing: float,
     reduction: str,
     select: bool,
+    class_weight: Tensor | None = None,
+    wide: bool = False,
 ) -> Tensor:
-    """`select=False` is for a caller that has read and checked the labels already."""
+    """`select=False` is for a caller that has read and checked the labels already.
+
+    With `wide`, the loss of half types is float32 outside autocast too.
+    """
     check_floating("hidden", hidden)
     check_floating("weight", weight)
     check_device("weight", weight, hidden.device)
@@ -194,6 +235,9 @@ def projected_loss(
             f"weight has shape {tuple(weight.shape)}, expected (classes, {hidden.shape[-1]})"
         )
     check_like("bias", bias, weight.shape[:1], hidden.device)
+    check_like("class_weight", class_weight, weight.shape[:1], hidden.device)
+    if trains(class_weight) and torch.is_grad_enabled():
+        raise ValueError("class_weight requires a gradient, and as in torch it cannot get one")
     check_tensor("target", target)
     if target.dtype not in (torch.int64, torch.int32):
         raise TypeError(f"target must hold integer class indices, got {target.dtype}")
@@ -210,7 +254,7 @@ def projected_loss(
 
     fused = routing.use_kernel("linear_cross_entropy", hidden)
     if routing.transform_obstacle() or not routing.is_ordinary(weight):
-        options = (ignore_index, label_smoothing, reduction)
+        options = (ignore_index, label_smoothing, reduction, class_weight)
         return reference.explicit(hidden, weight, target.to(hidden.device).long(), bias, *options)
     if torch.compiler.is_compiling():  # a copy inside the op would be hidden from its CUDA graphs
         target = target.to(hidden.device)
@@ -220,15 +264,17 @@ def projected_loss(
     per_row = reduction == "none"
     early = torch.is_grad_enabled() and not per_row and rows.dtype != torch.float16
     wanted = [early and trains(x) for x in (rows, weight, bias)]
+    if class_weight is not None:
+        class_weight = class_weight.to(torch.promote_types(rows.dtype, torch.float32)).contiguous()
     loss = _cross_entropy(
         rows, weight, bias, target.flatten().long(), None,
-        ignore_index, float(label_smoothing), fused, select, per_row, *wanted,
+        ignore_index, float(label_smoothing), fused, select, per_row, *wanted, class_weight,
     )[0]  # fmt: skip
     if reduction == "mean":
         # With every label ignored, torch gives a NaN loss and zero gradients.
-        count = upload((target != ignore_index).sum(), loss.device)
-        loss = (loss / count.clamp(min=1)).masked_fill(count == 0, torch.nan)
-    loss = loss if low else loss.to(hidden.dtype)
+        total = _total_weight(target, ignore_index, class_weight, loss.device)
+        loss = (loss / total.masked_fill(empty := total == 0, 1)).masked_fill(empty, torch.nan)
+    loss = loss if low or wide else loss.to(hidden.dtype)
     return loss.view(target.shape) if per_row else loss
 
 
@@ -241,11 +287,13 @@ def linear_cross_entropy(
     ignore_index: int = -100,
     label_smoothing: float = 0.0,
     reduction: str = "mean",
+    class_weight: Tensor | None = None,
 ) -> Tensor:
     """`F.cross_entropy(F.linear(hidden, weight, bias), target)`, without holding all the logits.
 
     `hidden` is (..., width), `weight` (classes, width) and `target` (...). Ignored rows are not
     projected. Finding them reads `target`, which costs no wait if it is still on the CPU.
+    `class_weight` is (classes,), and is torch's `weight`.
     """
     options = (ignore_index, label_smoothing, reduction)
-    return projected_loss(hidden, weight, target, bias, *options, select=True)
+    return projected_loss(hidden, weight, target, bias, *options, True, class_weight)

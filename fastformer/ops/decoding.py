@@ -8,6 +8,7 @@ from ..reference import decoding as reference
 from . import routing
 from .attention import MAX_HEAD_DIM
 from .library import define
+from .vocabulary import with_dense_rows
 
 MAX_CANDIDATES = 256  # selection takes one round per candidate, so a sort wins well before this
 
@@ -96,5 +97,5 @@ def beam_topk(
         raise ValueError(f"cannot take {k} of {words} words with {len(banned)} of them banned")
     limit = f"{k} candidates are over {MAX_CANDIDATES}" if k > MAX_CANDIDATES else None
     if routing.use_kernel("beam_topk", logits, limit, cuda_cpp=True):
-        return _beam_topk(logits.contiguous(), scores.contiguous(), k, banned, normalize)
+        return _beam_topk(with_dense_rows(logits), scores.contiguous(), k, banned, normalize)
     return reference.beam_topk(logits, scores, k, banned, normalize)

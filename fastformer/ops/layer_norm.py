@@ -61,7 +61,7 @@ def forward(
         (x, x_strides), (residual, strides) = _as_matrix(x), _as_matrix(residual)
         sizes = (x.numel() // shape[-1], shape[-1], x_strides, strides)
         run = kernels.layer_norm.forward_launch(*sizes, dropout_p, eps, sum_dtype, rms)
-        run(y, y_copy, total, stats, x, residual, weight, bias, x_bias, seed)
+        run(y, y_copy, total, stats, x, residual, weight, bias, x_bias, None, seed)
     return y, y.detach() if y is not None and copy_dtype == y_dtype else y_copy, total, stats
 
 
@@ -80,13 +80,14 @@ def backward(
     if launch and shape[-1]:
         incoming = (None, None, grad) if stats is None else (grad, dy_copy, d_sum)
         matrices, strides = zip(*map(_as_matrix, (*incoming, total)))
-        wanted = tuple(vector is not None for vector in vectors)
+        wanted = (*(vector is not None for vector in vectors), False)
         sizes: Any = (grad.numel() // shape[-1], shape[-1], strides, dropout_p, wanted, rms)
         run, reduce, programs = kernels.layer_norm.backward_launches(grad.device, *sizes)
-        partials = reduce and grad.new_empty((programs, 3, shape[-1]), dtype=torch.float32)
-        run(*rows, partials, *matrices, stats, weight, seed)
+        sums = (programs, kernels.layer_norm.SUMS, shape[-1])
+        partials = reduce and grad.new_empty(sums, dtype=torch.float32)
+        run(*rows, partials, *matrices, stats, weight, seed, None, None, None)
         if reduce is not None:
-            reduce(partials, *vectors)
+            reduce(partials, *vectors, None)
     return *rows, *vectors
 
 

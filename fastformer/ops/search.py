@@ -9,6 +9,7 @@ from ..reference.search import Beams, Rules
 from . import routing
 from .decoding import MAX_CANDIDATES
 from .library import needs_dispatcher
+from .vocabulary import with_dense_rows
 
 
 def _uses_kernel(op: str, scores: Tensor, limit: str | None = None) -> bool:
@@ -22,7 +23,7 @@ def score_words(
     if not _uses_kernel("score_words", logits):
         return reference.score_words(logits, state, flags, prefix, rules)
     with torch.cuda.device(logits.device):
-        return kernels.search.score_words(logits.contiguous(), state, flags, prefix, rules)
+        return kernels.search.score_words(with_dense_rows(logits), state, flags, prefix, rules)
 
 
 def advance(

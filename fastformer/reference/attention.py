@@ -40,6 +40,23 @@ def with_distances(
     return torch.where(mask, bias, -torch.inf) if mask.dtype == torch.bool else mask + bias
 
 
+def by_distance(
+    q: Tensor, k: Tensor, mask: Tensor | None, distances: Tensor | None, window: int | None
+) -> Tensor | None:
+    """`with_distances`, and without the keys that are further than `window` from their query."""
+    lengths = (q.shape[-2], k.shape[-2])
+    # Under a compiler, a look at the lengths would tie its graph to one side of the window.
+    traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
+    if window is not None and (traced or max(lengths) > window + 1):
+        queries, keys = (torch.arange(length, device=q.device) for length in lengths)
+        near = (keys - queries[:, None]).abs()[None, None] <= window
+        if mask is None:
+            mask = near
+        else:
+            mask = mask & near if mask.dtype == torch.bool else mask.where(near, -torch.inf)
+    return with_distances(q, k, mask, distances)
+
+
 def _ungroup(x: Tensor, heads: int) -> Tensor:
     return x if x.shape[1] == heads else x.repeat_interleave(heads // x.shape[1], 1)
 

@@ -13,10 +13,15 @@ def explicit(
     ignore_index: int = -100,
     label_smoothing: float = 0.0,
     reduction: str = "mean",
+    class_weight: Tensor | None = None,
 ) -> Tensor:
+    logits = F.linear(hidden, weight, bias).reshape(-1, len(weight))
+    if class_weight is not None and not torch.is_autocast_enabled(logits.device.type):
+        class_weight = class_weight.to(logits.dtype)
     loss = F.cross_entropy(
-        F.linear(hidden, weight, bias).reshape(-1, len(weight)),
+        logits,
         target.flatten(),
+        class_weight,
         ignore_index=ignore_index,
         label_smoothing=label_smoothing,
         reduction=reduction,
@@ -32,16 +37,27 @@ def rows(
     ignore_index: int,
     smoothing: float,
     losses: Tensor,
+    class_weight: Tensor | None = None,
 ) -> None:
     """The twin of `kernels.cross_entropy.rows`, for logits without padding."""
     ignored = (target == ignore_index)[:, None]
     target = target[:, None].masked_fill(ignored, 0)
     log_probs = logits.log_softmax(-1, dtype=losses.dtype)
-    loss = log_probs.gather(1, target) * (smoothing - 1)
-    if smoothing:
+    own: Tensor | float = 1 - smoothing  # the target's weight, beside its share of the smoothing
+    share: Tensor | float = smoothing / words
+    if class_weight is not None:
+        own, share = class_weight[target] * own, class_weight * share
+    loss = log_probs.gather(1, target) * -own
+    if smoothing and class_weight is None:
         loss -= smoothing * log_probs.mean(-1, keepdim=True)
+    elif smoothing:
+        loss -= (log_probs * share).sum(-1, keepdim=True)
     losses.copy_(loss.masked_fill(ignored, 0)[:, 0])
     if scales is not None:
-        grad = log_probs.exp_().sub_(smoothing / words) if smoothing else log_probs.exp_()
-        grad.scatter_(1, target, grad.gather(1, target) - (1 - smoothing))
+        grad = log_probs.exp_()
+        if isinstance(share, Tensor):
+            grad *= own + share.sum()
+        if smoothing:
+            grad -= share
+        grad.scatter_(1, target, grad.gather(1, target) - own)
         torch.mul(grad, scales[:, None].masked_fill(ignored, 0), out=logits)

@@ -69,6 +69,7 @@ def fallback(
     scale: float,
     dropout_p: float,
     distances: Tensor | None = None,
+    window: int | None = None,
 ) -> Tensor:
     """On (1, heads, tokens, dim) tensors."""
     regroup = q.device.type == "cpu" and not sentences.static and not torch.compiler.is_compiling()
@@ -80,7 +81,7 @@ def fallback(
     outs = []
     for grid, *inputs in zip(keys, _gather(q, queries), _gather(k, keys), _gather(v, keys)):
         hidden = ~grid.real if padding is None else ~grid.real | padding[0][grid.rows]
-        bias = attention.with_distances(inputs[0], inputs[1], None, distances)
+        bias = attention.by_distance(inputs[0], inputs[1], None, distances, window)
         out = attention.fallback(
             inputs[0], inputs[1], inputs[2], bias, hidden, causal, scale, dropout_p
         )

@@ -116,7 +116,7 @@ def test_what_is_not_covered_goes_to_transformers():
     ours, stock = pair("Bert", "Model", skip_padding=False)
     for extra in (
         {"attention_mask": MASK[:, None, None].bool().expand(3, 1, 6, 6)},
-        {"position_ids": IDS % 3},
+        {"position_ids": IDS[0] % 3},
     ):
         assert ff.explain(ours, IDS, **extra)[0].path == "transformers"
         torch.testing.assert_close(ours(IDS, **extra)[0], stock(IDS, **extra)[0])

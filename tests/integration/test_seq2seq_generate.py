@@ -314,3 +314,27 @@ def test_a_model_is_freed_after_a_search_without_the_garbage_collector():
         assert weight() is None
     finally:
         gc.enable()
+
+
+def test_the_hook_that_checkpointing_leaves_does_not_stop_our_search():
+    ours, stock = (model.eval() for model in pair("T5"))
+    ours.enable_input_require_grads()
+    options = source("T5") | {"max_new_tokens": 8}
+    assert "fused" in [step.path for step in steps(ours.generate, "search", **options)]
+    assert ours.generate(**options).tolist() == stock.generate(**options).tolist()
+
+
+def test_one_source_serves_several_prompts():
+    ours, stock = (model.eval() for model in pair("Bart"))
+    options = {"decoder_input_ids": SOURCE[:2, :2], "max_new_tokens": 3}
+    assert ours.generate(SOURCE[:1], **options).equal(stock.generate(SOURCE[:1], **options))
+
+
+def test_without_a_cache_the_loop_reads_the_padded_end_of_a_prompt():
+    prompts = torch.tensor([[0, 4, 1], [0, 5, 6], [0, 1, 1]], device=SOURCE.device)
+    options = source("Bart") | {
+        "decoder_input_ids": prompts, "decoder_attention_mask": (prompts != 1).long(),
+        "use_cache": False, "max_new_tokens": 2, "return_dict_in_generate": True,
+        "output_logits": True,
+    }  # fmt: skip
+    torch.testing.assert_close(*(model.eval().generate(**options).logits for model in pair("Bart")))

@@ -26,6 +26,7 @@ from tests.harness.kernels import fused
 @pytest.fixture(autouse=True)
 def _several_chunks(monkeypatch):
     monkeypatch.setattr(op, "CHUNK_LOGITS", {"cuda": 200, "other": 200})
+    monkeypatch.setattr(op, "LEAST_ROWS", {"cuda": 1, "other": 1})
 
 
 def operands(shape=(2, 6), words=37, dtype=torch.float32):
@@ -52,6 +53,23 @@ def check(inputs, kernels=LOSS, **options):
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
 def test_reductions_with_smoothing(dtype, reduction):
     check(operands(dtype=dtype), reduction=reduction, label_smoothing=0.1)
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+@pytest.mark.parametrize("smoothing", [0.0, 0.2])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_class_weights(reduction, smoothing, dtype):
+    weights = (torch.arange(37, device=DEVICE) % 5 / 2).to(dtype)
+    options = {"reduction": reduction, "label_smoothing": smoothing, "class_weight": weights}
+    check(operands(dtype=dtype), **options)
+
+
+def test_class_weights_under_autocast_with_targets_on_the_cpu():
+    inputs, weights = operands(), randn(37).abs()
+    with torch.autocast(DEVICE.type, torch.bfloat16):
+        expected = check(inputs, class_weight=weights)["output 0"]
+        inputs["target"] = inputs["target"].cpu()
+        assert linear_cross_entropy(**inputs, class_weight=weights) == expected
 
 
 def strided(rows, words):
@@ -163,6 +181,8 @@ def test_ignored_rows_and_frozen_weights_cost_no_products(monkeypatch):
         ({"target": torch.tensor([1.0, 2.0])}, "integer class indices"),
         ({"target": torch.tensor([1])}, r"target has shape \(1,\), expected \(2,\)"),
         ({"weight": randn(8, 37)}, r"expected \(classes, 8\)"),
+        ({"class_weight": randn(36)}, r"class_weight has shape \(36,\), expected \(37,\)"),
+        ({"class_weight": randn(37).requires_grad_()}, "class_weight requires a gradient"),
         ({"reduction": "avg"}, "got 'avg'"),
         ({"label_smoothing": 2}, "label_smoothing must be between"),
     ],

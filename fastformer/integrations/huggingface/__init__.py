@@ -14,18 +14,22 @@ from ..subclassing import subclass
 from . import (  # noqa: F401  (they register)
     bart,
     bert,
+    dinov2,
     distilbert,
     encoder,
     heads,
     m2m_100,
     marian,
+    modernbert,
+    mpnet,
     seq2seq_heads,
     seq2seq_stacks,
     t5,
+    vit,
     whisper,
 )
 from .family import Family, covered, family_of, fused_classes
-from .layers import layer_mixin
+from .layers import layer_mixin, stack_of
 
 __all__ = ["convert_base", "convert_head", "fallback_reason", "is_transformers_model"]
 
@@ -45,7 +49,7 @@ def _config_refusal(config: Any) -> str | None:
     return None
 
 
-def convert_base(model: Any, skip_padding: bool) -> str | None:
+def convert_base(model: Any, skip_padding: bool | str) -> str | None:
     """Convert a base model, or one stack of an encoder-decoder. Returns why not, if it cannot."""
     stock: Any
     for stock in reversed(type(model).__mro__):
@@ -61,18 +65,20 @@ def convert_base(model: Any, skip_padding: bool) -> str | None:
     if not converted:
         mixin = encoder.base_mixin if encodes else seq2seq_stacks.stack_mixin
         model.__class__ = subclass(type(model), mixin, stock)
-        for layer in getattr(getattr(model, family.stack) if encodes else model, family.layers):
+        for layer in getattr(stack_of(model, family), family.layers):
             if type(layer).__module__ == stock.__module__:
                 layer.__class__ = subclass(type(layer), layer_mixin, type(layer))
     if skip_padding:
         model._skip_padding = True
+    if skip_padding == "always":
+        model._padding_is_read = False  # and no head changes that once it is set
     return None
 
 
-def convert_head(model: Any) -> str | None:
+def convert_head(model: Any, ignores_padding: bool, fused_loss: bool) -> str | None:
     """Returns what is left alone, if anything is."""
-    heads.convert_head(model)
-    return seq2seq_heads.convert_head(model)
+    heads.convert_head(model, ignores_padding, fused_loss)
+    return seq2seq_heads.convert_head(model, ignores_padding, fused_loss)
 
 
 def fallback_reason(model: Any) -> str | None:

@@ -33,7 +33,7 @@ BART = Seq2Seq(
     embed_step=_embed_step,
     positions=lambda stack: len(stack.embed_positions.weight) - stack.embed_positions.offset,
     shift=bart_like.shift,
-    logits=bart_like.biased_logits,
+    logits_bias=bart_like.logits_bias,
 )
 MBART = BART._replace(
     stacks=("MBartEncoder", "MBartDecoder"),

@@ -1,7 +1,6 @@
 """What BART and the families that were copied from it have in common."""
 
 import sys
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -68,9 +67,5 @@ def shift(head: Any, labels: Tensor) -> Tensor:
     return shift_tokens(head, labels, config.pad_token_id, config.decoder_start_token_id)
 
 
-def plain_logits(head: Any, x: Tensor, project: Callable[[Tensor], Tensor]) -> Tensor:
-    return project(x)
-
-
-def biased_logits(head: Any, x: Tensor, project: Callable[[Tensor], Tensor]) -> Tensor:
-    return project(x) + head.final_logits_bias
+def logits_bias(head: Any) -> Tensor:
+    return head.final_logits_bias

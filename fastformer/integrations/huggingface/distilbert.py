@@ -5,7 +5,7 @@ from typing import Any
 from ..._compat import children
 from ...engine.fusable import dropout, linear, norm
 from ...engine.spec import Attention, FeedForward, Sublayer
-from .family import Family, activation, are_stock, count_heads, register
+from .family import Family, WordHead, activation, are_stock, count_heads, register
 
 
 def _describe_layer(layer: Any, module_name: str) -> tuple[Sublayer, ...] | None:
@@ -30,16 +30,20 @@ def _embed(model: Any, arguments: dict[str, Any]) -> Any:
     return model.embeddings(*map(arguments.get, ("input_ids", "inputs_embeds", "position_ids")))
 
 
-_HEADS = dict.fromkeys(["DistilBertForSequenceClassification", "DistilBertForMultipleChoice"])
-register(
-    "distilbert",
-    Family(
-        "DistilBertModel",
-        "transformer",
-        "layer",
-        _describe_layer,
-        _embed,
-        "BaseModelOutput",
-        _HEADS,
+def _transform(head: Any, x: Any) -> Any:
+    return head.vocab_layer_norm(head.activation(head.vocab_transform(x)))
+
+
+DISTILBERT = Family(
+    base_model="DistilBertModel",
+    stack="transformer",
+    layers="layer",
+    describe_layer=_describe_layer,
+    embed=_embed,
+    output="BaseModelOutput",
+    first_token_heads=dict.fromkeys(
+        ["DistilBertForSequenceClassification", "DistilBertForMultipleChoice"]
     ),
+    word_head=WordHead(_transform, "vocab_projector"),
 )
+register("distilbert", DISTILBERT)

@@ -17,9 +17,23 @@ _ACTIVATIONS = {
 }
 
 
+TEXT_INPUTS = frozenset(
+    {"input_ids", "token_type_ids", "position_ids", "inputs_embeds", "attention_mask"}
+)
+
+
+class WordHead(NamedTuple):
+    """How a head scores the vocabulary."""
+
+    transform: Callable[[Any, Tensor], Tensor]  # takes the head and rows of the base's output
+    output_layer: str  # its path from the head
+
+
 class Family(NamedTuple):
+    """A family of encoders."""
+
     base_model: str  # the class's name
-    stack: str  # the base model's child that holds the layers
+    stack: str  # the base model's child that holds the layers, or "" for the model itself
     layers: str  # the stack's child that lists them
     # Takes a layer and its class's module. None if something in it is not as stock has it.
     describe_layer: Callable[[Any, str], tuple[Sublayer, ...] | None]
@@ -27,6 +41,20 @@ class Family(NamedTuple):
     output: str  # the name of the base model's output class
     # The heads that read position 0 alone, each with any child that is handed all positions.
     first_token_heads: dict[str, str | None]
+    word_head: WordHead | None = None
+    inputs: frozenset[str] = TEXT_INPUTS
+    final_norm: str | None = None  # the base model's child that follows the layers
+    normed_last_state: bool = True  # whether `hidden_states` ends after that norm
+    pools_first: bool = False  # whether `pooler_output` is position 0 as it is
+    # Takes a stack. A string is the reason why its bias cannot be described.
+    position_bias: Callable[[Any], PositionBias | str | None] = lambda stack: None
+    # Takes the model, the embeddings and any position_ids. Gives (batch or 1, length, kinds, dim).
+    angles: Callable[[Any, Tensor, Any], Tensor] | None = None
+    obstacle: Callable[[Any], str | None] = lambda model: None  # to fusing the model at all
+    # What a first-token head is set to read: "cls", the real tokens' "mean", or "padding" too.
+    pooling: Callable[[Any], str] = lambda head: "cls"
+    passes_kwargs: bool = True  # whether the heads hand unknown arguments to the base model
+    uses_loss_function: bool = False  # or else the heads take a plain mean of cross entropy
 
 
 class Seq2Seq(NamedTuple):
@@ -41,8 +69,9 @@ class Seq2Seq(NamedTuple):
     embed_step: Callable[[Any, Tensor, Tensor], Tensor]
     positions: Callable[[Any], float]  # how many of them `embed_step` knows
     shift: Callable[[Any, Tensor], Tensor]  # the head's way from labels to the decoder's ids
-    # Takes the head, the decoder's output, and what applies the output layer.
-    logits: Callable[[Any, Tensor, Callable[[Tensor], Tensor]], Tensor]
+    before_output: Callable[[Any, Tensor], Tensor] = lambda head, x: x  # on the decoder's output
+    logits_bias: Callable[[Any], Tensor | None] = lambda head: None  # after the output layer
+    body: str | None = None  # for a head without a base model, the class that would be it
     output_layer: str = "lm_head"
     layers: str = "layers"
     final_norm: Callable[[Any], Any] = lambda stack: None  # described, if there is one

@@ -29,8 +29,9 @@ from ...ops import routing
 from ...ops.arguments import autocast_dtype
 from ...ops.host import read_obstacle, upload
 from .family import Seq2Seq, are_stock, family_of
+from .reads import READS
 from .search_settings import options_for
-from .seq2seq_stacks import describe
+from .seq2seq_stacks import Reads, describe
 
 CACHE_NAMES = ("cache", "past_key_values")  # the second is from before transformers renamed it
 # Model arguments that the step handles, or that have served the encoder already.
@@ -39,6 +40,11 @@ _UNDERSTOOD = {
     "num_items_in_batch", *CACHE_NAMES,
 }  # fmt: skip
 _EMBEDDINGS = ("embed_tokens", "embed_positions", "layernorm_embedding", "dropout")
+
+
+def _logits(family: Seq2Seq, head: Any, x: Tensor, project: Callable[[Tensor], Tensor]) -> Tensor:
+    logits, bias = project(family.before_output(head, x)), family.logits_bias(head)
+    return logits if bias is None else logits + bias
 
 
 class _Call:
@@ -59,7 +65,7 @@ class _Call:
             embed=lambda ids, step: family.embed_step(stack, ids, step)[:, 0],
             needs_all_ids=False,
             output=self.output,
-            finish=partial(family.logits, weakref.proxy(self.head)),
+            finish=partial(_logits, family, weakref.proxy(self.head)),
             embed_prompt=lambda ids: family.embed(stack, ids, None),
         )
         options: Any = {"capturable": capacity is not None, "known": True, "capacity": capacity}
@@ -171,7 +177,7 @@ def _settings_obstacle(config: Any, arguments: dict[str, Any]) -> str | None:
     )
 
 
-def _describe(head: Any, config: Any, arguments: dict[str, Any]) -> StackSpec | str:
+def _describe(head: Any, config: Any, rows: int, arguments: dict[str, Any]) -> StackSpec | str:
     """The decoder, if our step can stand in for a call of the whole model."""
     base, family = head.base_model, family_of(head._stock_head)
     decoder, module_name = base.decoder, head._stock_head.__module__
@@ -193,6 +199,8 @@ def _describe(head: Any, config: Any, arguments: dict[str, Any]) -> StackSpec | 
     if config.max_length - 1 > family.positions(decoder):
         return "max_length is beyond the table of positions"
     memory, mask = arguments["encoder_outputs"][0], arguments.get("attention_mask")
+    if len(memory) != rows:
+        return "there are not as many sources as prompts"
     if family.masks_source and mask is not None and mask.shape != memory.shape[:2]:
         return "attention_mask is not that of the encoder's output"
     spec = describe(decoder)
@@ -241,9 +249,13 @@ def search_method(original: Any, name: str) -> Callable[..., Any]:
         stock = partial(getattr(original, name), self, *given, config)
         spec: StackSpec | str = "a part of generate has been replaced"
         if not _compat.changes_search(self, original):
-            spec = _settings_obstacle(config, arguments) or _describe(self, config, arguments)
+            spec = _settings_obstacle(config, arguments) or _describe(
+                self, config, len(input_ids), arguments
+            )
         if isinstance(spec, str):
             routing.note("search", "transformers", spec)
+            if arguments.get("decoder_attention_mask") is not None and not config.use_cache:
+                arguments[READS] = Reads(scored=True)  # the loop reads a padded last position too
             return stock(**arguments)
         call = _Call(self, spec, max(config.num_beams, config.num_return_sequences), arguments)
         result = _our_search(call, *given, config, arguments.get("streamer"))

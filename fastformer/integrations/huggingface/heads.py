@@ -2,65 +2,102 @@
 
 import inspect
 from functools import cache, wraps
-from typing import Any, NamedTuple
-
-from torch import Tensor
+from typing import Any
 
 from ..._compat import has_hooks, is_unpatched
 from ..subclassing import forward_owner, subclass
+from . import ignoring_padding, masked_lm
 from .family import Family, are_stock, family_of
+from .reads import IGNORE, READS, HeadReads
 
-# A head hands its keyword arguments on to its base model, which takes this one out.
-READS = "fastformer_head_reads"
-_TOKEN_HEADS = ("ForMaskedLM", "ForTokenClassification", "ForPreTraining")
-
-
-class HeadReads(NamedTuple):
-    first_only: bool = False  # position 0 is all that anyone sees of the last layer
-    padding: Tensor | None = None  # the positions that are read, even where they are padding
+_WORD_HEADS = ("ForMaskedLM", "BertForPreTraining")
+_TOKEN_HEADS = (*_WORD_HEADS, "ForTokenClassification")
+_ANSWER_HEAD = "ForQuestionAnswering"
 
 
 def _first_token_heads(cls: type) -> dict[str, str | None]:
     return family.first_token_heads if isinstance(family := family_of(cls), Family) else {}
 
 
+def call_with_reads(original: Any, head: Any, arguments: dict[str, Any], reads: HeadReads) -> Any:
+    if family_of(original).passes_kwargs:
+        return original.forward(head, **arguments | {READS: reads})
+    # Such a head does hand on `return_dict`, and asks of it only whether it is true.
+    output = original.forward(head, **arguments | {"return_dict": reads})
+    if (wanted := arguments.get("return_dict")) is None:
+        wanted = head.config.return_dict
+    return output if wanted else output.to_tuple()
+
+
+def _classifier_reads(head: Any, original: Any) -> HeadReads | None:
+    reader = _first_token_heads(original)[original.__name__]
+    if has_hooks(head.base_model):
+        return None
+    if reader is not None and not are_stock(original.__module__, getattr(head, reader)):
+        return None
+    pooling = family_of(original).pooling(head)
+    return HeadReads(first_only=pooling == "cls", masks_padding=pooling == "mean")
+
+
 @cache
 def head_mixin(original: Any) -> type:
-    stock, heads = original.forward, _first_token_heads(original)
-    classifies, reader = original.__name__ in heads, heads.get(original.__name__)
-    names, module_name = [*inspect.signature(stock).parameters][1:], original.__module__
+    stock, name = original.forward, original.__name__
+    names = [*inspect.signature(stock).parameters][1:]
     known = family_of(original) is not None  # an old pickle may bring a class of the user's
+    classifies, answers = name in _first_token_heads(original), name.endswith(_ANSWER_HEAD)
 
     @wraps(stock)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        base = self.base_model
-        if not (known and hasattr(type(base), "_skip_padding") and is_unpatched(original)):
+        given = dict(zip(names, args))
+        # Python itself names an argument that is spare or given twice.
+        fits = len(given) == len(args) and not given.keys() & kwargs.keys()
+        if not (known and fits and is_unpatched(original)):
             return original.forward(self, *args, **kwargs)
-        if not classifies:
-            labels = (dict(zip(names, args)) | kwargs).get("labels")
-            if labels is not None and base._skip_padding:
-                kwargs[READS] = HeadReads(padding=labels != -100)
-        elif not has_hooks(base) and (
-            reader is None or are_stock(module_name, getattr(self, reader))
-        ):
-            kwargs[READS] = HeadReads(True)
-        return original.forward(self, *args, **kwargs)
+        arguments, base, reads = given | kwargs, self.base_model, None
+        if answers:
+            return ignoring_padding.answer(self, original, arguments)
+        if self._ignores_padding and not classifies:
+            ignoring_padding.drop_labels(arguments, "attention_mask")
+        if not hasattr(type(base), "_first_is_read"):
+            return original.forward(self, **arguments)
+        if classifies:
+            reads = _classifier_reads(self, original)
+        elif (labels := arguments.get("labels")) is not None:
+            fuses = self._fused_loss and self.training
+            if fuses and (output := masked_lm.forward(self, original, arguments)) is not None:
+                return output
+            reads = HeadReads(padding=labels != IGNORE) if base._skip_padding else None
+        if reads is None:
+            return original.forward(self, **arguments)
+        return call_with_reads(original, self, arguments, reads)
 
-    return type("ReadingHead", (), {"forward": forward, "_tells_reads": True})
+    # Settings, which `accelerate` may override on the instance. No call changes them.
+    settings = {"_fused_loss": False, "_ignores_padding": False}
+    return type("ReadingHead", (), {"forward": forward, "_tells_reads": True, **settings})
 
 
-def convert_head(model: Any) -> None:
+def convert_head(model: Any, ignores_padding: bool, fused_loss: bool) -> None:
+    """For any model with converted stacks, but for an encoder-decoder's generating head."""
     base, cls = model.base_model, type(model)
-    if base is model or not hasattr(base, "_first_is_read"):
-        return
     owner = forward_owner(cls)
-    scores_tokens = family_of(owner) is not None and owner.__name__.endswith(_TOKEN_HEADS)
-    # Several heads may share one base model, so no head takes back what another one reads.
-    # The question-answering loss is a softmax over all positions.
-    if any(ancestor.__name__.endswith("ForQuestionAnswering") for ancestor in cls.__mro__):
-        base._padding_is_read = True
-    if not scores_tokens:
-        base._first_is_read = True
-    tells = scores_tokens or owner.__name__ in _first_token_heads(owner)
+    theirs, name = family_of(owner) is not None, owner.__name__
+    scores_tokens = theirs and name.endswith(_TOKEN_HEADS)
+    tells = ignores_padding and (scores_tokens or (theirs and name.endswith(_ANSWER_HEAD)))
+    if base is not model and hasattr(base, "_first_is_read"):
+        # Several heads may share one base model, so no head takes back what another one reads.
+        # The question-answering loss is a softmax over all positions.
+        answers = any(ancestor.__name__.endswith(_ANSWER_HEAD) for ancestor in cls.__mro__)
+        classifies = name in _first_token_heads(owner)
+        if answers or (classifies and family_of(owner).pooling(model) == "padding"):
+            vars(base).setdefault("_padding_is_read", True)
+        if not (scores_tokens or (answers and ignores_padding)):
+            base._first_is_read = True
+        tells = tells or scores_tokens or classifies
+    elif not any(hasattr(type(module), "_decodes") for module in model.modules()):
+        return
     if tells and not hasattr(cls, "_tells_reads"):
         model.__class__ = subclass(cls, head_mixin, owner)
+    if tells and ignores_padding:
+        model._ignores_padding = True
+    if tells and fused_loss and name.endswith(_WORD_HEADS):
+        model._fused_loss = True

@@ -6,7 +6,14 @@ from typing import Any
 
 from torch import Tensor
 
-from ..._compat import FSDP_HOOKS, checkpoint_function, foreign_attention, has_hooks, is_unpatched
+from ..._compat import (
+    FSDP_HOOKS,
+    checkpoint_function,
+    children,
+    foreign_attention,
+    has_hooks,
+    is_unpatched,
+)
 from ...engine import fusable
 from ...engine.context import Context
 from ...engine.run import hooked_layer, run_layer
@@ -19,6 +26,12 @@ def model_obstacle(model: Any) -> str | None:
     if name := foreign_attention(model.config):
         return f"the attention function {name!r} is not one of transformers'"
     return None if is_unpatched(model._stock_model) else "its class's forward has been patched"
+
+
+def stack_of(model: Any, family: Any) -> Any:
+    """The module that holds the layers of a base model, or of one stack of an encoder-decoder."""
+    name = getattr(family, "stack", "")
+    return children(model)[name] if name else model
 
 
 def describe_layers(modules: Iterable[Any], family: Any, module_name: str) -> list[Layer] | str:

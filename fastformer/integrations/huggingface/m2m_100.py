@@ -33,7 +33,6 @@ M2M100 = Seq2Seq(
     embed_step=_embed_step,
     positions=_positions,
     shift=bart_like.shift,
-    logits=bart_like.plain_logits,
     final_norm=bart_like.final_norm,
 )
 register("m2m_100", M2M100)

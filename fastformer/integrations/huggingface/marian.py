@@ -33,6 +33,6 @@ MARIAN = Seq2Seq(
     embed_step=_embed_step,
     positions=lambda stack: len(stack.embed_positions.weight),
     shift=bart_like.shift,
-    logits=bart_like.biased_logits,
+    logits_bias=bart_like.logits_bias,
 )
 register("marian", MARIAN)

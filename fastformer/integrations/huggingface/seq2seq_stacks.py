@@ -7,16 +7,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..._compat import children
+from ..._compat import children, has_own_forward, is_unpatched
 from ...engine import fusable
 from ...engine.context import Memory, Request
 from ...engine.layout import Batch, lay_out, padded
 from ...engine.run import run_stack
 from ...engine.spec import Attention, StackSpec
 from ...ops import routing
+from ...ops.host import upload
 from .family import Seq2Seq, family_of
-from .heads import READS
 from .layers import describe_layers, model_obstacle
+from .reads import READS
 
 _UNDERSTOOD = {
     "input_ids", "input_features", "inputs_embeds", "attention_mask", "encoder_hidden_states",
@@ -28,14 +29,30 @@ _UNDERSTOOD = {
 class Reads(NamedTuple):
     """What a head tells both stacks, having read its masks and labels with one wait."""
 
-    copies: tuple[tuple[Tensor, Tensor], ...] = ()  # masks, each with its copy on the CPU
+    copies: tuple[
+        tuple[Tensor, Tensor], ...
+    ] = ()  # masks and labels, each with its copy on the CPU
     unlabelled: Tensor | None = None  # the decoder's padding, if it is given no mask
     scored: Tensor | bool = False  # the decoder's positions that are read, even under its mask
-    rows: Tensor | None = None  # the only ones that the head wants, as (rows, 1, width)
+    # On the CPU, the only positions of the flattened decoder that anyone sees. It gives their rows.
+    positions: Tensor | None = None
+
+    def on_host(self, tensor: Tensor) -> Tensor:
+        return next((copy for given, copy in self.copies if given is tensor), tensor)
 
     def padding(self, mask: Tensor | None) -> Tensor | None:
-        found = next((copy for given, copy in self.copies if given is mask), mask)
-        return None if found is None else found == 0
+        return None if mask is None else self.on_host(mask) == 0
+
+
+def passes_reads_on(head: Any) -> bool:
+    """Whether a keyword argument is sure to reach our two stacks, which take it out."""
+    base = head.base_model
+    if base is not head and (
+        family_of(type(base)) is None or has_own_forward(base) or not is_unpatched(type(base))
+    ):
+        return False
+    stacks = (base.encoder, base.decoder)
+    return all(hasattr(type(one), "_decodes") and not has_own_forward(one) for one in stacks)
 
 
 def describe(stack: Any, layer_drop: bool = False) -> StackSpec | str:
@@ -110,11 +127,17 @@ def _uncovered(stack: Any, arguments: dict[str, Any]) -> str | None:
     return None
 
 
+def _skips(stack: Any, reads: Reads) -> bool:
+    if stack._decodes and (reads.positions is not None or reads.scored is True):
+        return reads.positions is not None
+    return stack._skip_padding and not stack._padding_is_read
+
+
 def _batch(stack: Any, x: Tensor, arguments: dict[str, Any], reads: Reads) -> Batch:
     padding = (
         None if "input_features" in arguments else reads.padding(arguments.get("attention_mask"))
     )
-    read = not stack._skip_padding or stack._padding_is_read
+    read: Tensor | bool = not _skips(stack, reads)
     if stack._decodes and not read and getattr(reads.scored, "shape", None) == x.shape[:2]:
         padding, read = reads.unlabelled if padding is None else padding, reads.scored
     return Batch(x.shape[0], x.shape[1], padding=padding, causal=stack._decodes, read=read)
@@ -130,11 +153,19 @@ def _run(
     if stack._decodes:
         source, mask = arguments["encoder_hidden_states"], arguments.get("encoder_attention_mask")
         batches.append(Batch(len(source), source.shape[1], padding=reads.padding(mask)))
-    own, *others = lay_out(spec, x, batches, stack._skip_padding and not stack._padding_is_read)
+    own, *others = lay_out(spec, x, batches, _skips(stack, reads))
     memory = None if source is None else Memory(others[0].pack(source), others[0])
     wanted = arguments.get("output_hidden_states", stack.config.output_hidden_states)
     states: list[Tensor] | None = [] if wanted else None
-    last = own.output(run_stack(spec, own.pack(x), own, Request(states=states), memory))
+    positions = reads.positions if stack._decodes else None
+    if positions is None or spec.padded_reason:
+        last = own.output(run_stack(spec, own.pack(x), own, Request(states=states), memory))
+    else:
+        x, rows = own.pack(x), own.rows_of(positions)
+        everything = x.dim() == 2 and len(rows) == len(x)
+        last = run_stack(
+            spec, x, own, Request(None if everything else upload(rows, x.device)), memory
+        )
     if family.final_dropout is not None:
         last = children(stack)[family.final_dropout](last)
     return {"last_hidden_state": last, "hidden_states": states and (*states[:-1], last)}
@@ -154,7 +185,7 @@ def stack_mixin(original: Any) -> type:
         arguments = {name: value for name, value in given.items() if value is not None}
         if reason := _unreadable(arguments):
             routing.note("model", "transformers", reason)
-            if reads.rows is None:
+            if reads.positions is None:
                 return original.forward(self, *args, **kwargs)
         spec = reason or _uncovered(self, arguments) or describe(self, layer_drop=True)
         if isinstance(spec, str):
@@ -172,9 +203,9 @@ def stack_mixin(original: Any) -> type:
             )
         else:
             output = outputs.BaseModelOutput(**_run(self, family, spec, arguments, reads))
-        if self._decodes and reads.rows is not None:
-            rows = output.last_hidden_state.flatten(0, 1).index_select(0, reads.rows)
-            output.last_hidden_state = rows[:, None]
+        x = output.last_hidden_state
+        if self._decodes and reads.positions is not None and x.dim() == 3:  # it computed them all
+            output.last_hidden_state = x.flatten(0, 1)[upload(reads.positions, x.device)]
         return (
             output if arguments.get("return_dict", self.config.return_dict) else output.to_tuple()
         )

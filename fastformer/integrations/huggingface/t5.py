@@ -1,23 +1,17 @@
 """T5, Flan-T5 and mT5: RMSNorm, no biases, a gate in the later ones, and relative positions."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..._compat import children, t5_buckets, t5_shift
-from ...engine import fusable
 from ...engine.fusable import dropout, linear
-from ...engine.spec import Attention, Called, Constant, FeedForward, PositionBias, Sublayer
-from ...ops.host import read_obstacle
+from ...engine.spec import Attention, Called, FeedForward, PositionBias, Sublayer
 from ...ops.layer_norm import Norm
-from ...ops.routing import is_ordinary
-from . import bart_like
+from . import relative_positions
 from .family import Seq2Seq, activation, are_stock, count_heads, register
-
-_buckets: dict[tuple[Any, ...], Constant] = {}
 
 
 def _norm(module: Any, module_name: str) -> Norm | Called:
@@ -81,33 +75,17 @@ def _position_bias(stack: Any) -> PositionBias | str | None:
     attention = stack.block[0].layer[0].SelfAttention if len(stack.block) else None
     if attention is None or not attention.has_relative_attention_bias:
         return None
-    embedding, function = attention.relative_attention_bias, t5_buckets(attention)
-    count, reach = (
+    return relative_positions.describe(
+        attention.relative_attention_bias,
+        t5_buckets(attention),
         attention.relative_attention_num_buckets,
         attention.relative_attention_max_distance,
+        not attention.is_decoder,
     )
-    known = fusable.is_fusable(embedding, nn.Embedding) and is_ordinary(table := embedding.weight)
-    if (
-        not known
-        or function is None
-        or reach <= count // 2
-        or table.shape != (count, attention.n_heads)
-    ):
-        return "its position bias is custom, hooked or sharded"
-    key = (function, table.device, not attention.is_decoder, count, reach)
-    lasting = read_obstacle(table) is None  # not so in a trace or in someone's capture
-    if lasting and key in _buckets:
-        return PositionBias(table, _buckets[key])
-    # On the table's device, where stock's logarithm would be rounded too.
-    buckets = function(torch.arange(-reach, reach + 1, device=table.device), *key[2:])
-    if not lasting:
-        return PositionBias(table, Constant(buckets))
-    with torch.inference_mode(False):
-        return PositionBias(table, _buckets.setdefault(key, Constant(buckets.clone())))
 
 
-def _logits(head: Any, x: Tensor, project: Callable[[Tensor], Tensor]) -> Tensor:
-    return project(x * head.model_dim**-0.5 if head.config.scale_decoder_outputs else x)
+def _scaled(head: Any, x: Tensor) -> Tensor:
+    return x * head.model_dim**-0.5 if head.config.scale_decoder_outputs else x
 
 
 T5 = Seq2Seq(
@@ -118,16 +96,18 @@ T5 = Seq2Seq(
     embed_step=lambda stack, ids, step: stack.embed_tokens(ids),
     positions=lambda stack: math.inf,
     shift=t5_shift,
-    logits=_logits,
+    before_output=_scaled,
+    body="T5Model",
     layers="block",
     final_norm=lambda stack: _norm(stack.final_layer_norm, stack._stock_model.__module__),
     final_dropout="dropout",
     position_bias=_position_bias,
 )
 register("t5", T5)
-register(
-    "mt5",
-    T5._replace(
-        stacks=("MT5Stack",), head="MT5ForConditionalGeneration", logits=bart_like.plain_logits
-    ),
+MT5 = T5._replace(
+    stacks=("MT5Stack",),
+    head="MT5ForConditionalGeneration",
+    before_output=lambda head, x: x,
+    body="MT5Model",
 )
+register("mt5", MT5)

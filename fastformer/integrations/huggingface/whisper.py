@@ -41,7 +41,6 @@ WHISPER = Seq2Seq(
     embed_step=_embed_step,
     positions=lambda stack: len(stack.embed_positions.weight),
     shift=bart_like.shift,
-    logits=bart_like.plain_logits,
     output_layer="proj_out",
     final_norm=bart_like.final_norm,
     masks_source=False,

@@ -14,12 +14,15 @@ from .distances import add_bias, distance_row, scale_after_bias
 from .forward import RUNTIME
 from .masking import (
     any_true,
+    edge_start,
     exponent_scale,
     hide,
     load_bias,
     mask_matrix,
     padding_row,
+    plan_queries,
     real_keys,
+    within_reach,
 )
 
 
@@ -73,7 +76,7 @@ def attention_backward_key_value(
     Mask, mask_batch_stride, mask_head_stride, mask_query_stride, mask_key_stride,
     Seed, threshold, rescale, scale, Distances, REACH: tl.constexpr,
     DIM: tl.constexpr, VALUE_DIM: tl.constexpr, ALIGN: tl.constexpr, CAUSAL: tl.constexpr,
-    PRECISION: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
+    WINDOW: tl.constexpr, PRECISION: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
     batch, sentence, key_head, key_start, own, other = locate(
         KeyStarts, QueryStarts, n_sentences, n_heads // group, total_keys, total_queries, KEYS
@@ -92,14 +95,7 @@ def attention_backward_key_value(
     if Padding is not None:
         n_queries = tl.where(any_true(real), n_queries, 0)
 
-    # Queries before `edge_start` see none of these keys, and those from `edge_end` on see all.
-    edge_start, edge_end = 0, 0
-    if CAUSAL:
-        edge_start = key_start // QUERIES * QUERIES
-        edge_end = tl.cdiv(key_start + KEYS, QUERIES) * QUERIES
-    if Mask is not None:
-        edge_end = n_queries
-
+    plan = plan_queries(Mask, key_start, n_queries, QUERIES, KEYS, CAUSAL, WINDOW)
     scale, rescale = tl.cast(scale, tl.float32), tl.cast(rescale, tl.float32)
     score_scale = scale_after_bias(Distances, scale)
     constants = (scale, score_scale, exponent_scale(Mask, score_scale), threshold)
@@ -118,14 +114,12 @@ def attention_backward_key_value(
             matrix(DOut, d_out_strides, batch, head, first_query, ALIGN),
             RowTerms + ((batch * n_heads + head) * total_queries + first_query) * 4,
         )
-        if CAUSAL or Mask is not None:
-            for start in tl.range(
-                edge_start, tl.minimum(edge_end, n_queries), QUERIES, num_stages=1
-            ):
+        if CAUSAL or WINDOW is not None or Mask is not None:
+            for index in tl.range(0, plan[3], num_stages=1):
+                start = edge_start(plan, index, QUERIES)
                 queries = start + tl.arange(0, QUERIES)
                 cover = (queries < n_queries)[None, :]
-                if CAUSAL:
-                    cover = cover & (keys[:, None] <= queries[None, :])
+                cover = within_reach(cover, queries[None, :], keys[:, None], CAUSAL, WINDOW)
                 live = True
                 if Mask is not None:
                     cover = load_bias(mask, queries[None, :], keys[:, None], cover & real[:, None])
@@ -136,7 +130,7 @@ def attention_backward_key_value(
                         bias, REACH, DIM, VALUE_DIM, PRECISION, QUERIES,
                     )  # fmt: skip
         if Mask is None:
-            for start in range(edge_end, n_queries, QUERIES):
+            for start in range(plan[1], plan[2], QUERIES):
                 grads = _accumulate(
                     grads, tile, source, start, n_queries, None, constants, stream,
                     bias, REACH, DIM, VALUE_DIM, PRECISION, QUERIES,

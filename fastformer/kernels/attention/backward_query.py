@@ -54,7 +54,7 @@ def attention_backward_query(
     Mask, mask_batch_stride, mask_head_stride, mask_query_stride, mask_key_stride,
     Seed, threshold, rescale, scale, Distances, REACH: tl.constexpr,
     DIM: tl.constexpr, VALUE_DIM: tl.constexpr, ALIGN: tl.constexpr, CAUSAL: tl.constexpr,
-    PRECISION: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
+    WINDOW: tl.constexpr, PRECISION: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
     batch, sentence, head, query_start, own, other = locate(
         QueryStarts, KeyStarts, n_sentences, n_heads, total_queries, total_keys, QUERIES
@@ -93,7 +93,7 @@ def attention_backward_query(
     padding = padding_row(Padding, padding_stride, batch, first_key)
     mask_strides = (mask_batch_stride, mask_head_stride, mask_query_stride, mask_key_stride)
     mask = mask_matrix(Mask, mask_strides, batch, head)
-    plan = plan_keys(padding, mask, query_start, n_queries, n_keys, QUERIES, KEYS, CAUSAL)
+    plan = plan_keys(padding, mask, query_start, n_queries, n_keys, QUERIES, KEYS, CAUSAL, WINDOW)
     stream = open_stream(Seed, sentence * n_heads + head)
     bias = distance_row(Distances, head, REACH)
     score_scale = scale_after_bias(Distances, scale)
@@ -115,7 +115,7 @@ def attention_backward_query(
     for index in tl.range(0, plan[3], num_stages=1):
         start = edge_start(plan, index, KEYS)
         keys = start + tl.arange(0, KEYS)
-        live, cover = edge_tile(padding, mask, queries, keys, n_queries, n_keys, CAUSAL)
+        live, cover = edge_tile(padding, mask, queries, keys, n_queries, n_keys, CAUSAL, WINDOW)
         if live:
             k = load_tile(k_rows, start, keys < n_keys, KEYS, DIM)
             v = load_tile(v_rows, start, keys < n_keys, KEYS, VALUE_DIM)

@@ -37,6 +37,7 @@ class Problem(NamedTuple):
     causal: bool
     scale: float
     reach: int = 0  # of the (heads, 2 * reach + 1) bias by distance
+    window: int | None = None  # how far from its query a key may lie
 
 
 def _shared_arguments(problem: Problem, *others: Sizes) -> tuple[tuple[Any, ...], tiles.Plan]:
@@ -52,11 +53,13 @@ def _shared_arguments(problem: Problem, *others: Sizes) -> tuple[tuple[Any, ...]
         # sentences of up to about one and a half times the mean.
         batch = problem.sentences
         length = min(length, 3 * length // max(2 * batch, 1))
+    if problem.window is not None:  # tall tiles would mostly hold scores outside it
+        length = min(length, 2 * problem.window + 1)
     arguments = (
         *problem.strides, batch, heads, heads // key_heads, n_queries, n_keys,
         problem.padding_stride, *(problem.mask_strides or (0, 0, 0, 1)),
         *dropout_constants(problem.dropout_p), problem.scale, problem.reach,
-        dim, value_dim, align, problem.causal, dot_precision(problem.dtype),
+        dim, value_dim, align, problem.causal, problem.window, dot_precision(problem.dtype),
     )  # fmt: skip
     dense = problem.mask_strides is not None or problem.reach > 0
     plan = tiles.choose(

@@ -1,8 +1,9 @@
 """Which keys a tile of queries can see.
 
 The key tiles of a program fall in three kinds. Clear tiles hide nothing and run in a main loop
-without masks. Edge tiles (ragged end, causal diagonal, padding boundary, holes, any dense mask)
-run in a second loop, which skips those that are wholly hidden. The rest are never visited.
+without masks. Edge tiles (ragged end, causal diagonal, a window's two rims, padding boundary,
+holes, any dense mask) run in a second loop, which skips those that are wholly hidden. The rest are
+never visited, so under a window the work grows linearly with the length.
 """
 
 import triton
@@ -55,44 +56,79 @@ def _scan_padding(padding, n_keys):
 
 
 @triton.jit
-def plan_keys(
-    padding,
-    mask,
-    query_start,
-    n_queries,
-    n_keys,
-    QUERIES: tl.constexpr,
-    KEYS: tl.constexpr,
-    CAUSAL: tl.constexpr,
-):
+def _plan(first, clear_first, clear_end, end, anything, TILE: tl.constexpr):
     """Returns (start, clear start, clear end, number of edge tiles).
 
     Edge tiles lie from `start` to `clear start`, and from `clear end` on.
     """
-    first, end, clear_end = 0, n_keys, n_keys
-    if padding is not None:
-        first, end, solid = _scan_padding(padding, n_keys)
-        clear_end = tl.where(solid, end, 0)
-    if CAUSAL:
-        end = tl.minimum(end, tl.minimum(query_start + QUERIES, n_queries))
-        clear_end = tl.minimum(clear_end, query_start + 1)
-    if mask is not None:
-        clear_end = 0
-    anything = (first < end) & (query_start < n_queries)
-    start = first // KEYS * KEYS
-    clear_start = tl.cdiv(first, KEYS) * KEYS
-    clear_end = tl.where(anything, tl.maximum(clear_end // KEYS * KEYS, clear_start), clear_start)
-    n_edges = tl.cdiv(end, KEYS) - (start + clear_end - clear_start) // KEYS
+    start = first // TILE * TILE
+    clear_start = tl.cdiv(clear_first, TILE) * TILE
+    clear_end = tl.where(anything, tl.maximum(clear_end // TILE * TILE, clear_start), clear_start)
+    n_edges = tl.cdiv(end, TILE) - (start + clear_end - clear_start) // TILE
     return start, clear_start, clear_end, tl.where(anything, n_edges, 0)
 
 
 @triton.jit
-def edge_start(plan, index, KEYS: tl.constexpr):
+def plan_keys(
+    padding, mask, query_start, n_queries, n_keys,
+    QUERIES: tl.constexpr, KEYS: tl.constexpr, CAUSAL: tl.constexpr, WINDOW: tl.constexpr,
+):  # fmt: skip
+    """The `_plan` of the keys that a tile of queries sees."""
+    first, end, clear_end = 0, n_keys, n_keys
+    if padding is not None:
+        first, end, solid = _scan_padding(padding, n_keys)
+        clear_end = tl.where(solid, end, 0)
+    clear_first, query_end = first, tl.minimum(query_start + QUERIES, n_queries)
+    if WINDOW is not None:
+        first = tl.maximum(first, query_start - WINDOW)
+        clear_first = tl.maximum(clear_first, query_start + QUERIES - 1 - WINDOW)
+        clear_end = tl.minimum(clear_end, query_start + WINDOW + 1)
+        end = tl.minimum(end, query_end + WINDOW)
+    if CAUSAL:
+        end = tl.minimum(end, query_end)
+        clear_end = tl.minimum(clear_end, query_start + 1)
+    if mask is not None:
+        clear_end = 0
+    return _plan(first, clear_first, clear_end, end, first < end, KEYS)
+
+
+@triton.jit
+def plan_queries(
+    Mask, key_start, n_queries,
+    QUERIES: tl.constexpr, KEYS: tl.constexpr, CAUSAL: tl.constexpr, WINDOW: tl.constexpr,
+):  # fmt: skip
+    """The `_plan` of the queries that see a tile of keys. The ragged end counts as clear."""
+    first, clear_first, end = 0, 0, n_queries
+    clear_end = n_queries + QUERIES - 1
+    if WINDOW is not None:
+        first = tl.maximum(key_start - WINDOW, 0)
+        clear_first = tl.maximum(key_start + KEYS - 1 - WINDOW, 0)
+        clear_end = tl.minimum(clear_end, key_start + WINDOW + 1)
+        end = tl.minimum(end, key_start + KEYS + WINDOW)
+    if CAUSAL:
+        first, clear_first = key_start, key_start + KEYS - 1
+    if Mask is not None:
+        clear_end = 0
+    return _plan(first, clear_first, clear_end, end, first < end, QUERIES)
+
+
+@triton.jit
+def edge_start(plan, index, TILE: tl.constexpr):
     start, clear_start, clear_end, _ = plan
-    start += index * KEYS
+    start += index * TILE
     return tl.multiple_of(
-        tl.where(start < clear_start, start, start + clear_end - clear_start), KEYS
+        tl.where(start < clear_start, start, start + clear_end - clear_start), TILE
     )
+
+
+@triton.jit
+def within_reach(cover, queries, keys, CAUSAL: tl.constexpr, WINDOW: tl.constexpr):
+    """`cover` less what the positions alone hide. They are a column and a row, in either order."""
+    if CAUSAL:
+        cover = cover & (keys <= queries)
+    if WINDOW is not None:
+        cover = cover & (keys >= queries - WINDOW) & (keys <= queries + WINDOW)
+    return cover
 
 
 @triton.jit
@@ -116,12 +152,12 @@ def any_true(flags):
 
 
 @triton.jit
-def edge_tile(padding, mask, queries, keys, n_queries, n_keys, CAUSAL: tl.constexpr):
+def edge_tile(
+    padding, mask, queries, keys, n_queries, n_keys, CAUSAL: tl.constexpr, WINDOW: tl.constexpr
+):
     """Returns (whether anything is visible, what `hide` needs), for an edge tile."""
     real = real_keys(padding, keys, n_keys)
-    cover = real[None, :]
-    if CAUSAL:
-        cover = cover & (keys[None, :] <= queries[:, None])
+    cover = within_reach(real[None, :], queries[:, None], keys[None, :], CAUSAL, WINDOW)
     live = True
     if mask is not None:
         inside = (queries < n_queries)[:, None]

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from torch import nn
 
+from ..._compat import trainer_call
 from .. import checkpoint, filling
 from ..checkpoint import Stored
 from ..outline import are_tied, check_comes_back, outline, refusal
@@ -15,6 +16,7 @@ from .config import BertConfig, as_config
 Model = TypeVar("Model", bound="Pretrained")
 
 _POOLER = "add_pooling_layer"  # also the config's key, which is there only if it is false
+_ON_THE_POOLER = ("pooler.", "bert.pooler.", "cls.seq_relationship.")
 
 
 def _renamed(stored: dict[str, Stored], model: nn.Module) -> dict[str, Stored]:
@@ -80,8 +82,23 @@ def _current_config(model: Any) -> BertConfig:
     )
 
 
+def _remedy(missing: list[str]) -> str:
+    only_those = all(name.startswith(_ON_THE_POOLER) for name in missing)
+    return ". Pass fresh_pooler=True to initialise them anew" if only_those else ""
+
+
 class Pretrained(nn.Module):
     config: BertConfig
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        """Torch's. While `Trainer` saves it, which fails on tied tensors, those are copies."""
+        state = super().state_dict(*args, **kwargs)
+        if trainer_call("save_model") is not None:
+            prefix = kwargs.get("prefix", "")
+            for name in ("cls.predictions.decoder.weight", "cls.predictions.decoder.bias"):
+                if prefix + name in state:
+                    state[prefix + name] = state[prefix + name].clone()
+        return state
 
     @classmethod
     def from_pretrained(
@@ -89,12 +106,14 @@ class Pretrained(nn.Module):
         source: checkpoint.Source,
         *,
         add_pooling_layer: bool | None = None,
+        fresh_pooler: bool = False,
         **changes: Any,
     ) -> Model:
         """Load a hub model or a folder, in float32 and in eval mode. `changes` edit the config.
 
         Every weight must be in the checkpoint. The heads of other tasks in it are passed over.
-        `add_pooling_layer` is true unless the model was saved without a pooler.
+        `add_pooling_layer` is true unless the model was saved without a pooler. With `fresh_pooler`
+        the pooler and any next-sentence head are initialised anew, as a masked-LM checkpoint needs.
         """
         if unknown := changes.keys() - vars(BertConfig()).keys():
             raise TypeError(f"BertConfig has no field {sorted(unknown)}")
@@ -107,10 +126,13 @@ class Pretrained(nn.Module):
         pooler = add_pooling_layer
         if pooler is None:
             # Transformers keeps the key, also when it saves a pooler of its own.
-            pooler = not saved_without or any("pooler." in name for name in header)
+            pooler = fresh_pooler or not saved_without or any("pooler." in name for name in header)
         expected = outline(lambda: _build(cls, config, pooler))
         stored = _renamed(header, expected)
-        filling.check_fit(expected, stored, source)
+        fresh = _ON_THE_POOLER if fresh_pooler else ()
+        if fresh:
+            stored = {name: entry for name, entry in stored.items() if not name.startswith(fresh)}
+        filling.check_fit(expected, stored, source, fresh, _remedy)
         model = _build(cls, config, pooler)
         filling.fill(model, stored)
         if hasattr(model, "bert"):

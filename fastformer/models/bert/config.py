@@ -1,5 +1,6 @@
 """BERT's configuration, with the names and defaults of transformers."""
 
+import json
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any
@@ -90,6 +91,10 @@ class BertConfig:
     def to_dict(self) -> dict[str, Any]:
         own = asdict(self)
         return own.pop("extra") | own | {"model_type": "bert"}
+
+    def to_json_string(self) -> str:
+        """The loggers of transformers' `Trainer` ask for this."""
+        return json.dumps(self.to_dict(), indent=2)
 
 
 def as_config(config: Any) -> BertConfig:

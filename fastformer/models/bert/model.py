@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..._compat import has_hooks
+from ..._compat import has_hooks, optional_label, trainer_call
 from ...engine import fusable, spec
 from ...engine.context import Request
 from ...engine.layout import Batch, Layout, lay_out
@@ -206,9 +206,12 @@ class BertForPreTraining(Pretrained):
         activation = FUNCTIONS[ACTIVATIONS[self.config.hidden_act]]
         return transform.LayerNorm(activation(transform.dense(hidden)))
 
+    def _logits(self, hidden: Tensor) -> Tensor:
+        return fusable.logits(self.cls.predictions.decoder, self._transform(hidden))
+
     def mlm_logits(self, hidden: Tensor) -> Tensor:
         """The vocabulary logits of any selection of `last_hidden_state`'s rows."""
-        return self.cls.predictions.decoder(self._transform(hidden))
+        return self._logits(hidden).contiguous()
 
     def _encode(
         self, given: dict[str, Any], want_states: bool, want_maps: bool
@@ -238,7 +241,7 @@ class BertForPreTraining(Pretrained):
         hidden, layout = encoded.hidden, encoded.layout
         if self._head_is_foreign():
             return self.mlm_logits(layout.output(hidden))
-        return layout.output(self.mlm_logits(hidden))
+        return layout.output(self._logits(hidden)).contiguous()
 
     def _mlm_loss(self, encoded: _Encoded) -> Tensor:
         hidden, labels = encoded.hidden, encoded.inputs["labels"]
@@ -258,6 +261,7 @@ class BertForPreTraining(Pretrained):
         hidden, options = self._transform(hidden), (IGNORE, 0.0, "mean")
         return projected_loss(hidden, head.weight, labels, head.bias, *options, select=not readable)
 
+    @optional_label("next_sentence_label")
     def forward(
         self,
         input_ids: Tensor,
@@ -283,13 +287,18 @@ class BertForPreTraining(Pretrained):
         encoded, pooled = self._encode(given, output_hidden_states, output_attentions)
         relationship = self.cls.seq_relationship(pooled)
         logits = mlm = nsp = None
+        prediction = None if self.training else trainer_call("prediction_step")
+        for_metrics = prediction is not None and not prediction["prediction_loss_only"]
         if labels is not None:
             mlm = self._mlm_loss(encoded)
-        else:
+        if labels is None or for_metrics:
             logits = self._all_logits(encoded)
         if next_sentence_label is not None:
             nsp = F.cross_entropy(
                 relationship, upload(next_sentence_label.long(), relationship.device)
             )
         loss = nsp if mlm is None else mlm if nsp is None else mlm + nsp
+        if for_metrics:  # `Trainer` gathers all that it is given, and cannot gather a None
+            found = {"prediction_logits": logits, "seq_relationship_logits": relationship}
+            return found if loss is None else {"loss": loss, **found}  # type: ignore[return-value]
         return PreTrainingOutput(loss, logits, relationship, encoded.states, encoded.maps, mlm, nsp)

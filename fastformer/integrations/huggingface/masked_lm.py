@@ -1,0 +1,83 @@
+"""A masked-LM or pre-training head that scores only the labelled positions, and has no logits."""
+
+import sys
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..._compat import has_hooks, has_own_forward
+from ...engine import fusable
+from ...engine.row_wise import works_row_by_row
+from ...ops import routing
+from .family import Family, are_stock, family_of
+from .reads import IGNORE, READS, HeadReads, Scored
+from .word_loss import word_loss
+
+
+def _sees_only_rows(module: Any, module_name: str) -> bool:
+    """Whether a part of a head can be passed over, or be given a choice of rows, unnoticed."""
+    if works_row_by_row(module) or fusable.is_fusable(module, *fusable.LAYER_NORMS):
+        return True
+    if fusable.is_fusable(module, nn.CrossEntropyLoss):  # DistilBERT's
+        settings = (module.ignore_index, module.reduction, module.label_smoothing)
+        return module.weight is None and settings == (IGNORE, "mean", 0.0)
+    inside = (_sees_only_rows(child, module_name) for child in module.children())
+    return are_stock(module_name, module) and all(inside)
+
+
+def _obstacle(head: Any, original: Any, family: Family, arguments: dict[str, Any]) -> str | None:
+    from transformers.loss.loss_utils import ForMaskedLMLoss
+
+    base = head.base_model
+    if has_own_forward(base):
+        return "the forward of its base model has been replaced"
+    for name, child in head.named_children():
+        if child is not base and not _sees_only_rows(child, original.__module__):
+            return f"its {name} is custom or has hooks"
+    if family.uses_loss_function:
+        sparse = vars(head).get("sparse_prediction") and head.sparse_pred_ignore_index != IGNORE
+        if head.loss_function is not ForMaskedLMLoss or "ignore_index" in arguments or sparse:
+            return "its loss function is not the usual one"
+    if (
+        original.__name__.endswith("ForPreTraining")
+        and arguments.get("next_sentence_label") is None
+    ):
+        return "without next_sentence_label it has no loss"
+    return None
+
+
+def forward(head: Any, original: Any, arguments: dict[str, Any]) -> Any:
+    """The head's output, or None if its original `forward` has to run."""
+    family: Any = family_of(original)
+    if reason := _obstacle(head, original, family, arguments):
+        routing.note("loss", "transformers", reason)
+        return None
+    base, arguments = head.base_model, {**arguments}
+    labels, follows = arguments.pop("labels"), arguments.pop("next_sentence_label", None)
+    reads = HeadReads(padding=labels != IGNORE, labels=None if has_hooks(base) else labels)
+    encoded = base(**arguments | {"return_dict": True, READS: reads})
+    fields: dict[str, Any] = {}
+    if chosen := isinstance(encoded, Scored):
+        hidden, labels, pooled = encoded
+    else:
+        hidden, pooled = encoded.last_hidden_state, encoded.get("pooler_output")
+        fields = {"hidden_states": encoded.hidden_states, "attentions": encoded.attentions}
+
+    count = arguments.get("num_items_in_batch") if family.uses_loss_function else None
+    transform, output_layer = family.word_head
+    loss = word_loss(
+        transform(head, hidden), head.get_submodule(output_layer), labels, chosen,
+        reduction="mean" if count is None else "sum", wide=family.uses_loss_function,
+    )  # fmt: skip
+    if count is not None:
+        loss = loss / (count.to(loss.device) if isinstance(count, Tensor) else count)
+    home = sys.modules[original.__module__]
+    if follows is None:
+        output = home.MaskedLMOutput(loss=loss, **fields)
+    else:
+        relationship = head.cls.seq_relationship(pooled)
+        loss = loss + F.cross_entropy(relationship.view(-1, 2), follows.view(-1))
+        output = home.BertForPreTrainingOutput(loss, None, relationship, **fields)
+    wanted = arguments.get("return_dict")
+    return output if (head.config.return_dict if wanted is None else wanted) else output.to_tuple()

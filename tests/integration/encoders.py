@@ -1,0 +1,71 @@
+"""Tiny encoders of transformers with random weights, and a batch for them."""
+
+import copy
+
+import pytest
+import torch
+
+import fastformer as ff
+from tests.harness.compare import randn, randomized
+from tests.harness.device import DEVICE
+
+transformers = pytest.importorskip("transformers")
+
+_SIZES = {
+    "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "initializer_range": 0.3,
+}  # fmt: skip
+_STILL = _SIZES | {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+_TEXT = _STILL | {"vocab_size": 23, "intermediate_size": 32, "max_position_embeddings": 40}
+_IMAGE = _STILL | {"image_size": 8, "patch_size": 4}
+_SPECIAL = dict.fromkeys([f"{name}_token_id" for name in ("pad", "bos", "eos", "cls", "sep")], 1)
+CONFIGS = {
+    "Bert": _TEXT,
+    "Roberta": _TEXT,
+    "XLMRoberta": _TEXT,
+    "Camembert": _TEXT,
+    "Electra": _TEXT | {"embedding_size": 8, "summary_last_dropout": 0.0},
+    "MPNet": _TEXT,
+    "ModernBert": _SIZES | _SPECIAL | {
+        "vocab_size": 23, "intermediate_size": 24, "local_attention": 4, "num_hidden_layers": 3,
+        "global_attn_every_n_layers": 2,
+    },
+    "DistilBert": {
+        "vocab_size": 23, "dim": 16, "n_layers": 2, "n_heads": 2, "hidden_dim": 32, "dropout": 0.0,
+        "attention_dropout": 0.0, "qa_dropout": 0.0, "initializer_range": 0.3,
+    },
+    "ViT": _IMAGE | {"intermediate_size": 32},
+    "Dinov2": _IMAGE | {"mlp_ratio": 2},
+}  # fmt: skip
+IMAGE = ["ViT", "Dinov2"]
+TEXT = [name for name in CONFIGS if name not in IMAGE]
+
+# Full, padded on the right, and padded on the left with a hole.
+MASK = torch.tensor([[1] * 12, [1] * 4 + [0] * 8, [0, 0, 1, 1, 0, 0, 1, 1, 1, 0, 0, 0]]).to(DEVICE)
+IDS = (torch.arange(36, device=DEVICE).view(3, 12) * 7 % 21 + 2).masked_fill(MASK == 0, 1)
+LABELS = IDS.flip(1).masked_fill((MASK == 0) | (torch.arange(12, device=DEVICE) % 3 == 1), -100)
+CLASSES = torch.tensor([0, 1, 1], device=DEVICE)
+INPUTS = {"input_ids": IDS, "attention_mask": MASK}
+ANSWERS = {"start_positions": CLASSES + 1, "end_positions": CLASSES + 2}
+
+
+def inputs(family):
+    return {"pixel_values": randn(3, 3, 8, 8)} if family in IMAGE else INPUTS
+
+
+def build(family, head="Model", **changes):
+    config = getattr(transformers, f"{family}Config")(**CONFIGS[family] | changes)
+    return randomized(getattr(transformers, family + head)(config))
+
+
+def pair(family, head="Model", options=None, **changes):
+    stock = build(family, head, **changes)
+    options = {"skip_padding": True} if options is None else options
+    return ff.accelerate(copy.deepcopy(stock), **options), stock
+
+
+def loss(model, **inputs):
+    return model(**inputs).loss
+
+
+def paths(model, op, **inputs):
+    return {step.path for step in ff.explain(model, **inputs) if step.op == op}

@@ -1,0 +1,277 @@
+"""ModernBERT, MPNet, ELECTRA, CamemBERT, ViT and DINOv2 beside stock."""
+
+import copy
+import pickle
+import sys
+
+import pytest
+import torch
+
+import fastformer as ff
+from tests.harness.compare import ATTENTION, EVERYTHING, NORM, check_module, randn
+
+from .encoders import (
+    ANSWERS,
+    CLASSES,
+    IDS,
+    IMAGE,
+    INPUTS,
+    LABELS,
+    MASK,
+    build,
+    inputs,
+    loss,
+    pair,
+    paths,
+    transformers,
+)
+
+TEXT = ["ModernBert", "MPNet", "Electra", "Camembert"]
+HEADS = {
+    "ForSequenceClassification": {"labels": CLASSES},
+    "ForMaskedLM": {"labels": LABELS},
+    "ForTokenClassification": {"labels": IDS % 2},
+    "ForQuestionAnswering": ANSWERS,
+}
+GATED = (*ATTENTION, *NORM, "gated_activation_forward", "gated_activation_backward")
+ROTARY = (*GATED, "rotate_heads")
+
+
+def classifier(family):
+    return "ForImageClassification" if family in IMAGE else "ForSequenceClassification"
+
+
+@pytest.mark.unsimulated
+@pytest.mark.parametrize("family", TEXT)
+@pytest.mark.parametrize("head", HEADS)
+def test_skipping_padding_changes_no_loss_or_gradient(family, head):
+    ours, stock = pair(family, head)
+    check_module(ours, stock, INPUTS | HEADS[head], call=loss)
+    assert paths(ours, "attention", **INPUTS)
+
+
+@pytest.mark.parametrize(
+    "family, changes",
+    [
+        *[(family, {}) for family in TEXT],
+        ("ModernBert", {"classifier_pooling": "mean"}),
+        ("Electra", {"summary_type": "mean"}),
+        ("Electra", {"summary_type": "last"}),
+    ],
+)
+def test_multiple_choice(family, changes):
+    choices = {name: x[None] for name, x in INPUTS.items()} | {"labels": CLASSES[1:2]}
+    check_module(*pair(family, "ForMultipleChoice", **changes), choices, call=loss)
+
+
+def test_electras_discriminator_skips_the_padding_that_has_a_label():
+    ours, stock = pair("Electra", "ForPreTraining")
+    check_module(ours, stock, INPUTS | {"labels": IDS % 2}, call=loss)
+    assert paths(ours, "packing", **INPUTS, labels=IDS % 2) == {"packed"}
+
+
+@pytest.mark.parametrize("pooling", ["cls", "mean"])
+def test_modernberts_classifier_skips_padding_without_being_asked(pooling):
+    ours, stock = pair("ModernBert", "ForSequenceClassification", {}, classifier_pooling=pooling)
+    check_module(ours, stock, INPUTS | {"labels": CLASSES}, call=loss)
+    assert paths(ours, "packing", **INPUTS) == {"packed"}
+
+
+@pytest.mark.parametrize(
+    "family, changes, kernels",
+    [
+        ("ModernBert", {}, ROTARY),
+        ("ModernBert", {"attention_bias": True, "mlp_bias": True, "norm_bias": True}, ROTARY),
+        ("MPNet", {}, EVERYTHING),
+        ("ViT", {}, EVERYTHING),
+        ("Dinov2", {}, EVERYTHING),
+        ("Dinov2", {"use_swiglu_ffn": True, "qkv_bias": False}, GATED),
+    ],
+)
+@pytest.mark.parametrize("path", ["reference", "kernels"])
+def test_a_classifier(family, changes, kernels, path):
+    ours, stock = pair(family, classifier(family), **changes)
+    given = inputs(family) | {"labels": CLASSES}
+    check_module(ours, stock, given, kernels if path == "kernels" else None, loss)
+    assert not paths(ours, "model", **given)
+
+
+@pytest.mark.parametrize("family, kernels", [("ModernBert", ROTARY), ("Dinov2", EVERYTHING)])
+def test_every_position_under_autocast_on_the_kernels(family, kernels):
+    ours, stock = pair(family, options={})
+    ours.requires_grad_(family == "ModernBert"), stock.requires_grad_(family == "ModernBert")
+    for model in (ours, stock):
+        for name, parameter in model.named_parameters():
+            parameter.requires_grad |= "lambda1" in name  # the scales alone may train too
+    with torch.autocast("cuda", torch.bfloat16, torch.cuda.is_available()):
+        check_module(ours, stock, inputs(family), kernels)
+
+
+@pytest.mark.parametrize("family", TEXT + IMAGE)
+def test_hidden_states_attentions_and_tuples(family):
+    ours, stock = pair(family, options={}, attn_implementation="eager", local_attention=40)
+    given = inputs(family) | {"output_hidden_states": True, "output_attentions": True}
+    for as_dict in (True, False):
+        actual, expected = (model(**given, return_dict=as_dict) for model in (ours, stock))
+        assert type(actual) is type(expected)
+        torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)
+    assert not paths(ours, "model", **given)
+
+
+@pytest.mark.parametrize("family, tied", [("ModernBert", False), ("ViT", True)])
+def test_the_config_chooses_whether_the_last_state_is_normed(family, tied):
+    ours, stock = pair(family, options={}, tie_last_hidden_states=tied)
+    given = inputs(family) | {"output_hidden_states": True}
+    torch.testing.assert_close(ours(**given), stock(**given), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("head", ["ForSequenceClassification", "ForMaskedLM"])
+def test_mpnets_heads_give_stocks_tuples(head):
+    ours, stock = pair("MPNet", head, {})
+    given = INPUTS | HEADS[head] | {"return_dict": False, "output_hidden_states": True}
+    torch.testing.assert_close(ours(**given), stock(**given), atol=1e-4, rtol=1e-4)
+    assert len(ours.mpnet(IDS, return_dict=False)) == len(stock.mpnet(IDS, return_dict=False))
+
+
+def test_mpnet_beyond_the_reach_of_its_bias():
+    ours, stock = pair("MPNet", max_position_embeddings=200)
+    check_module(ours, stock, {"input_ids": IDS[:1].repeat(1, 13)})
+
+
+def test_modernbert_follows_given_positions_and_stretched_angles():
+    ropes = {
+        "full_attention": {"rope_type": "yarn", "rope_theta": 100.0, "factor": 4.0},
+        "sliding_attention": {"rope_type": "linear", "rope_theta": 10.0, "factor": 2.0},
+    }
+    ours, stock = pair("ModernBert", "ForMaskedLM", rope_parameters=ropes)
+    given = INPUTS | {"labels": LABELS, "position_ids": (IDS % 4).cumsum(1)}
+    check_module(ours, stock, given, call=loss)
+    assert paths(ours, "packing", **given) == {"packed"}
+
+
+def test_modernbert_with_windows_alone():
+    check_module(*pair("ModernBert", layer_types=["sliding_attention"] * 3), {"input_ids": IDS})
+
+
+@pytest.mark.parametrize("change", ["hook", "function", "window"])
+def test_what_modernbert_does_in_another_way_goes_to_transformers(change, monkeypatch):
+    ours, stock = pair("ModernBert")
+    for model in (ours, stock):
+        if change == "hook":
+            model.rotary_emb.register_forward_hook(lambda module, args, out: out[::-1])
+        elif change == "window":
+            model.config.local_attention = 8
+    if change == "function":
+        home = sys.modules[type(stock).__module__]
+        monkeypatch.setattr(home, "apply_rotary_pos_emb", lambda q, k, *a, **kw: (k, q))
+    assert paths(ours, "model", input_ids=IDS) == {"transformers"}
+    torch.testing.assert_close(ours(IDS), stock(IDS))
+
+
+@pytest.mark.parametrize("family", ["Bert", "Electra"])
+def test_is_causal_and_masks_of_the_users_are_left_to_transformers(family):
+    ours, stock = pair(family, options={})
+    torch.testing.assert_close(ours(**INPUTS, is_causal=True), stock(**INPUTS, is_causal=True))
+    for model in (ours, stock):
+        model._create_attention_masks = lambda **given: (None, None)
+    torch.testing.assert_close(ours(**INPUTS), stock(**INPUTS))
+
+
+def test_vit_with_masked_patches_and_another_size():
+    ours, stock = pair("ViT", "ForMaskedImageModeling", encoder_stride=4)
+    check_module(ours, stock, inputs("ViT") | {"bool_masked_pos": IDS[:, :4] % 2 == 0}, call=loss)
+    larger = {"pixel_values": randn(2, 3, 12, 16), "interpolate_pos_encoding": True}
+    check_module(*pair("ViT"), larger)
+
+
+def test_dinov2_drops_the_same_paths():
+    results, given = [], inputs("Dinov2")
+    for model in pair("Dinov2", drop_path_rate=0.5):
+        torch.manual_seed(0)
+        results.append((model(**given)[0], model.eval()(**given)[0]))
+    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
+    assert not torch.allclose(*results[0])
+
+
+@pytest.mark.unsimulated
+@pytest.mark.parametrize("family", TEXT + IMAGE)
+def test_each_dropout_site_at_a_rate_of_1(family):
+    given = inputs(family)
+    stock = build(family, attention_dropout=0.5, attn_implementation="eager", local_attention=40)
+    sites = [
+        (name, rate)
+        for name, module in stock.named_modules()
+        for rate in ("p", "attention_dropout", "dropout_prob")
+        if isinstance(vars(module).get(rate), float)
+    ]
+    for name, rate in sites:
+        setattr(stock.get_submodule(name), rate, 0.0)
+    whole = stock(**given)[0]
+    for name, rate in sites:
+        changed = copy.deepcopy(stock)
+        setattr(changed.get_submodule(name), rate, 1.0)
+        expected = changed(**given)[0]
+        assert not torch.allclose(expected, whole), name
+        torch.testing.assert_close(ff.accelerate(changed)(**given)[0], expected, atol=1e-4, rtol=0)
+    assert len(sites) >= 3
+
+
+@pytest.mark.parametrize("family", ["ModernBert", "MPNet", "Dinov2"])
+def test_copying_saving_and_restoring(family, tmp_path):
+    (ours, stock), given = pair(family, classifier(family)), inputs(family)
+    for twin in (copy.deepcopy(ours), pickle.loads(pickle.dumps(ours))):
+        assert paths(twin, "attention", **given) and twin(**given)[0].equal(ours(**given)[0])
+    ours.save_pretrained(tmp_path)
+    loaded = type(stock).from_pretrained(tmp_path).to(IDS.device)
+    torch.testing.assert_close(loaded.state_dict(), stock.state_dict(), rtol=0, atol=0)
+    assert [*map(type, ff.restore(ours).modules())] == [*map(type, stock.modules())]
+
+
+@pytest.mark.parametrize("family", ["ModernBert", "Dinov2"])
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_gradient_checkpointing(family, reentrant):
+    given, grads = inputs(family), []
+    for model in pair(family, classifier(family)):
+        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+        loss(model, **given, labels=CLASSES).backward()
+        grads.append([p.grad for name, p in model.named_parameters() if "layer" in name])
+    torch.testing.assert_close(*grads, atol=1e-4, rtol=1e-4)
+
+
+def test_lora_on_modernbert():
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(target_modules=["Wqkv", "Wi", "Wo"], init_lora_weights=False)
+    stock = peft.get_peft_model(build("ModernBert", "ForMaskedLM"), config)
+    ours = ff.accelerate(copy.deepcopy(stock), skip_padding=True)
+    check_module(ours, stock, INPUTS | {"labels": LABELS}, ROTARY, loss)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["ModernBert", "MPNet", "Dinov2"])
+def test_a_replay_follows_each_batchs_positions(family):
+    ours, stock = pair(family, classifier(family), {"skip_padding": True, "graphs": True})
+    for order in ([0, 1, 2], [2, 0, 1], [1, 2, 0]):
+        given = {name: x[order] for name, x in inputs(family).items()} | {"labels": CLASSES}
+        check_module(ours, stock, given, [], loss)
+        with torch.no_grad():
+            assert paths(ours, "graph", **given) == {"replayed"}
+
+
+@pytest.mark.parametrize("family", ["ModernBert", "MPNet", "ViT"])
+def test_compiling_whole(family):
+    (ours, stock), given = pair(family, classifier(family)), inputs(family)
+    torch.compiler.reset()
+    compiled = torch.compile(ours, fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(compiled(**given).logits, stock(**given).logits, atol=1e-4, rtol=0)
+
+
+def test_mpnet_under_sentence_transformers(tmp_path):
+    library = pytest.importorskip("sentence_transformers")
+    words = ["<s>", "<pad>", "</s>", "[UNK]", "<mask>", *"abcdefghijklmnopqr"]
+    transformers.MPNetTokenizer({w: i for i, w in enumerate(words)}).save_pretrained(tmp_path)
+    build("MPNet").save_pretrained(tmp_path)
+    model, texts = library.SentenceTransformer(str(tmp_path)), ["a b c d e f", "g", "h i j"]
+    expected = model.encode(texts, convert_to_tensor=True)
+    ff.accelerate(model, skip_padding=True)
+    torch.testing.assert_close(model.encode(texts, convert_to_tensor=True), expected)
+    assert ff.explain(model, {"input_ids": IDS, "attention_mask": MASK})[0].path == "packed"

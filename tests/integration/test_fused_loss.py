@@ -1,0 +1,172 @@
+"""`accelerate(model, fused_loss=True)` beside stock's loss."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+import fastformer as ff
+from fastformer.integrations.huggingface import encoder
+from tests.harness.compare import EVERYTHING, LOSS, check_module
+
+from . import seq2seq
+from .encoders import CLASSES, IDS, INPUTS, LABELS, TEXT, build, loss, pair, paths, transformers
+
+FUSED = {"fused_loss": True}
+LABELLED = INPUTS | {"labels": LABELS}
+
+
+def seq2seq_pair(family, **options):
+    stock = seq2seq.build(family)
+    return ff.accelerate(copy.deepcopy(stock), **FUSED, **options), stock
+
+
+@pytest.mark.unsimulated
+@pytest.mark.parametrize("family", TEXT)
+def test_masked_lm_heads(family):
+    ours, stock = pair(family, "ForMaskedLM", FUSED)
+    check_module(ours, stock, LABELLED, call=loss)
+    out = ours(**LABELLED)
+    assert type(out) is type(stock(**LABELLED)) and [*out] == ["loss"]
+    assert paths(ours, "packing", **LABELLED) == {"packed"}
+
+
+@pytest.mark.parametrize("family", seq2seq.CONFIGS)
+@pytest.mark.parametrize("skip_padding", [False, True])
+def test_sequence_to_sequence_heads(family, skip_padding):
+    ours, stock = seq2seq_pair(family, skip_padding=skip_padding)
+    given = seq2seq.source(family) | {"labels": seq2seq.LABELS}
+    check_module(ours, stock, given, call=loss)
+    assert [*ours(**given)] == ["loss", "encoder_last_hidden_state"]
+    assert ours.eval()(**given).logits.shape == (3, 5, 29)
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [LABELS, LABELS.where(IDS % 2 == 0, -100).roll(1, 1), IDS],
+    ids=["at position 0", "not at position 0", "on padding too"],
+)
+def test_the_pre_training_head_on_the_kernels(labels):
+    ours, stock = pair("Bert", "ForPreTraining", FUSED)
+    given = INPUTS | {"labels": labels, "next_sentence_label": CLASSES}
+
+    def call(model, **given):
+        out = model(**given)
+        return out.loss, out.seq_relationship_logits
+
+    check_module(ours, stock, given, (*EVERYTHING, *LOSS), call)
+    assert ours(**given).prediction_logits is None
+    assert ours(**INPUTS, labels=labels).loss is None  # as in transformers
+
+
+@pytest.mark.parametrize("graphs", [False, True])
+def test_bart_and_modernbert_on_the_kernels(graphs):
+    given = seq2seq.source("Bart") | {"labels": seq2seq.LABELS}
+    check_module(*seq2seq_pair("Bart", skip_padding=True, graphs=graphs), given, LOSS, loss)
+    models = pair("ModernBert", "ForMaskedLM", FUSED | {"graphs": graphs})
+    check_module(*models, LABELLED, LOSS, loss)
+
+
+def test_the_last_layer_finishes_only_the_scored_rows(monkeypatch):
+    rows, run_stack = [], encoder.run_stack
+    monkeypatch.setattr(encoder, "run_stack", lambda *a: rows.append(a[3].rows) or run_stack(*a))
+    pair("Bert", "ForMaskedLM", FUSED)[0](**LABELLED)
+    assert len(rows[0]) == (LABELS != -100).sum()
+
+
+def test_evaluation_and_calls_without_labels_return_logits():
+    ours, stock = pair("Bert", "ForMaskedLM", FUSED)
+    torch.testing.assert_close(ours(**INPUTS), stock(**INPUTS))
+    torch.testing.assert_close(ours.eval()(**LABELLED), stock.eval()(**LABELLED))
+    assert ff.restore(ours).train()(**LABELLED).logits is not None
+
+
+@pytest.mark.parametrize("family, count", [("Bert", 50), ("ModernBert", None), ("ModernBert", 50)])
+def test_no_label_at_all_gives_stocks_loss_and_gradients(family, count):
+    results = []
+    for model in pair(family, "ForMaskedLM", FUSED):
+        value = loss(model, **INPUTS, labels=LABELS * 0 - 100, num_items_in_batch=count)
+        results.append((value, torch.autograd.grad(value, [*model.parameters()])))
+    torch.testing.assert_close(*results, equal_nan=True)
+
+
+@pytest.mark.parametrize("family", ["Bert", "ModernBert", "MPNet", "T5"])
+def test_trainer_accumulates_to_the_same_weights(family, tmp_path):
+    pytest.importorskip("accelerate")
+    if family == "T5":
+        models, batch = seq2seq_pair(family), seq2seq.source(family) | {"labels": seq2seq.LABELS}
+    else:
+        models, batch = pair(family, "ForMaskedLM", FUSED), LABELLED
+    rows, results = [{name: x[i % 3].cpu() for name, x in batch.items()} for i in range(8)], []
+    for model in models:
+        arguments = transformers.TrainingArguments(
+            tmp_path, max_steps=2, optim="sgd", learning_rate=0.1, report_to=[], disable_tqdm=True,
+            per_device_train_batch_size=1, gradient_accumulation_steps=3, save_strategy="no",
+        )  # fmt: skip
+        trainer = transformers.Trainer(model, arguments, train_dataset=rows, eval_dataset=rows)
+        losses = torch.tensor([trainer.train().training_loss, trainer.evaluate()["eval_loss"]])
+        results.append((losses, model.state_dict()))
+    torch.testing.assert_close(*results)
+
+
+def test_the_loss_has_stocks_dtype():
+    for family in ("Bert", "ModernBert"):
+        ours, stock = (model.cpu().bfloat16() for model in pair(family, "ForMaskedLM", FUSED))
+        given = {name: x.cpu() for name, x in LABELLED.items()}
+        assert loss(ours, **given).dtype == loss(stock, **given).dtype
+
+
+@pytest.mark.parametrize(
+    "name, has_logits",
+    [
+        ("bert", False),
+        ("bert.encoder.layer.1", False),
+        ("cls", True),
+        ("cls.predictions.decoder", True),
+    ],
+)
+def test_hooks_see_what_they_see_in_stock(name, has_logits):
+    (ours, stock), seen = pair("Bert", "ForMaskedLM", FUSED), []
+    for model in (ours, stock):
+        model.get_submodule(name).register_forward_hook(lambda m, args, out: seen.append(out[0]))
+    out, expected = ours(**LABELLED), stock(**LABELLED)
+    torch.testing.assert_close((out.loss, seen[0]), (expected.loss, seen[1]))
+    assert (out.logits is not None) == has_logits
+
+
+def test_hidden_states_come_whole():
+    given = seq2seq.source("T5") | {"labels": seq2seq.LABELS}
+    for models, batch in (
+        (pair("Bert", "ForMaskedLM", FUSED), LABELLED),
+        (seq2seq_pair("T5"), given),
+    ):
+        out, expected = (model(**batch, output_hidden_states=True) for model in models)
+        assert out.logits is None and len(out) >= 2
+        torch.testing.assert_close(dict(out), {name: expected[name] for name in out})
+
+
+def test_a_loss_of_the_users_is_kept():
+    distilled, modern = (pair(name, "ForMaskedLM", FUSED) for name in ("DistilBert", "ModernBert"))
+    for first, second in zip(distilled, modern):
+        first.mlm_loss_fct = nn.CrossEntropyLoss(label_smoothing=0.3)
+        second.loss_function = lambda logits, labels, **options: logits.square().mean()
+    for ours, stock in (distilled, modern):
+        torch.testing.assert_close(loss(ours, **LABELLED), loss(stock, **LABELLED))
+        assert paths(ours, "loss", **LABELLED) == {"transformers"}
+
+
+def test_lora_on_the_output_layer():
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(target_modules=["query", "decoder"], init_lora_weights=False)
+    stock = peft.get_peft_model(build("Bert", "ForMaskedLM", tie_word_embeddings=False), config)
+    ours = ff.accelerate(copy.deepcopy(stock), **FUSED)
+    check_module(ours, stock, LABELLED, call=loss)
+    assert ours(**LABELLED).logits is None
+
+
+def test_a_bad_label_is_named_and_a_model_without_such_a_head_is_warned_of():
+    with pytest.raises(ValueError, match="is 23, but there are 23 words"):
+        pair("Bert", "ForMaskedLM", FUSED)[0](**INPUTS, labels=LABELS.where(LABELS < 0, 23))
+    with pytest.warns(UserWarning, match="fused_loss has no effect"):
+        pair("Bert", "ForTokenClassification", FUSED)
