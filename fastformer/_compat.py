@@ -141,7 +141,8 @@ def is_unpatched(kind: Any, method: str = "forward") -> bool:
     function = step = getattr(kind, method)
     if function not in _unpatched:
         owner = next(cls for cls in kind.__mro__ if method in vars(cls))
-        libraries = {owner.__module__.partition(".")[0], "torch", "fastformer"}
+        # The last is the hub's, whose wrappers transformers puts on some of its own classes.
+        libraries = {owner.__module__.partition(".")[0], "torch", "fastformer", "kernels"}
         while getattr(step, "__globals__", {}).get("__name__", "").partition(".")[0] in libraries:
             step = getattr(step, "__wrapped__", None)
         _unpatched[function] = step is None
@@ -178,9 +179,9 @@ def _is_transformers(model: Any, kind: type, name: str) -> bool:
 
 @constant_when_compiled
 def is_own_function(module: Any, name: str) -> bool:
-    """Whether a Python module of transformers still has its own function, or its hub kernel."""
+    """Whether a Python module of transformers still has its own function of this name."""
     home = getattr(getattr(module, name), "__module__", None) or ""
-    return home.startswith(("transformers.", "kernels."))
+    return home.startswith("transformers.")
 
 
 def uses_flash_attention(config: Any) -> bool:

@@ -146,11 +146,15 @@ def add_norm_backward(
         if D_X_BIAS:
             d_x_bias += tl.sum(dx, 0)
 
-    sums, wanted = (d_weight, d_bias, d_x_bias, d_x_scale), (D_WEIGHT, D_BIAS, D_X_BIAS, D_X_SCALE)
-    for which in tl.static_range(4):
-        if wanted[which]:
-            own = Partials + (program * 4 + which) * WIDTH + columns
-            tl.store(own, sums[which], mask=columns < WIDTH)
+    slots = program * 4 * WIDTH + columns
+    if D_WEIGHT:
+        tl.store(Partials + slots, d_weight, mask=columns < WIDTH)
+    if D_BIAS:
+        tl.store(Partials + slots + WIDTH, d_bias, mask=columns < WIDTH)
+    if D_X_BIAS:
+        tl.store(Partials + slots + 2 * WIDTH, d_x_bias, mask=columns < WIDTH)
+    if D_X_SCALE:
+        tl.store(Partials + slots + 3 * WIDTH, d_x_scale, mask=columns < WIDTH)
 
 
 @triton.jit(do_not_specialize=["n_programs"])
@@ -160,17 +164,22 @@ def add_norm_reduce(
 ):  # fmt: skip
     """Add up the (programs, 4, width) partial sums, straight into the parameters' types."""
     columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
-    Outputs = (DWeight, DBias, DXBias, DXScale)
+    Outputs, own = (DWeight, DBias, DXBias, DXScale), tl.program_id(1)
+    unwanted = False
+    for which in tl.static_range(4):
+        if Outputs[which] is None:
+            unwanted = unwanted | (own == which)
+    if unwanted:
+        return
+    total = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for start in range(0, n_programs, ROWS):
+        rows = start + tl.arange(0, ROWS)[:, None]
+        mask = (rows < n_programs) & (columns < WIDTH)[None, :]
+        total += tl.load(Partials + (rows * 4 + own) * WIDTH + columns, mask=mask, other=0.0)
+    sums = tl.sum(total, 0)
     for which in tl.static_range(4):
         if Outputs[which] is not None:
-            if tl.program_id(1) == which:
-                total = tl.zeros((ROWS, COLUMNS), tl.float32)
-                for start in range(0, n_programs, ROWS):
-                    rows = start + tl.arange(0, ROWS)[:, None]
-                    mask = (rows < n_programs) & (columns < WIDTH)[None, :]
-                    cells = (rows * 4 + which) * WIDTH + columns[None, :]
-                    total += tl.load(Partials + cells, mask=mask, other=0.0)
-                tl.store(Outputs[which] + columns, tl.sum(total, 0), mask=columns < WIDTH)
+            tl.store(Outputs[which] + columns, sums, mask=(columns < WIDTH) & (own == which))
 
 
 _TYPES = {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16, torch.float32: tl.float32}

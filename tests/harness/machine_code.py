@@ -17,11 +17,13 @@ import torch
 import triton
 
 import fastformer as ff
+from fastformer.engine.fused_parts import Run, SavedNorm, add_norm_backward, add_norm_forward
 from fastformer.kernels.attention import tiles
 from fastformer.kernels.delivery import deliver
 from fastformer.ops import search as search_ops
 from fastformer.ops.attention import Sentences, Visibility, attend
 from fastformer.ops.layer_norm import Norm, add_norm
+from fastformer.ops.rotary import rotate
 from fastformer.reference.search import Beams, Rules
 from tests.simulator.environment import environment
 
@@ -65,6 +67,7 @@ def attention(dtype, dim, length, features):
     group = 2 if "grouped" in features else 1
     q, k, v = (_leaf(2, length, heads, dim, dtype=dtype) for heads in (4, 4 // group, 4 // group))
     options = {"dropout_p": 0.1 * ("dropout" in features), "is_causal": "causal" in features}
+    options["window"] = 64 if "window" in features else None
     if "distances" in features:
         return _with_distances(q, k, v, features)
     if "packed" in features:
@@ -97,6 +100,27 @@ def rms_norm(width):
     _backward(*add_norm(x, residual, norm, dropout_p=0.1, pre_norm=True))
 
 
+def layer_scale():
+    """Only a fused layer gives the kernel a scale."""
+    x, run = (
+        _leaf(64, 768, dtype=torch.bfloat16),
+        Run(torch.device("cuda"), torch.bfloat16, torch.float32),
+    )
+    vector, total = _leaf(768, dtype=torch.float32), _leaf(64, 768, dtype=torch.float32)
+    norm = Norm(vector, vector, 1e-6)
+    *_, stats = add_norm_forward(
+        run, x, vector, vector, 0.0, None, total, norm, x.dtype, None, True
+    )
+    saved = SavedNorm(total, stats, vector, None, x, vector, vector)
+    add_norm_backward(
+        run, x.shape, (x, None, total), saved, 0.0, False, x.dtype, total.dtype, (True,) * 4
+    )
+
+
+def rotary():
+    _backward(rotate(_leaf(64, 3 * 768, dtype=torch.bfloat16), torch.empty(64, 2, 64), 0, 12))
+
+
 def search(beams):
     ids, scores = torch.zeros(2, beams, 9, dtype=torch.int64), torch.zeros(2, beams)
     state = Beams(ids[0, 0, :1], ids, ids, scores, ids, scores, ids, scores.bool())
@@ -106,10 +130,11 @@ def search(beams):
     search_ops.advance(state, values, ids, ids.int(), flags, scores, rules)
 
 
-def cross_entropy(dtype, words):
+def cross_entropy(dtype, words, weighted=False):
     hidden, weight = _leaf(2, 8, dtype=dtype), _leaf(words, 8, dtype=dtype)
     target = torch.zeros(2, dtype=torch.int64)
-    _backward(ff.functional.linear_cross_entropy(hidden, weight, target, label_smoothing=0.1))
+    options = {"label_smoothing": 0.1, "class_weight": torch.empty(words) if weighted else None}
+    _backward(ff.functional.linear_cross_entropy(hidden, weight, target, **options))
 
 
 def delivery():
@@ -127,7 +152,8 @@ def _variants(table, dim, strict):
             "bias causal grouped dropout" if dim == 64 else "causal padded dropout",
             "distances packed dropout",
         ]
-    return ["causal padded dropout"] + ["padded dropout", "packed causal dropout fp16"] * strict
+    others = ["padded dropout", "packed causal dropout fp16", "packed window dropout"]
+    return ["causal padded dropout"] + others * strict
 
 
 def _attention_cases(arch):
@@ -159,6 +185,11 @@ def cases(arch):
         run = partial(layer_norm, dtype, width)
         yield Case(f"layer norm {dtype}, width {width}", arch, run, arch in TUNED and width < 4096)
     yield Case("RMSNorm", arch, partial(rms_norm, 1024), arch in TUNED)
+    yield Case("layer scale", arch, partial(layer_scale), arch in TUNED)
+    yield Case("rotary positions", arch, partial(rotary), True, "LDG.E.128")
+    yield Case(
+        "class weights", arch, partial(cross_entropy, torch.half, 30522, True), arch in TUNED
+    )
     for beams in (4, 16):
         yield Case(f"search, {beams} beams", arch, partial(search, beams), arch in TUNED)
     yield Case("cross entropy", arch, partial(cross_entropy, torch.half, 30522), True, "LDG.E.128")

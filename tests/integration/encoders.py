@@ -45,7 +45,10 @@ IDS = (torch.arange(36, device=DEVICE).view(3, 12) * 7 % 21 + 2).masked_fill(MAS
 LABELS = IDS.flip(1).masked_fill((MASK == 0) | (torch.arange(12, device=DEVICE) % 3 == 1), -100)
 CLASSES = torch.tensor([0, 1, 1], device=DEVICE)
 INPUTS = {"input_ids": IDS, "attention_mask": MASK}
-ANSWERS = {"start_positions": CLASSES + 1, "end_positions": CLASSES + 2}
+ANSWERS = {
+    "start_positions": torch.tensor([4, 1, 2], device=DEVICE),
+    "end_positions": torch.tensor([6, 2, 3], device=DEVICE),
+}
 
 
 def inputs(family):

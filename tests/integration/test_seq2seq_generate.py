@@ -13,7 +13,7 @@ import fastformer as ff
 from tests.harness.device import DEVICE, ON_GPU
 from tests.harness.kernels import fused
 
-from .seq2seq import CONFIGS, EOS, PAD, SOURCE, START, build, source, steps, transformers
+from .seq2seq import CONFIGS, EOS, PAD, SOURCE, START, build, pair, source, steps, transformers
 from .test_seq2seq import with_lora
 
 PROMPT = torch.tensor([[START, 4, 5], [START, 6, 6], [START, 7, 3]], device=DEVICE)

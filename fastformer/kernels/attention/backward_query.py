@@ -33,6 +33,21 @@ from .masking import (
 
 
 @triton.jit
+def _row_products(d_out, out, PRECISION: tl.constexpr):
+    """Where a query has one key or nearly, this cancels dO V'. In float32 it must round like that.
+
+    In a half type the output's own rounding is larger, so the cheap sum serves.
+    """
+    if out.dtype == tl.float32:
+        rows = tl.arange(0, out.shape[0])
+        products = tl.dot(d_out, out.T, input_precision=PRECISION)
+        terms = tl.where(rows[:, None] == rows[None, :], products, 0.0)
+    else:
+        terms = out.to(tl.float32) * d_out.to(tl.float32)
+    return tl.sum(terms, 1)
+
+
+@triton.jit
 def _score_gradient(rows, scores, v, factor, stream, threshold, corner, PRECISION: tl.constexpr):
     d_out, maximum, log_total, delta = rows
     d_weights = tl.dot(d_out, v.T, input_precision=PRECISION)
@@ -80,7 +95,7 @@ def attention_backward_query(
 
     scale, rescale = tl.cast(scale, tl.float32), tl.cast(rescale, tl.float32)
     # At p = 1 both the output and `rescale` are zero.
-    delta = tl.sum(out.to(tl.float32) * d_out.to(tl.float32), 1) / tl.maximum(rescale, 1.0)
+    delta = _row_products(d_out, out, PRECISION) / tl.maximum(rescale, 1.0)
     plane = (batch * n_heads + head) * total_queries
     stats = Stats + 2 * plane + first_query + queries
     maximum = tl.load(stats, mask=inside, other=0.0)
