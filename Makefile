@@ -9,7 +9,7 @@ BUILD_INPUTS := pyproject.toml setup.py constraints.txt $(wildcard csrc/*)
 
 .PHONY: demo test lint compile-check bench report
 .PHONY: gpu-check gpu-build gpu-tests gpu-sanitize gpu-bench gpu-bench-models gpu-bench-seq2seq
-.PHONY: gpu-sweep rehearse
+.PHONY: gpu-bench-encoders gpu-sweep rehearse
 
 $(VENV)/bin/pip:
 	$(PYTHON) -m venv $(VENV)
@@ -70,7 +70,8 @@ $(LOGS):
 
 gpu-check:
 	$(MAKE) gpu-build
-	$(MAKE) -j1 --keep-going gpu-tests gpu-sanitize gpu-bench gpu-bench-models gpu-bench-seq2seq
+	$(MAKE) -j1 --keep-going gpu-tests gpu-sanitize gpu-bench gpu-bench-models gpu-bench-seq2seq \
+		gpu-bench-encoders
 
 gpu-build: | $(LOGS)
 	FASTFORMER_REQUIRE_EXTENSION=1 FASTFORMER_CUDA_ARCHS=$$($(PYTHON) -c "import torch; \
@@ -102,6 +103,9 @@ gpu-bench-models: | $(LOGS)
 
 gpu-bench-seq2seq: | $(LOGS)
 	$(call benchmark,benchmarks/test_seq2seq.py,5,fastformer or compile)
+
+gpu-bench-encoders: | $(LOGS)
+	$(call benchmark,benchmarks/test_masked_lm.py benchmarks/test_encoders.py,6,fastformer or compile)
 
 gpu-sweep: | $(LOGS)
 	$(LIMIT) 470 $(PYTHON) -m benchmarks.sweep $(TINY) --results $(RESULTS) $(log)

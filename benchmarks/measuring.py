@@ -31,6 +31,23 @@ def host_ms(step: Step, rounds: int) -> float:
     return 1000 * statistics.median(times)
 
 
+def _seconds(step: Step) -> float:
+    start = time.perf_counter()
+    step()
+    return time.perf_counter() - start
+
+
+def in_turns(
+    steps: dict[str, Step], rounds: int, seconds: Callable[[Step], float] = _seconds
+) -> dict[str, list[float]]:
+    """Each one's times. They take turns, so that noise falls on all alike."""
+    times: dict[str, list[float]] = {name: [] for name in steps}
+    for _ in range(rounds):
+        for name, step in steps.items():
+            times[name].append(seconds(step))
+    return times
+
+
 def gpu_ms(step: Step, rounds: int, head_start_ms: float) -> float:
     """The GPU's time with a cold L2. It spins first, so that it never waits for the host."""
     flush, times = torch.empty(2**28 if REAL_GPU else 1, dtype=torch.int8, device=DEVICE), []

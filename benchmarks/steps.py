@@ -16,7 +16,8 @@ WORDS = 8000
 
 def _prepared(model, name):
     if name.startswith("fastformer"):
-        ff.accelerate(model, skip_padding="skip" in name, graphs="graphs" in name)
+        options = {option: option in name for option in ("skip_padding", "graphs", "fused_loss")}
+        ff.accelerate(model, **options)
     return model
 
 
@@ -61,6 +62,51 @@ def masked_lm(name, count, layers=12):
     batches = [
         {key: batch[key].cuda() for key in ("input_ids", "attention_mask", "labels")}
         for batch in lengths.bert_batches("wikitext", 64, count)
+    ]
+    return _training(model, lambda batch: model(**batch).loss, batches)
+
+
+ENCODERS = {  # each at its base size, which for ELECTRA is not the config's default
+    "ModernBert": {},
+    "MPNet": {},
+    "Electra": {
+        "embedding_size": 768, "hidden_size": 768, "num_attention_heads": 12,
+        "intermediate_size": 3072,
+    },
+    "Camembert": {},
+    "ViT": {},
+    "Dinov2": {"image_size": 224},
+}  # fmt: skip
+ON_IMAGES = ("ViT", "Dinov2")
+
+
+def encoder(family, head=None, **changes):
+    """With random weights, and by default as a classifier."""
+    import transformers
+
+    head = head or (
+        "ForImageClassification" if family in ON_IMAGES else "ForSequenceClassification"
+    )
+    config = getattr(transformers, f"{family}Config")(**ENCODERS[family] | changes)
+    return getattr(transformers, family + head)(config)
+
+
+def encoder_batches(family, batch, count, order="shuffled"):
+    """With SST-2's lengths, or of 224 x 224 pixels."""
+    if family in ON_IMAGES:
+        return [{"pixel_values": torch.randn(batch, 3, 224, 224)} for _ in range(count)]
+    batches = lengths.bert_batches("sst2", batch, count, order)
+    return [{key: batch[key] for key in ("input_ids", "attention_mask")} for batch in batches]
+
+
+def encoder_training(family, name, count, layers=None):
+    """Fine-tuned like BERT, over batches of 32 sentences or of 8 images."""
+    with torch.device("cuda"):
+        model = _prepared(encoder(family, **{"num_hidden_layers": layers} if layers else {}), name)
+    size = 8 if family in ON_IMAGES else 32
+    batches = [
+        {key: x.cuda() for key, x in (batch | {"labels": torch.arange(size) % 2}).items()}
+        for batch in encoder_batches(family, size, count)
     ]
     return _training(model, lambda batch: model(**batch).loss, batches)
 

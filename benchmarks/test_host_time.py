@@ -5,7 +5,6 @@ the CPU, no more than stock's.
 """
 
 import statistics
-import time
 from functools import partial
 
 import pytest
@@ -13,6 +12,7 @@ import pytest
 from tests import simulator
 
 from . import steps
+from .measuring import in_turns
 
 NAMES = ("fastformer, skip_padding", "stock", "fastformer", "fastformer, skip_padding, graphs")
 CASES = {
@@ -21,20 +21,18 @@ CASES = {
     "BART-base fine-tuning, batch 32, Multi30k lengths": steps.bart_training,
     "BERT-base inference, batch 1, length 128": steps.inference,
 }
+ENCODERS = {
+    f"{family}, base size, fine-tuning, "
+    + ("8 images" if family in steps.ON_IMAGES else "batch 32, SST-2 lengths"): partial(
+        steps.encoder_training, family
+    )
+    for family in steps.ENCODERS
+}
 SEARCHES = {
     "greedy": {},
     "beam 4": {"num_beams": 4},
     "greedy with scores": {"return_dict_in_generate": True, "output_scores": True},  # their loop
 }
-
-
-def in_turns(works, rounds, seconds):
-    """Each one's times. They take turns, so that noise falls on all alike."""
-    times = {name: [] for name in works}
-    for _ in range(rounds):
-        for name, work in works.items():
-            times[name].append(seconds(work))
-    return times
 
 
 def record_costs(bench, group, case, works, count):
@@ -51,7 +49,7 @@ def record_costs(bench, group, case, works, count):
 
 
 @pytest.mark.simulator
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", [*CASES, *ENCODERS])
 def test_a_step_on_the_simulator(bench, case):
     count, sizes = bench.size((8, {}), (1, {"layers": 1}))
 
@@ -60,7 +58,8 @@ def test_a_step_on_the_simulator(bench, case):
             step()
 
     with simulator.without_values():
-        works = {name: partial(all_batches, CASES[case](name, count, **sizes)) for name in NAMES}
+        build, names = (CASES[case], NAMES) if case in CASES else (ENCODERS[case], NAMES[:2])
+        works = {name: partial(all_batches, build(name, count, **sizes)) for name in names}
         record_costs(bench, "host time", case, works, count)
 
 
@@ -83,13 +82,8 @@ def test_a_generated_token_on_the_simulator(bench, search):
 @pytest.mark.parametrize("head", ["BertModel", "BertForSequenceClassification"])
 @pytest.mark.parametrize("length", [16, 128])
 def test_batch_1_on_the_cpu(bench, head, length):
-    def seconds(work):
-        start = time.perf_counter()
-        work()
-        return time.perf_counter() - start
-
     options = {"layers": bench.size(12, 1), "head": head, "length": length, "device": "cpu"}
     works = {name: steps.inference(name, 1, **options) for name in NAMES[:2]}
-    for name, times in in_turns(works, bench.size(60, 1), seconds).items():
+    for name, times in in_turns(works, bench.size(60, 1)).items():
         case = f"{head}, base size, length {length}"
         bench.record("batch 1", case, name, wall_ms=1000 * statistics.median(times))

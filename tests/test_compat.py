@@ -184,3 +184,39 @@ def test_the_parts_of_generate_and_of_t5():
     model.generate(SOURCE, num_beams=2), model.generate(SOURCE, past_key_values=given)
     assert seen == [(PAD, [EOS], False), (PAD, [EOS], True)]
     assert _compat.changes_search(model, type(model))
+
+
+def test_the_parts_of_the_encoders():
+    from tests.integration.encoders import build, transformers
+
+    bert, modern = build("Bert"), build("ModernBert")
+    assert not _compat.changes_masks(bert, type(bert)) and hasattr(bert, _compat._MASK_METHOD)
+    assert not _compat.parts_packed_sentences(transformers.DistilBertModel)
+    assert _compat.is_unpatched(type(modern.layers[0].attn))
+    assert _compat.is_own_function(sys.modules[type(modern).__module__], "apply_rotary_pos_emb")
+    buckets = _compat.mpnet_buckets(build("MPNet").encoder)
+    assert buckets(torch.tensor([-128, 0, 128]), 32, 128).tolist() == [15, 0, 31]
+    modern.config._attn_implementation = "flash_attention_2"
+    assert _compat.uses_flash_attention(modern.config)
+    assert not _compat.uses_flash_attention(bert.config)
+
+
+def test_what_trainer_looks_for_and_where_it_calls_from(tmp_path):
+    transformers, seen = pytest.importorskip("transformers"), []
+
+    class Model(torch.nn.Linear):
+        @_compat.optional_label("other_label")
+        def forward(self, labels, other_label=None):
+            seen.append(_compat.trainer_call("prediction_step")["prediction_loss_only"])
+            return (other_label.sum(),)
+
+        def state_dict(self):
+            seen.append(_compat.trainer_call("save_model") is not None)
+            return super().state_dict()
+
+    arguments = transformers.TrainingArguments(tmp_path, report_to=[], disable_tqdm=True)
+    trainer = transformers.Trainer(Model(1, 1), arguments)
+    assert trainer.evaluate([{"labels": 1, "other_label": 2.0}])["eval_loss"] == 2
+    trainer.save_model()
+    assert trainer.label_names == ["labels"] and seen == [True, True]
+    assert _compat.trainer_call("save_model") is None

@@ -1,6 +1,7 @@
 """What a step asks of the device. The simulator's counts are exact, so they are held here."""
 
 import gc
+from functools import partial
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ import fastformer as ff
 from benchmarks import lengths, steps
 from benchmarks.measuring import forward_backward
 from benchmarks.test_layer import layer_step
+from benchmarks.test_masked_lm import moved_by_the_loss
 from fastformer.diagnostics.memory import saved_bytes
 from tests import simulator
 from tests.harness.launchers import triton_launches
@@ -102,3 +104,34 @@ def test_new_lengths_compile_nothing_and_keep_no_memory():
 
     (seen, before), (later, after) = run(batches[:2]), run(batches[2:])
     assert seen and later <= seen and after == before
+
+
+@pytest.mark.parametrize(
+    "build, waits",
+    [
+        (partial(steps.masked_lm, "fastformer, fused_loss"), 1),
+        (partial(steps.bart_training, SKIPPING), 1),
+        (partial(steps.bart_training, SKIPPING + ", fused_loss"), 1),
+        (partial(steps.encoder_training, "ModernBert", SKIPPING), 1),
+        (partial(steps.encoder_training, "MPNet", SKIPPING), 1),
+        (partial(steps.encoder_training, "Dinov2", SKIPPING), 0),
+    ],
+)
+def test_each_family_waits_at_most_once_and_casts_no_layers_weights_apart(build, waits):
+    shallow, deep = (traced(build(1, layers)) for layers in (2, 3))
+    added = deep.names("launch") - shallow.names("launch")
+    assert deep.count_of("wait") == waits and added["attention_forward"]
+    assert not {"aten::copy_", "aten::cat", "aten::mul"} & {*added}
+
+
+@pytest.mark.parametrize("beams", [1, 4])
+def test_a_generated_token_is_one_replay_and_every_fourth_waits(beams):
+    short, long = (traced(steps.bart_search(SKIPPING, n, 1, num_beams=beams)) for n in (8, 16))
+    added = [long.count_of(kind) - short.count_of(kind) for kind in ("replay", "wait", "launch")]
+    assert added == [8, 2, 0]
+
+
+def test_the_loss_over_250002_words_moves_35_gb_at_most():
+    moved, peak = moved_by_the_loss(ff.functional.linear_cross_entropy, 8192, 250002)
+    weights = 250002 * 768 * (2 + 4) / 2**20  # the cast copy, and the gradient
+    assert moved <= 35e9 and peak - weights < 1024 + 64
