@@ -2,12 +2,14 @@
 
 import gc
 import itertools
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 import fastformer as ff
+from tests import simulator
 
 from . import lengths
 
@@ -101,7 +103,10 @@ def encoder_batches(family, batch, count, order="shuffled"):
 
 def encoder_training(family, name, count, layers=None):
     """Fine-tuned like BERT, over batches of 32 sentences or of 8 images."""
-    with torch.device("cuda"):
+    from transformers.initialization import no_init_weights
+
+    # A truncated normal draws until its values fit, which without values is for ever.
+    with torch.device("cuda"), no_init_weights(), mock.patch("torch.nn.init.trunc_normal_"):
         model = _prepared(encoder(family, **{"num_hidden_layers": layers} if layers else {}), name)
     size = 8 if family in ON_IMAGES else 32
     batches = [
@@ -205,3 +210,23 @@ def reserved_mib(build, count):
     for _ in range(count):
         step()
     return (torch.cuda.max_memory_reserved() - before) / 2**20
+
+
+def moved_by_the_loss(function, tokens, words):
+    """Bytes, with every operand read once and every result written once, and the peak in MiB.
+
+    Our kernel's second sweep over a row is not counted. It adds the logits' size if it misses L2.
+    """
+    with torch.device("cuda"):
+        shapes = ((tokens, 768), (words, 768), (words,))
+        hidden, weight, bias = leaves = [torch.empty(shape, requires_grad=True) for shape in shapes]
+    target, before = torch.randint(words, (tokens,)).cuda(), torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    with simulator.without_values(), simulator.tracing() as events:
+        with torch.autocast("cuda", torch.bfloat16):
+            loss = function(hidden, weight, target, bias)
+        torch.autograd.grad(loss, leaves)
+    moved = sum(event.bytes for event in events)
+    if "cross_entropy_rows" in events.names("launch"):  # it did not execute, so it counted nothing
+        moved += 2 * tokens * words * torch.bfloat16.itemsize
+    return moved, (torch.cuda.max_memory_allocated() - before) / 2**20

@@ -5,7 +5,6 @@ Targets on the simulator: a quarter of stock's matrix FLOPs and of its reserved 
 """
 
 import pytest
-import torch
 import torch.nn.functional as F
 
 import fastformer as ff
@@ -27,23 +26,6 @@ def test_flops_and_reserved_memory(bench, name):
     bench.record("masked LM", CASE, name, matrix_tflop=flops / 1e12, reserved_mib=mib)
 
 
-def moved_by_the_loss(function, tokens, words):
-    """Bytes, with every operand read once and every result written once, and the peak in MiB."""
-    with torch.device("cuda"):
-        shapes = ((tokens, 768), (words, 768), (words,))
-        hidden, weight, bias = leaves = [torch.empty(shape, requires_grad=True) for shape in shapes]
-    target, before = torch.randint(words, (tokens,)).cuda(), torch.cuda.memory_allocated()
-    torch.cuda.reset_peak_memory_stats()
-    with simulator.without_values(), simulator.tracing() as events:
-        with torch.autocast("cuda", torch.bfloat16):
-            loss = function(hidden, weight, target, bias)
-        torch.autograd.grad(loss, leaves)
-    moved = sum(event.bytes for event in events)
-    if "cross_entropy_rows" in events.names("launch"):  # it did not execute, so it counted nothing
-        moved += 2 * tokens * words * torch.bfloat16.itemsize
-    return moved, (torch.cuda.max_memory_allocated() - before) / 2**20
-
-
 @pytest.mark.simulator
 @pytest.mark.parametrize("name", ["fastformer", "eager"])
 def test_bytes_that_the_loss_moves(bench, name):
@@ -51,7 +33,7 @@ def test_bytes_that_the_loss_moves(bench, name):
         return F.cross_entropy(F.linear(hidden, weight, bias), target)
 
     function = eager if name == "eager" else ff.functional.linear_cross_entropy
-    moved, peak = moved_by_the_loss(function, *bench.size((8192, 250002), (64, 50)))
+    moved, peak = steps.moved_by_the_loss(function, *bench.size((8192, 250002), (64, 50)))
     case = "8,192 tokens, 250,002 words, width 768, bf16 autocast"
     bench.record("linear + cross entropy", case, name, moved_gb=moved / 1e9, peak_mib=peak)
 

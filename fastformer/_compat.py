@@ -135,17 +135,26 @@ def constant_when_compiled(function: _Function) -> _Function:
     return function
 
 
+def _comes_from(function: Any, libraries: set[str]) -> bool:
+    """Whether it, and all that it wraps, was written there. `__module__` is copied by wrappers."""
+    while function is not None:
+        home = getattr(function, "__globals__", {}).get("__name__", "")
+        function = getattr(function, "__wrapped__", None)
+        # Transformers puts a wrapper of the hub's package on some of its own classes.
+        from_the_hub = home.startswith("kernels.") and home.endswith(".layer") and function
+        if not (from_the_hub or home.partition(".")[0] in libraries):
+            return False
+    return True
+
+
 @constant_when_compiled
 def is_unpatched(kind: Any, method: str = "forward") -> bool:
     """Whether the class's method, and all that wraps it, is still its own library's."""
-    function = step = getattr(kind, method)
+    function = getattr(kind, method)
     if function not in _unpatched:
         owner = next(cls for cls in kind.__mro__ if method in vars(cls))
-        # The last is the hub's, whose wrappers transformers puts on some of its own classes.
-        libraries = {owner.__module__.partition(".")[0], "torch", "fastformer", "kernels"}
-        while getattr(step, "__globals__", {}).get("__name__", "").partition(".")[0] in libraries:
-            step = getattr(step, "__wrapped__", None)
-        _unpatched[function] = step is None
+        libraries = {owner.__module__.partition(".")[0], "torch", "fastformer"}
+        _unpatched[function] = _comes_from(function, libraries)
     return _unpatched[function]
 
 
@@ -178,10 +187,16 @@ def _is_transformers(model: Any, kind: type, name: str) -> bool:
 
 
 @constant_when_compiled
-def is_own_function(module: Any, name: str) -> bool:
+def is_own_function(module_name: str, name: str) -> bool:
     """Whether a Python module of transformers still has its own function of this name."""
-    home = getattr(getattr(module, name), "__module__", None) or ""
-    return home.startswith("transformers.")
+    function = getattr(sys.modules[module_name], name)
+    if isinstance(function, nn.Module):  # as the hub's package makes it, if that is installed
+        return type(function).__module__ == module_name
+    return _comes_from(function, {"transformers"})
+
+
+def uses_eager_attention(config: Any) -> bool:
+    return config._attn_implementation in (None, "eager")
 
 
 def uses_flash_attention(config: Any) -> bool:

@@ -193,12 +193,15 @@ def test_the_parts_of_the_encoders():
     assert not _compat.changes_masks(bert, type(bert)) and hasattr(bert, _compat._MASK_METHOD)
     assert not _compat.parts_packed_sentences(transformers.DistilBertModel)
     assert _compat.is_unpatched(type(modern.layers[0].attn))
-    assert _compat.is_own_function(sys.modules[type(modern).__module__], "apply_rotary_pos_emb")
+    assert _compat.is_own_function(type(modern).__module__, "apply_rotary_pos_emb")
     buckets = _compat.mpnet_buckets(build("MPNet").encoder)
     assert buckets(torch.tensor([-128, 0, 128]), 32, 128).tolist() == [15, 0, 31]
     modern.config._attn_implementation = "flash_attention_2"
     assert _compat.uses_flash_attention(modern.config)
-    assert not _compat.uses_flash_attention(bert.config)
+    assert not (
+        _compat.uses_flash_attention(bert.config) or _compat.uses_eager_attention(bert.config)
+    )
+    assert _compat.uses_eager_attention(build("MPNet").config)
 
 
 def test_what_trainer_looks_for_and_where_it_calls_from(tmp_path):

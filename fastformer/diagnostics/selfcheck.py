@@ -57,7 +57,9 @@ def _cases(device: torch.device) -> list[Case]:
         return attend(q, k, v, Visibility(distances=wide(bias), window=20))
 
     def local_explicit(q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> Tensor:
-        return attention.explicit(q, k, v, attention.by_distance(q, k, None, bias, 20))
+        return attention.explicit(
+            q, k, v, attention.with_window_and_distances(q, k, None, bias, 20)
+        )
 
     def cached(op: Callable[..., Tensor]) -> Callable[..., Tensor]:
         return lambda qkv, cache: op(qkv, cache.clone(), origins, step)

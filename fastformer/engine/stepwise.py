@@ -105,7 +105,9 @@ def attend_heads(
     routing.note("attention", "reference", "the weights were asked for, and no kernel stores them")
     q, k, v = split_inputs(*projected, heads, axis)
     scale = q.shape[-1] ** -0.5 if scale is None else scale
-    mask = reference_attention.by_distance(q, k, keys.mask, keys.distances, keys.window)
+    mask = reference_attention.with_window_and_distances(
+        q, k, keys.mask, keys.distances, keys.window
+    )
     weights = reference_attention.weights(q, k, mask, keys.padding, keys.causal, scale)
     maps.append(F.dropout(weights, p) if p else weights)
     return merge_heads(maps[-1] @ v, projected[0].dim() == 3, axis)

@@ -16,6 +16,7 @@ _SETTINGS = (
     "_skip_padding",
     "_padding_is_read",
     "_first_is_read",
+    "_always_skips",
     "_ignores_padding",
     "_fused_loss",
     "_searches",

@@ -17,7 +17,7 @@ def reader_mixin(original: Any) -> type:
     def forward(self: Any, features: dict[str, Any], **kwargs: Any) -> Any:
         positions = features.get("query_expansion_positions")
         if positions is not None and any(hasattr(m, "_first_is_read") for m in self.modules()):
-            kwargs[READS] = HeadReads(padding=positions != 0)
+            kwargs[READS] = HeadReads(read=positions != 0)
         return stock(self, features, **kwargs)
 
     return type("ReadingModule", (), {"forward": forward, "_tells_reads": True})

@@ -238,7 +238,7 @@ def attend(
     if not routing.use_kernel("attention", q, limit):
         q4, k4, v4 = split_inputs(q, k, v, heads, batch_axis)
         if sentences is None:
-            mask = reference.by_distance(q4, k4, mask, distances, window)
+            mask = reference.with_window_and_distances(q4, k4, mask, distances, window)
             out = reference.fallback(q4, k4, v4, mask, padding, causal, scale, dropout_p)
         else:
             out = packed_attention.fallback(

@@ -26,8 +26,8 @@ from .host import check_ids, download, read_obstacle, upload
 from .library import Gradients, define, trains
 from .vocabulary import ALIGNMENT, with_spare_rows
 
-# Each chunk passes over the weight twice and over its gradient twice, so it has to be tall. It has
-# about CHUNK_LOGITS logits, or LEAST_ROWS rows if those are more and fit MOST_BYTES.
+# Each chunk passes over the weight twice and over its gradient twice, so it has to be tall. It may
+# have CHUNK_LOGITS logits, or LEAST_ROWS rows if those are more and fit MOST_BYTES.
 CHUNK_LOGITS = {"cuda": 2**26, "other": 2**23}
 LEAST_ROWS = {"cuda": 2048, "other": 256}
 MOST_BYTES = 2**30

@@ -40,7 +40,7 @@ def with_distances(
     return torch.where(mask, bias, -torch.inf) if mask.dtype == torch.bool else mask + bias
 
 
-def by_distance(
+def with_window_and_distances(
     q: Tensor, k: Tensor, mask: Tensor | None, distances: Tensor | None, window: int | None
 ) -> Tensor | None:
     """`with_distances`, and without the keys that are further than `window` from their query."""

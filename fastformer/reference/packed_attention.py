@@ -81,7 +81,7 @@ def fallback(
     outs = []
     for grid, *inputs in zip(keys, _gather(q, queries), _gather(k, keys), _gather(v, keys)):
         hidden = ~grid.real if padding is None else ~grid.real | padding[0][grid.rows]
-        bias = attention.by_distance(inputs[0], inputs[1], None, distances, window)
+        bias = attention.with_window_and_distances(inputs[0], inputs[1], None, distances, window)
         out = attention.fallback(
             inputs[0], inputs[1], inputs[2], bias, hidden, causal, scale, dropout_p
         )

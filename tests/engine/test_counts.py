@@ -10,7 +10,6 @@ import fastformer as ff
 from benchmarks import lengths, steps
 from benchmarks.measuring import forward_backward
 from benchmarks.test_layer import layer_step
-from benchmarks.test_masked_lm import moved_by_the_loss
 from fastformer.diagnostics.memory import saved_bytes
 from tests import simulator
 from tests.harness.launchers import triton_launches
@@ -132,6 +131,6 @@ def test_a_generated_token_is_one_replay_and_every_fourth_waits(beams):
 
 
 def test_the_loss_over_250002_words_moves_35_gb_at_most():
-    moved, peak = moved_by_the_loss(ff.functional.linear_cross_entropy, 8192, 250002)
+    moved, peak = steps.moved_by_the_loss(ff.functional.linear_cross_entropy, 8192, 250002)
     weights = 250002 * 768 * (2 + 4) / 2**20  # the cast copy, and the gradient
     assert moved <= 35e9 and peak - weights < 1024 + 64

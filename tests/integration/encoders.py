@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import fastformer as ff
-from tests.harness.compare import randn, randomized
+from tests.harness.compare import check_module, randn, randomized
 from tests.harness.device import DEVICE
 
 transformers = pytest.importorskip("transformers")
@@ -64,6 +64,12 @@ def pair(family, head="Model", options=None, **changes):
     stock = build(family, head, **changes)
     options = {"skip_padding": True} if options is None else options
     return ff.accelerate(copy.deepcopy(stock), **options), stock
+
+
+def check(ours, stock, inputs, kernels=None, call=None):
+    """`check_module`, which would also pass if the call fell back to stock."""
+    check_module(ours, stock, inputs, kernels, call)
+    assert paths(ours, "attention", **inputs) and not paths(ours, "model", **inputs)
 
 
 def loss(model, **inputs):

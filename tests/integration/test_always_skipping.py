@@ -58,9 +58,9 @@ def test_an_answer_on_the_padding_or_past_the_end_is_ignored():
 
 
 def test_modernbert_scales_its_loss_by_the_count_of_items():
-    ours, _ = pair("ModernBert", "ForQuestionAnswering", ALWAYS)
+    ours, stock = pair("ModernBert", "ForQuestionAnswering", ALWAYS)
     scaled = loss(ours, **INPUTS, **ANSWERS, num_items_in_batch=6)
-    torch.testing.assert_close(2 * scaled, loss(ours, **INPUTS, **ANSWERS))
+    torch.testing.assert_close(2 * scaled, over_real_positions(stock, **INPUTS, **ANSWERS))
 
 
 @pytest.mark.parametrize("head", ["ForTokenClassification", "ForMaskedLM"])
@@ -77,6 +77,23 @@ def test_labels_under_a_decoders_mask_are_ignored():
     given = seq2seq.source("Bart") | {"decoder_attention_mask": seq2seq.REAL.long()}
     expected = loss(stock, **given, labels=labels.masked_fill(~seq2seq.REAL, -100))
     torch.testing.assert_close(loss(ours, **given, labels=labels), expected)
+
+
+def test_a_summary_of_the_last_position_keeps_its_padding():
+    ours, stock = pair("Electra", "ForMultipleChoice", ALWAYS, summary_type="last")
+    choices = {name: x[None] for name, x in INPUTS.items()}
+    torch.testing.assert_close(ours(**choices), stock(**choices))
+
+
+def test_a_question_answering_head_of_the_users_is_warned_of():
+    stock = pair("Bert", "ForQuestionAnswering")[1]
+
+    class Own(type(stock)):
+        def forward(self, **inputs):
+            return super().forward(**inputs)
+
+    with pytest.warns(UserWarning, match="keep the padding out of its softmax"):
+        ff.accelerate(Own(stock.config), **ALWAYS)
 
 
 def test_another_word_is_refused():

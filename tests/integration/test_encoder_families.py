@@ -1,6 +1,7 @@
 """ModernBERT, MPNet, ELECTRA, CamemBERT, ViT and DINOv2 beside stock."""
 
 import copy
+import functools
 import pickle
 import sys
 
@@ -8,6 +9,7 @@ import pytest
 import torch
 
 import fastformer as ff
+from fastformer.engine import run
 from tests.harness.compare import ATTENTION, EVERYTHING, NORM, check_module, randn
 
 from .encoders import (
@@ -19,6 +21,7 @@ from .encoders import (
     LABELS,
     MASK,
     build,
+    check,
     inputs,
     loss,
     pair,
@@ -46,8 +49,7 @@ def classifier(family):
 @pytest.mark.parametrize("head", HEADS)
 def test_skipping_padding_changes_no_loss_or_gradient(family, head):
     ours, stock = pair(family, head)
-    check_module(ours, stock, INPUTS | HEADS[head], call=loss)
-    assert paths(ours, "attention", **INPUTS)
+    check(ours, stock, INPUTS | HEADS[head], call=loss)
 
 
 @pytest.mark.parametrize(
@@ -61,19 +63,19 @@ def test_skipping_padding_changes_no_loss_or_gradient(family, head):
 )
 def test_multiple_choice(family, changes):
     choices = {name: x[None] for name, x in INPUTS.items()} | {"labels": CLASSES[1:2]}
-    check_module(*pair(family, "ForMultipleChoice", **changes), choices, call=loss)
+    check(*pair(family, "ForMultipleChoice", **changes), choices, call=loss)
 
 
 def test_electras_discriminator_skips_the_padding_that_has_a_label():
     ours, stock = pair("Electra", "ForPreTraining")
-    check_module(ours, stock, INPUTS | {"labels": IDS % 2}, call=loss)
+    check(ours, stock, INPUTS | {"labels": IDS % 2}, call=loss)
     assert paths(ours, "packing", **INPUTS, labels=IDS % 2) == {"packed"}
 
 
 @pytest.mark.parametrize("pooling", ["cls", "mean"])
 def test_modernberts_classifier_skips_padding_without_being_asked(pooling):
     ours, stock = pair("ModernBert", "ForSequenceClassification", {}, classifier_pooling=pooling)
-    check_module(ours, stock, INPUTS | {"labels": CLASSES}, call=loss)
+    check(ours, stock, INPUTS | {"labels": CLASSES}, call=loss)
     assert paths(ours, "packing", **INPUTS) == {"packed"}
 
 
@@ -92,7 +94,7 @@ def test_modernberts_classifier_skips_padding_without_being_asked(pooling):
 def test_a_classifier(family, changes, kernels, path):
     ours, stock = pair(family, classifier(family), **changes)
     given = inputs(family) | {"labels": CLASSES}
-    check_module(ours, stock, given, kernels if path == "kernels" else None, loss)
+    check(ours, stock, given, kernels if path == "kernels" else None, loss)
     assert not paths(ours, "model", **given)
 
 
@@ -104,13 +106,14 @@ def test_every_position_under_autocast_on_the_kernels(family, kernels):
         for name, parameter in model.named_parameters():
             parameter.requires_grad |= "lambda1" in name  # the scales alone may train too
     with torch.autocast("cuda", torch.bfloat16, torch.cuda.is_available()):
-        check_module(ours, stock, inputs(family), kernels)
+        check(ours, stock, inputs(family), kernels)
 
 
 @pytest.mark.parametrize("family", TEXT + IMAGE)
 def test_hidden_states_attentions_and_tuples(family):
-    ours, stock = pair(family, options={}, attn_implementation="eager", local_attention=40)
-    given = inputs(family) | {"output_hidden_states": True, "output_attentions": True}
+    ours, stock = pair(family, options={}, attn_implementation="eager")
+    given = {"input_ids": IDS} if family == "ModernBert" else inputs(family)
+    given = given | {"output_hidden_states": True, "output_attentions": True}
     for as_dict in (True, False):
         actual, expected = (model(**given, return_dict=as_dict) for model in (ours, stock))
         assert type(actual) is type(expected)
@@ -136,7 +139,7 @@ def test_mpnets_heads_give_stocks_tuples(head):
 
 def test_mpnet_beyond_the_reach_of_its_bias():
     ours, stock = pair("MPNet", max_position_embeddings=200)
-    check_module(ours, stock, {"input_ids": IDS[:1].repeat(1, 13)})
+    check(ours, stock, {"input_ids": IDS[:1].repeat(1, 13)})
 
 
 def test_modernbert_follows_given_positions_and_stretched_angles():
@@ -146,15 +149,24 @@ def test_modernbert_follows_given_positions_and_stretched_angles():
     }
     ours, stock = pair("ModernBert", "ForMaskedLM", rope_parameters=ropes)
     given = INPUTS | {"labels": LABELS, "position_ids": (IDS % 4).cumsum(1)}
-    check_module(ours, stock, given, call=loss)
+    check(ours, stock, given, call=loss)
     assert paths(ours, "packing", **given) == {"packed"}
 
 
+def test_eager_modernbert_keeps_its_loss_where_padding_sees_no_key():
+    ours, stock = pair("ModernBert", "ForQuestionAnswering", attn_implementation="eager")
+    torch.testing.assert_close(loss(ours, **INPUTS, **ANSWERS), loss(stock, **INPUTS, **ANSWERS))
+
+
+def test_modernbert_takes_a_config_that_names_no_positions():
+    check(*pair("ModernBert", position_embedding_type="sans_pos"), {"input_ids": IDS})
+
+
 def test_modernbert_with_windows_alone():
-    check_module(*pair("ModernBert", layer_types=["sliding_attention"] * 3), {"input_ids": IDS})
+    check(*pair("ModernBert", layer_types=["sliding_attention"] * 3), {"input_ids": IDS})
 
 
-@pytest.mark.parametrize("change", ["hook", "function", "window"])
+@pytest.mark.parametrize("change", ["hook", "apply_rotary_pos_emb", "rotate_half", "window"])
 def test_what_modernbert_does_in_another_way_goes_to_transformers(change, monkeypatch):
     ours, stock = pair("ModernBert")
     for model in (ours, stock):
@@ -162,9 +174,11 @@ def test_what_modernbert_does_in_another_way_goes_to_transformers(change, monkey
             model.rotary_emb.register_forward_hook(lambda module, args, out: out[::-1])
         elif change == "window":
             model.config.local_attention = 8
-    if change == "function":
-        home = sys.modules[type(stock).__module__]
-        monkeypatch.setattr(home, "apply_rotary_pos_emb", lambda q, k, *a, **kw: (k, q))
+    if function := getattr(home := sys.modules[type(stock).__module__], change, None):
+        swapped = functools.wraps(function)(
+            lambda x, *rest, **options: function(-x, *rest, **options)
+        )
+        monkeypatch.setattr(home, change, swapped)
     assert paths(ours, "model", input_ids=IDS) == {"transformers"}
     torch.testing.assert_close(ours(IDS), stock(IDS))
 
@@ -180,9 +194,9 @@ def test_is_causal_and_masks_of_the_users_are_left_to_transformers(family):
 
 def test_vit_with_masked_patches_and_another_size():
     ours, stock = pair("ViT", "ForMaskedImageModeling", encoder_stride=4)
-    check_module(ours, stock, inputs("ViT") | {"bool_masked_pos": IDS[:, :4] % 2 == 0}, call=loss)
+    check(ours, stock, inputs("ViT") | {"bool_masked_pos": IDS[:, :4] % 2 == 0}, call=loss)
     larger = {"pixel_values": randn(2, 3, 12, 16), "interpolate_pos_encoding": True}
-    check_module(*pair("ViT"), larger)
+    check(*pair("ViT"), larger)
 
 
 def test_dinov2_drops_the_same_paths():
@@ -197,8 +211,8 @@ def test_dinov2_drops_the_same_paths():
 @pytest.mark.unsimulated
 @pytest.mark.parametrize("family", TEXT + IMAGE)
 def test_each_dropout_site_at_a_rate_of_1(family):
-    given = inputs(family)
-    stock = build(family, attention_dropout=0.5, attn_implementation="eager", local_attention=40)
+    given = {"input_ids": IDS} if family == "ModernBert" else inputs(family)
+    stock = build(family, attention_dropout=0.5, attn_implementation="eager")
     sites = [
         (name, rate)
         for name, module in stock.named_modules()
@@ -214,6 +228,7 @@ def test_each_dropout_site_at_a_rate_of_1(family):
         expected = changed(**given)[0]
         assert not torch.allclose(expected, whole), name
         torch.testing.assert_close(ff.accelerate(changed)(**given)[0], expected, atol=1e-4, rtol=0)
+        assert not paths(changed, "model", **given)
     assert len(sites) >= 3
 
 
@@ -230,13 +245,15 @@ def test_copying_saving_and_restoring(family, tmp_path):
 
 @pytest.mark.parametrize("family", ["ModernBert", "Dinov2"])
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_gradient_checkpointing(family, reentrant):
-    given, grads = inputs(family), []
+def test_gradient_checkpointing(family, reentrant, monkeypatch):
+    given, grads, runs, cut = inputs(family), [], [], run.cut_into_steps
+    monkeypatch.setattr(run, "cut_into_steps", lambda *given: runs.append(1) or cut(*given))
     for model in pair(family, classifier(family)):
         model.gradient_checkpointing_enable({"use_reentrant": reentrant})
         loss(model, **given, labels=CLASSES).backward()
         grads.append([p.grad for name, p in model.named_parameters() if "layer" in name])
     torch.testing.assert_close(*grads, atol=1e-4, rtol=1e-4)
+    assert len(runs) == 2 * model.config.num_hidden_layers
 
 
 def test_lora_on_modernbert():
@@ -244,7 +261,7 @@ def test_lora_on_modernbert():
     config = peft.LoraConfig(target_modules=["Wqkv", "Wi", "Wo"], init_lora_weights=False)
     stock = peft.get_peft_model(build("ModernBert", "ForMaskedLM"), config)
     ours = ff.accelerate(copy.deepcopy(stock), skip_padding=True)
-    check_module(ours, stock, INPUTS | {"labels": LABELS}, ROTARY, loss)
+    check(ours, stock, INPUTS | {"labels": LABELS}, ROTARY, loss)
 
 
 @pytest.mark.gpu

@@ -66,6 +66,7 @@ def test_bart_and_modernbert_on_the_kernels(graphs):
     check_module(*seq2seq_pair("Bart", skip_padding=True, graphs=graphs), given, LOSS, loss)
     models = pair("ModernBert", "ForMaskedLM", FUSED | {"graphs": graphs})
     check_module(*models, LABELLED, LOSS, loss)
+    assert paths(models[0], "graph", **LABELLED) == ({"replayed"} if graphs else set())
 
 
 def test_the_last_layer_finishes_only_the_scored_rows(monkeypatch):
@@ -86,8 +87,9 @@ def test_evaluation_and_calls_without_labels_return_logits():
 def test_no_label_at_all_gives_stocks_loss_and_gradients(family, count):
     results = []
     for model in pair(family, "ForMaskedLM", FUSED):
-        value = loss(model, **INPUTS, labels=LABELS * 0 - 100, num_items_in_batch=count)
-        results.append((value, torch.autograd.grad(value, [*model.parameters()])))
+        out = model(**INPUTS, labels=LABELS * 0 - 100, num_items_in_batch=count)
+        assert (out.logits is None) == (not results)
+        results.append((out.loss, torch.autograd.grad(out.loss, [*model.parameters()])))
     torch.testing.assert_close(*results, equal_nan=True)
 
 
@@ -99,6 +101,10 @@ def test_trainer_accumulates_to_the_same_weights(family, tmp_path):
     else:
         models, batch = pair(family, "ForMaskedLM", FUSED), LABELLED
     rows, results = [{name: x[i % 3].cpu() for name, x in batch.items()} for i in range(8)], []
+    steps = []
+    models[0].register_forward_hook(
+        lambda model, args, out: steps.append((model.training, "logits" in out))
+    )
     for model in models:
         arguments = transformers.TrainingArguments(
             tmp_path, max_steps=2, optim="sgd", learning_rate=0.1, report_to=[], disable_tqdm=True,
@@ -108,6 +114,7 @@ def test_trainer_accumulates_to_the_same_weights(family, tmp_path):
         losses = torch.tensor([trainer.train().training_loss, trainer.evaluate()["eval_loss"]])
         results.append((losses, model.state_dict()))
     torch.testing.assert_close(*results)
+    assert {*steps} == {(True, False), (False, True)}
 
 
 def test_the_loss_has_stocks_dtype():

@@ -49,6 +49,7 @@ def test_on_the_kernels(options):
     ours, stock = pair("Bert", "ForMaskedLM", options)
     check_module(ours, stock, flattened(), EVERYTHING, loss)
     check_module(ours, stock, flattened((2, 2, 2, 4, 4, 1, 3)), [], loss)
+    assert paths(ours, "graph", **flattened()) == ({"replayed"} if "graphs" in options else set())
 
 
 @pytest.mark.parametrize("positions", [IDS % 5, IDS[:1] % 5, torch.arange(12)[None].to(DEVICE)])

@@ -45,8 +45,12 @@ def test_metrics_get_both_heads_logits(tmp_path):
         return {"words": words.shape[-1], "classes": follows.shape[-1]}
 
     model = BertForPreTraining(BertConfig(**CONFIGS["Bert"]))
+    losses = []
+    model.register_forward_hook(lambda module, args, out: losses.append(out.loss.item()))
     found = trainer(model, tmp_path, True, compute_metrics=shapes).evaluate()
-    assert (found["eval_words"], found["eval_classes"]) == (23, 2) and found["eval_loss"] > 0
+    assert (found["eval_words"], found["eval_classes"]) == (23, 2) and [
+        found["eval_loss"]
+    ] == losses
 
 
 def test_a_masked_lm_checkpoint_opens_with_a_fresh_pooler(tmp_path):

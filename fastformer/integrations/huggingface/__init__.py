@@ -39,12 +39,12 @@ def is_transformers_model(module: nn.Module) -> bool:
     return utilities is not None and isinstance(module, utilities.PreTrainedModel)
 
 
-def _config_refusal(config: Any) -> str | None:
+def _config_refusal(config: Any, family: Family) -> str | None:
     for name in ("is_decoder", "add_cross_attention"):
         if getattr(config, name, False):
             return f"its config has {name}=True"
     positions = getattr(config, "position_embedding_type", None) or "absolute"
-    if positions != "absolute":
+    if positions != "absolute" and family.angles is None:
         return f"its config has position_embedding_type={positions!r}"
     return None
 
@@ -60,7 +60,7 @@ def convert_base(model: Any, skip_padding: bool | str) -> str | None:
     converted, encodes = hasattr(model, "_skip_padding"), isinstance(family, Family)
     if type(model).forward is not stock.forward and not converted:
         return "it has its own forward"
-    if encodes and (reason := _config_refusal(model.config)):
+    if encodes and (reason := _config_refusal(model.config, family)):
         return reason
     if not converted:
         mixin = encoder.base_mixin if encodes else seq2seq_stacks.stack_mixin
@@ -71,14 +71,14 @@ def convert_base(model: Any, skip_padding: bool | str) -> str | None:
     if skip_padding:
         model._skip_padding = True
     if skip_padding == "always":
-        model._padding_is_read = False  # and no head changes that once it is set
+        model._always_skips, model._padding_is_read = True, False
     return None
 
 
 def convert_head(model: Any, ignores_padding: bool, fused_loss: bool) -> str | None:
     """Returns what is left alone, if anything is."""
-    heads.convert_head(model, ignores_padding, fused_loss)
-    return seq2seq_heads.convert_head(model, ignores_padding, fused_loss)
+    reason = heads.convert_head(model, ignores_padding, fused_loss)
+    return seq2seq_heads.convert_head(model, ignores_padding, fused_loss) or reason
 
 
 def fallback_reason(model: Any) -> str | None:

@@ -51,7 +51,7 @@ def _family(name: str, words: WordHead, output: str) -> Family:
 
 def _electra_pooling(head: Any) -> str:
     summary = getattr(children(head).get("sequence_summary"), "summary_type", "first")
-    return "cls" if summary == "first" else "padding"
+    return "first" if summary == "first" else "all"
 
 
 _ELECTRA = _family("Electra", _ELECTRA_WORDS, "BaseModelOutputWithPastAndCrossAttentions")

@@ -7,7 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._compat import changes_masks, children, parts_packed_sentences, uses_flash_attention
+from ..._compat import (
+    changes_masks,
+    children,
+    parts_packed_sentences,
+    uses_eager_attention,
+    uses_flash_attention,
+)
 from ...engine import fusable
 from ...engine.context import Request
 from ...engine.layout import Batch, Layout, lay_out, padded
@@ -23,7 +29,7 @@ from .reads import IGNORE, READS, HeadReads, Scored
 # Beside a family's inputs: arguments that the fused forward handles, or that change nothing.
 _UNDERSTOOD = {
     "output_hidden_states", "output_attentions", "return_dict", "use_cache", "is_causal",
-    "num_items_in_batch", *packed_batches.FLASH_ARGUMENTS,
+    "num_items_in_batch", "special_tokens_mask", "offset_mapping", *packed_batches.FLASH_ARGUMENTS,
 }  # fmt: skip
 
 
@@ -55,6 +61,16 @@ def _attention(layer: Any) -> Attention:
     return layer.sublayers[0].branch
 
 
+def _has_window(spec: StackSpec) -> bool:
+    return any(_attention(layer).window is not None for layer in spec.layers)
+
+
+def _shows_blind_queries(model: Any, spec: StackSpec) -> bool:
+    """Padding beyond a window sees no key, and eager attention then lets it see them all."""
+    shown = not model._skip_padding or model._padding_is_read
+    return shown and _has_window(spec) and uses_eager_attention(model.config)
+
+
 def _uncovered(model: Any, family: Family, arguments: dict[str, Any]) -> str | None:
     for name in arguments:
         if name not in _UNDERSTOOD and name not in family.inputs:
@@ -83,8 +99,8 @@ def _batch(model: Any, x: Tensor, mask: Any, head: HeadReads, skip: bool) -> Bat
     if padding is not None and read is False and not head.first_only:
         if model._first_is_read:
             read = torch.arange(padding.shape[1], device=padding.device) == 0
-        if head.padding is not None and head.padding.shape == padding.shape:
-            read = head.padding.to(padding.device) | read
+        if head.read is not None and head.read.shape == padding.shape:
+            read = head.read.to(padding.device) | read
     pooled = head.first_only or children(model).get("pooler") is not None
     return Batch(x.shape[0], x.shape[1], padding=padding, read=read, pooled=pooled)
 
@@ -98,8 +114,8 @@ def _lay_out(
     checks = positions is not None and not parted and read_obstacle(x) is None
     checks = checks and not packed_batches.has_warned(model)
     if checks or labels is not None:
-        mask, positions, labels, read = download(mask, positions, labels, head.padding)
-        head = head._replace(padding=read if labels is None else labels != IGNORE)
+        mask, positions, labels, read = download(mask, positions, labels, head.read)
+        head = head._replace(read=read if labels is None else labels != IGNORE)
         if checks:
             packed_batches.warn_if_packed(model, positions, mask)
     skip = head.unseen() or (model._skip_padding and not model._padding_is_read)
@@ -108,25 +124,24 @@ def _lay_out(
         batch = batch._replace(pooled=True)  # position 0 then stands in for the labelled ones
     if parted:
         batch = batch._replace(cuts=packed_batches.cuts(positions, len(x)))
-    windowed = any(_attention(layer).window is not None for layer in spec.layers)
-    if windowed or spec.position_bias is not None:
+    if _has_window(spec) or spec.position_bias is not None:
         batch = batch._replace(spaced=True)
     return lay_out(spec, x, [batch], skip, obstacle)[0], labels
 
 
 def _scored(model: Any, spec: StackSpec, x: Tensor, layout: Layout, labels: Tensor) -> Scored:
     """The last layer finishes the labelled rows, after each position 0 if a pooler wants it."""
-    pooler, wanted = children(model).get("pooler"), labels != IGNORE
+    pooler, labelled = children(model).get("pooler"), labels != IGNORE
     firsts = torch.arange(0, device="cpu")
-    if pooler is not None or not wanted.any():
+    if pooler is not None or not labelled.any():
         firsts = torch.arange(len(labels), device="cpu") * labels.shape[1]
-    unlabelled = len(firsts) if wanted.any() and not wanted[:, 0].any() else 0
-    wanted = wanted.flatten().index_fill(0, firsts, False)
-    positions = torch.cat([firsts, wanted.nonzero()[:, 0]])
+    others = labelled.flatten().index_fill(0, firsts, False).nonzero()[:, 0]
+    positions = torch.cat([firsts, others])
     hidden = run_stack(spec, x, layout, Request(upload(layout.rows_of(positions), x.device)))
     pooled = None if pooler is None else pooler(hidden[: len(firsts), None])
-    hidden = hidden[unlabelled:] if unlabelled else hidden
-    return Scored(hidden, labels.flatten()[positions[unlabelled:]], pooled)
+    if len(firsts) and len(others) and not labelled[:, 0].any():  # the loss needs none of those
+        hidden, positions = hidden[len(firsts) :], others
+    return Scored(hidden, labels.flatten()[positions], pooled)
 
 
 def _encode(
@@ -141,7 +156,7 @@ def _encode(
     elif model._skip_padding and model._padding_is_read and not head.unseen():
         routing.note("packing", "padded", "the task head reads the padded positions")
     if obstacle or spec.padded_reason or request.states is not None:
-        head = HeadReads(padding=head.padding)
+        head = HeadReads(read=head.read)
     elif head.labels is not None and (read_obstacle(x) or head.labels.shape != x.shape[:2]):
         head = head._replace(labels=None)
     layout, labels = _lay_out(model, spec, x, arguments, head, obstacle)
@@ -175,7 +190,7 @@ def _encode(
 def _zero_padding(model: Any, output: Any, mask: Tensor, head: HeadReads) -> None:
     """Give the original's output the zeros that skipping the padding promises."""
     x = output.last_hidden_state
-    layout = padded(_batch(model, x, mask, HeadReads(padding=head.padding), True), x.device)
+    layout = padded(_batch(model, x, mask, HeadReads(read=head.read), True), x.device)
     output.last_hidden_state = layout.output(x)
 
 
@@ -212,6 +227,8 @@ def base_mixin(original: Any) -> type:
             reason = "output_hidden_states selects layers"
         if option("is_causal"):
             spec = "is_causal is set, which each attention function takes in its own way"
+        elif mask is not None and not isinstance(spec, str) and _shows_blind_queries(self, spec):
+            spec = "eager attention has its own result for padding beyond the window"
         if reason is not None:
             routing.note("model", "transformers", reason)
             return original.forward(self, *args, **kwargs)
@@ -229,7 +246,9 @@ def base_mixin(original: Any) -> type:
         return output if option("return_dict", True) else _as_tuple(family, output)
 
     # Settings, which `accelerate` may override on the instance. No call changes them.
-    settings = {"_skip_padding": False, "_padding_is_read": False, "_first_is_read": False}
+    settings = dict.fromkeys(
+        ("_skip_padding", "_always_skips", "_padding_is_read", "_first_is_read"), False
+    )
     facts = {
         "_stock_model": original,
         "_stack_names": (family.stack,) if family.stack else (),

@@ -51,8 +51,8 @@ class Family(NamedTuple):
     # Takes the model, the embeddings and any position_ids. Gives (batch or 1, length, kinds, dim).
     angles: Callable[[Any, Tensor, Any], Tensor] | None = None
     obstacle: Callable[[Any], str | None] = lambda model: None  # to fusing the model at all
-    # What a first-token head is set to read: "cls", the real tokens' "mean", or "padding" too.
-    pooling: Callable[[Any], str] = lambda head: "cls"
+    # Which positions a first-token head is set to read after all: "first", "real" or "all".
+    pooling: Callable[[Any], str] = lambda head: "first"
     passes_kwargs: bool = True  # whether the heads hand unknown arguments to the base model
     uses_loss_function: bool = False  # or else the heads take a plain mean of cross entropy
 

@@ -255,7 +255,7 @@ def search_method(original: Any, name: str) -> Callable[..., Any]:
         if isinstance(spec, str):
             routing.note("search", "transformers", spec)
             if arguments.get("decoder_attention_mask") is not None and not config.use_cache:
-                arguments[READS] = Reads(scored=True)  # the loop reads a padded last position too
+                arguments[READS] = Reads(everything=True)  # the loop reads a padded last position
             return stock(**arguments)
         call = _Call(self, spec, max(config.num_beams, config.num_return_sequences), arguments)
         result = _our_search(call, *given, config, arguments.get("streamer"))

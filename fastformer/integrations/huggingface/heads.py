@@ -8,11 +8,15 @@ from ..._compat import has_hooks, is_unpatched
 from ..subclassing import forward_owner, subclass
 from . import ignoring_padding, masked_lm
 from .family import Family, are_stock, family_of
-from .reads import IGNORE, READS, HeadReads
+from .reads import IGNORE, READS, HeadReads, as_asked
 
 _WORD_HEADS = ("ForMaskedLM", "BertForPreTraining")
 _TOKEN_HEADS = (*_WORD_HEADS, "ForTokenClassification")
 _ANSWER_HEAD = "ForQuestionAnswering"
+
+
+def _is_fused_encoder(module: Any) -> bool:
+    return hasattr(type(module), "_first_is_read")
 
 
 def _first_token_heads(cls: type) -> dict[str, str | None]:
@@ -23,10 +27,7 @@ def call_with_reads(original: Any, head: Any, arguments: dict[str, Any], reads: 
     if family_of(original).passes_kwargs:
         return original.forward(head, **arguments | {READS: reads})
     # Such a head does hand on `return_dict`, and asks of it only whether it is true.
-    output = original.forward(head, **arguments | {"return_dict": reads})
-    if (wanted := arguments.get("return_dict")) is None:
-        wanted = head.config.return_dict
-    return output if wanted else output.to_tuple()
+    return as_asked(original.forward(head, **arguments | {"return_dict": reads}), head, arguments)
 
 
 def _classifier_reads(head: Any, original: Any) -> HeadReads | None:
@@ -36,7 +37,7 @@ def _classifier_reads(head: Any, original: Any) -> HeadReads | None:
     if reader is not None and not are_stock(original.__module__, getattr(head, reader)):
         return None
     pooling = family_of(original).pooling(head)
-    return HeadReads(first_only=pooling == "cls", masks_padding=pooling == "mean")
+    return HeadReads(first_only=pooling == "first", masks_padding=pooling == "real")
 
 
 @cache
@@ -58,7 +59,7 @@ def head_mixin(original: Any) -> type:
             return ignoring_padding.answer(self, original, arguments)
         if self._ignores_padding and not classifies:
             ignoring_padding.drop_labels(arguments, "attention_mask")
-        if not hasattr(type(base), "_first_is_read"):
+        if not _is_fused_encoder(base):
             return original.forward(self, **arguments)
         if classifies:
             reads = _classifier_reads(self, original)
@@ -66,7 +67,7 @@ def head_mixin(original: Any) -> type:
             fuses = self._fused_loss and self.training
             if fuses and (output := masked_lm.forward(self, original, arguments)) is not None:
                 return output
-            reads = HeadReads(padding=labels != IGNORE) if base._skip_padding else None
+            reads = HeadReads(read=labels != IGNORE) if base._skip_padding else None
         if reads is None:
             return original.forward(self, **arguments)
         return call_with_reads(original, self, arguments, reads)
@@ -76,28 +77,38 @@ def head_mixin(original: Any) -> type:
     return type("ReadingHead", (), {"forward": forward, "_tells_reads": True, **settings})
 
 
-def convert_head(model: Any, ignores_padding: bool, fused_loss: bool) -> None:
-    """For any model with converted stacks, but for an encoder-decoder's generating head."""
+def _note_what_is_read(model: Any, owner: type, answers: bool, scores_tokens: bool) -> None:
+    """On an encoder. Several heads may share one, so no head takes back what another reads."""
+    base = model.base_model
+    pools_all = owner.__name__ in _first_token_heads(owner) and (
+        family_of(owner).pooling(model) == "all"
+    )
+    # The question-answering loss is a softmax over all positions.
+    if pools_all or (answers and not base._always_skips):
+        base._padding_is_read = True
+    if not (scores_tokens or (answers and base._always_skips)):
+        base._first_is_read = True
+
+
+def convert_head(model: Any, ignores_padding: bool, fused_loss: bool) -> str | None:
+    """For any model with converted stacks. Returns what is left alone, if anything is."""
     base, cls = model.base_model, type(model)
     owner = forward_owner(cls)
     theirs, name = family_of(owner) is not None, owner.__name__
+    answers = any(ancestor.__name__.endswith(_ANSWER_HEAD) for ancestor in cls.__mro__)
     scores_tokens = theirs and name.endswith(_TOKEN_HEADS)
-    tells = ignores_padding and (scores_tokens or (theirs and name.endswith(_ANSWER_HEAD)))
-    if base is not model and hasattr(base, "_first_is_read"):
-        # Several heads may share one base model, so no head takes back what another one reads.
-        # The question-answering loss is a softmax over all positions.
-        answers = any(ancestor.__name__.endswith(_ANSWER_HEAD) for ancestor in cls.__mro__)
-        classifies = name in _first_token_heads(owner)
-        if answers or (classifies and family_of(owner).pooling(model) == "padding"):
-            vars(base).setdefault("_padding_is_read", True)
-        if not (scores_tokens or (answers and ignores_padding)):
-            base._first_is_read = True
-        tells = tells or scores_tokens or classifies
+    tells = ignores_padding and (scores_tokens or (theirs and answers))
+    if base is not model and _is_fused_encoder(base):
+        _note_what_is_read(model, owner, answers, scores_tokens)
+        tells = tells or scores_tokens or name in _first_token_heads(owner)
     elif not any(hasattr(type(module), "_decodes") for module in model.modules()):
-        return
+        return None
     if tells and not hasattr(cls, "_tells_reads"):
         model.__class__ = subclass(cls, head_mixin, owner)
     if tells and ignores_padding:
         model._ignores_padding = True
     if tells and fused_loss and name.endswith(_WORD_HEADS):
         model._fused_loss = True
+    if ignores_padding and answers and not theirs:
+        return "it has its own forward, which must itself keep the padding out of its softmax"
+    return None

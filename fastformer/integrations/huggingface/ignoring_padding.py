@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ...engine.layout import up_to_the_last
 from .family import Seq2Seq, family_of
-from .reads import IGNORE, READS
+from .reads import IGNORE, READS, as_asked
 from .seq2seq_stacks import Reads, passes_reads_on
 
 _POSITIONS = ("start_positions", "end_positions")
@@ -65,5 +65,4 @@ def answer(head: Any, original: Any, arguments: dict[str, Any]) -> Any:
                 output.loss = head.loss_function(*logits, *positions, num_items_in_batch=count)
             else:
                 output.loss = ForQuestionAnsweringLoss(*logits, *positions)
-    wanted = arguments.get("return_dict")
-    return output if (head.config.return_dict if wanted is None else wanted) else output.to_tuple()
+    return as_asked(output, head, arguments)

@@ -11,7 +11,7 @@ from ...engine import fusable
 from ...engine.row_wise import works_row_by_row
 from ...ops import routing
 from .family import Family, are_stock, family_of
-from .reads import IGNORE, READS, HeadReads, Scored
+from .reads import IGNORE, READS, HeadReads, Scored, as_asked
 from .word_loss import word_loss
 
 
@@ -55,7 +55,7 @@ def forward(head: Any, original: Any, arguments: dict[str, Any]) -> Any:
         return None
     base, arguments = head.base_model, {**arguments}
     labels, follows = arguments.pop("labels"), arguments.pop("next_sentence_label", None)
-    reads = HeadReads(padding=labels != IGNORE, labels=None if has_hooks(base) else labels)
+    reads = HeadReads(read=labels != IGNORE, labels=None if has_hooks(base) else labels)
     encoded = base(**arguments | {"return_dict": True, READS: reads})
     fields: dict[str, Any] = {}
     if chosen := isinstance(encoded, Scored):
@@ -79,5 +79,4 @@ def forward(head: Any, original: Any, arguments: dict[str, Any]) -> Any:
         relationship = head.cls.seq_relationship(pooled)
         loss = loss + F.cross_entropy(relationship.view(-1, 2), follows.view(-1))
         output = home.BertForPreTrainingOutput(loss, None, relationship, **fields)
-    wanted = arguments.get("return_dict")
-    return output if (head.config.return_dict if wanted is None else wanted) else output.to_tuple()
+    return as_asked(output, head, arguments)

@@ -1,6 +1,5 @@
 """ModernBERT: pre-norm and gated, with rotary positions, and a sliding window in most layers."""
 
-import sys
 from typing import Any
 
 import torch
@@ -11,7 +10,9 @@ from ...engine.fusable import dropout, is_fusable, linear, norm
 from ...engine.spec import Attention, FeedForward, Sublayer
 from .family import Family, WordHead, activation, are_stock, count_heads, register
 
+_POOLINGS = {"cls": "first", "mean": "real"}
 _KINDS = ("full_attention", "sliding_attention")  # each has its own angles
+_ROTARY_FUNCTIONS = ("apply_rotary_pos_emb", "rotate_half")
 
 
 def _describe_layer(layer: Any, module_name: str) -> tuple[Sublayer, ...] | None:
@@ -60,7 +61,7 @@ def _angles(model: Any, x: Tensor, positions: Tensor | None) -> Tensor:
 
 def _obstacle(model: Any) -> str | None:
     module_name, rotary = model._stock_model.__module__, children(model)["rotary_emb"]
-    known = is_own_function(sys.modules[module_name], "apply_rotary_pos_emb")
+    known = all(is_own_function(module_name, name) for name in _ROTARY_FUNCTIONS)
     if known and are_stock(module_name, rotary) and next(rotary.parameters(), None) is None:
         return None
     return "its rotary positions are custom, hooked or learned"
@@ -78,7 +79,7 @@ MODERNBERT = Family(
     final_norm="final_norm",
     angles=_angles,
     obstacle=_obstacle,
-    pooling=lambda head: head.config.classifier_pooling,
+    pooling=lambda head: _POOLINGS.get(head.config.classifier_pooling, "all"),
     uses_loss_function=True,
 )
 register("modernbert", MODERNBERT)

@@ -1,6 +1,6 @@
 """What an encoder's task head tells its base model, and what it may get back."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -11,7 +11,7 @@ IGNORE = -100
 
 class HeadReads(NamedTuple):
     first_only: bool = False  # position 0 is all that anyone sees of the last layer
-    padding: Tensor | None = None  # the positions that are read, even where they are padding
+    read: Tensor | None = None  # the positions that are read, even where they are padding
     masks_padding: bool = False  # whether no one sees any other padding
     labels: Tensor | None = None  # (batch, length), if the head can do with `Scored` alone
 
@@ -26,3 +26,9 @@ class Scored(NamedTuple):
     hidden: Tensor
     labels: Tensor  # on the CPU. A few may be IGNORE.
     pooled: Tensor | None
+
+
+def as_asked(output: Any, head: Any, arguments: dict[str, Any]) -> Any:
+    """A head's output, or its tuple if the call or the config says so."""
+    wanted = arguments.get("return_dict")
+    return output if (head.config.return_dict if wanted is None else wanted) else output.to_tuple()

@@ -19,7 +19,7 @@ from ..subclassing import forward_owner, subclass
 from . import generating
 from .family import Seq2Seq, family_of
 from .ignoring_padding import drop_labels
-from .reads import IGNORE, READS
+from .reads import IGNORE, READS, as_asked
 from .seq2seq_stacks import Reads, passes_reads_on
 from .word_loss import word_loss
 
@@ -131,7 +131,9 @@ def _forward(head: Any, original: Any, family: Seq2Seq, arguments: dict[str, Any
     reads, fields = arguments.pop(READS, None) or _read(head, family, arguments, fused), None
     if not _can_score(head, family, arguments, reads):
         if fused:
-            reason = "the output layer is custom or has hooks, or an argument is not covered"
+            reason = (
+                "a cache, embeddings or unusual labels were given, or the output layer is custom"
+            )
             routing.note("loss", "transformers", reason)
     elif fused:
         fields = _with_fused_loss(head, family, arguments, reads)
@@ -139,8 +141,7 @@ def _forward(head: Any, original: Any, family: Seq2Seq, arguments: dict[str, Any
         fields = _with_logits(head, family, arguments, reads)
     if fields is None:
         return original.forward(head, **arguments | {READS: reads})
-    output = Seq2SeqLMOutput(**fields)
-    return output if arguments.get("return_dict", head.config.return_dict) else output.to_tuple()
+    return as_asked(Seq2SeqLMOutput(**fields), head, arguments)
 
 
 @cache
@@ -195,7 +196,7 @@ def convert_head(model: Any, ignores_padding: bool, fused_loss: bool) -> str | N
         if fused_loss:
             model._fused_loss = True
     elif any(ancestor.__name__.endswith(_READERS) for ancestor in cls.__mro__):
-        vars(stacks[-1]).setdefault("_padding_is_read", True)
+        stacks[-1]._padding_is_read = not stacks[-1]._always_skips
     elif isinstance(family, Seq2Seq) and owner.__name__.endswith("ForCausalLM"):
         return "a decoder without an encoder runs its original forward"
     elif any(getattr(family_of(one), "head", None) == one.__name__ for one in cls.__mro__):

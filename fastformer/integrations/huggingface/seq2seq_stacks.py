@@ -36,6 +36,7 @@ class Reads(NamedTuple):
     scored: Tensor | bool = False  # the decoder's positions that are read, even under its mask
     # On the CPU, the only positions of the flattened decoder that anyone sees. It gives their rows.
     positions: Tensor | None = None
+    everything: bool = False  # whether all of the decoder's padding is read
 
     def on_host(self, tensor: Tensor) -> Tensor:
         return next((copy for given, copy in self.copies if given is tensor), tensor)
@@ -128,8 +129,8 @@ def _uncovered(stack: Any, arguments: dict[str, Any]) -> str | None:
 
 
 def _skips(stack: Any, reads: Reads) -> bool:
-    if stack._decodes and (reads.positions is not None or reads.scored is True):
-        return reads.positions is not None
+    if stack._decodes and (reads.everything or reads.positions is not None):
+        return not reads.everything
     return stack._skip_padding and not stack._padding_is_read
 
 
@@ -214,6 +215,6 @@ def stack_mixin(original: Any) -> type:
         return vars(self).get("is_decoder", original.__name__.endswith("Decoder"))
 
     # Settings, which `accelerate` may override on the instance. No call changes them.
-    settings = {"_skip_padding": False, "_padding_is_read": False}
+    settings = dict.fromkeys(("_skip_padding", "_always_skips", "_padding_is_read"), False)
     facts = {"_stock_model": original, "_decodes": property(decodes)}
     return type("FusedStack", (), {"forward": forward, **facts, **settings})

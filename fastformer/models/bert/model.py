@@ -41,6 +41,15 @@ class PreTrainingOutput(NamedTuple):
     nsp_loss: Tensor | None = None
 
 
+class _Predictions(dict[str, Tensor]):
+    """For `Trainer`, which gathers all that it is given, and cannot gather a None."""
+
+    def __getattr__(self, name: str) -> Tensor | None:
+        if name not in PreTrainingOutput._fields:
+            raise AttributeError(name)
+        return self.get(name)
+
+
 def _read(config: BertConfig, given: dict[str, Any], device: torch.device) -> dict[str, Tensor]:
     """Check the inputs, and bring them to the CPU in one go unless something is in the way."""
     ids, inputs = given["input_ids"], {name: x for name, x in given.items() if x is not None}
@@ -298,7 +307,7 @@ class BertForPreTraining(Pretrained):
                 relationship, upload(next_sentence_label.long(), relationship.device)
             )
         loss = nsp if mlm is None else mlm if nsp is None else mlm + nsp
-        if for_metrics:  # `Trainer` gathers all that it is given, and cannot gather a None
-            found = {"prediction_logits": logits, "seq_relationship_logits": relationship}
-            return found if loss is None else {"loss": loss, **found}  # type: ignore[return-value]
+        if for_metrics:
+            found: Any = zip(PreTrainingOutput._fields, (loss, logits, relationship))
+            return _Predictions((name, x) for name, x in found if x is not None)  # type: ignore[return-value]
         return PreTrainingOutput(loss, logits, relationship, encoded.states, encoded.maps, mlm, nsp)
