@@ -116,7 +116,7 @@ def test_what_is_not_covered_goes_to_transformers():
     ours, stock = pair("Bert", "Model", skip_padding=False)
     for extra in (
         {"attention_mask": MASK[:, None, None].bool().expand(3, 1, 6, 6)},
-        {"position_ids": IDS[0] % 3},
+        {"encoder_attention_mask": MASK},
     ):
         assert ff.explain(ours, IDS, **extra)[0].path == "transformers"
         torch.testing.assert_close(ours(IDS, **extra)[0], stock(IDS, **extra)[0])
@@ -144,7 +144,7 @@ def test_other_models_and_instances_are_untouched():
     other = transformers.GPT2LMHeadModel(
         transformers.GPT2Config(vocab_size=23, n_embd=8, n_layer=1, n_head=1)
     )
-    for model, reason in ((other, "it is not a BERT"), (build(is_decoder=True), "is_decoder=True")):
+    for model, reason in ((other, "it is not of a covered type"), (build(is_decoder=True), "is_decoder=True")):
         classes = [type(module) for module in model.modules()]
         with pytest.warns(UserWarning, match=f"nothing to accelerate.*{reason}"):
             ff.accelerate(model)

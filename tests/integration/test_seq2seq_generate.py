@@ -326,7 +326,7 @@ def test_the_hook_that_checkpointing_leaves_does_not_stop_our_search():
 
 def test_one_source_serves_several_prompts():
     ours, stock = (model.eval() for model in pair("Bart"))
-    options = {"decoder_input_ids": SOURCE[:2, :2], "max_new_tokens": 3}
+    options = {"decoder_input_ids": PROMPT[:2], "max_new_tokens": 3}
     assert ours.generate(SOURCE[:1], **options).equal(stock.generate(SOURCE[:1], **options))
 
 

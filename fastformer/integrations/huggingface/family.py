@@ -90,7 +90,7 @@ def register(model_type: str, family: Family | Seq2Seq) -> None:
 
 
 def covered() -> list[str]:
-    return [name.rpartition(".modeling_")[2] for name in _FAMILIES]
+    return sorted(name.rpartition(".modeling_")[2] for name in _FAMILIES)
 
 
 def fused_classes(family: Family | Seq2Seq) -> tuple[str, ...]:
