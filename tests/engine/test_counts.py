@@ -11,6 +11,7 @@ from benchmarks import lengths, steps
 from benchmarks.measuring import forward_backward
 from benchmarks.test_layer import layer_step
 from fastformer.diagnostics.memory import saved_bytes
+from fastformer.integrations.huggingface import relative_positions
 from tests import simulator
 from tests.harness.launchers import triton_launches
 
@@ -20,7 +21,8 @@ SKIPPING = "fastformer, skip_padding"
 
 
 @pytest.fixture(autouse=True)
-def _without_values():
+def _without_values(monkeypatch):
+    monkeypatch.setattr(relative_positions, "_buckets", {})  # what is made here holds no values
     with simulator.without_values():
         yield
 
