@@ -55,7 +55,9 @@ def test_changing_lengths_compile_nothing_and_leak_nothing(bench):
             return {kernel.hash for kernel in kernels}, torch.cuda.memory_allocated()
 
         for length in (9, 40):  # one batch for each row of the tile table
-            model.loss(*torch.randint(1, 50, (2, 3, length))).backward()
+            ids = torch.randint(1, 50, (3, length))
+            ids[0, -2:] = 0  # without padding it would not be packed
+            model.loss(ids, ids).backward()
         (seen, before), (all_seen, after) = run(range(10)), run(range(200))
     row = {
         "kernels": len(seen),

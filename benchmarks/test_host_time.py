@@ -38,14 +38,15 @@ SEARCHES = {
 def record_costs(bench, group, case, works, count):
     """Each work does `count` of what is reported."""
     in_turns(works, 2, simulator.host_seconds)  # compiles, and fills the allocator's cache
-    times = in_turns(works, bench.size(20, 1), simulator.host_seconds)
+    times = in_turns(works, bench.size(25, 1), simulator.host_seconds)
     for name, work in works.items():
         events = simulator.trace(work)
         counts = {
             "launches": events.count_of("launch") / count,
             "waits": events.count_of("wait") / count,
         }
-        bench.record(group, case, name, host_ms=1000 * min(times[name]) / count, **counts)
+        host_ms = 1000 * statistics.median(times[name]) / count
+        bench.record(group, case, name, host_ms=host_ms, **counts)
 
 
 @pytest.mark.simulator

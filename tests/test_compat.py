@@ -23,7 +23,9 @@ def test_private_names_stand_nowhere_else():
     text = "\n".join(path.read_text() for path in source)
     defined = re.findall(r"(?:def |class |self\.|^\s*|\")(_[A-Za-z]\w*)(?:\(|:| =|\")", text, re.M)
     used = re.findall(r"[\w)\]]\.(_[A-Za-z]\w*)", text)
-    assert len(source) > 50 and {*used} - {*defined, "_replace", "_fields", "_C", "_compat"} == set()
+    assert (
+        len(source) > 50 and {*used} - {*defined, "_replace", "_fields", "_C", "_compat"} == set()
+    )
     assert not re.search(r"torch\._[A-Za-z]|import _[a-z]\w*(?<!_compat)(?<!_old_names)\b", text)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._compat import copy_all
+from .._compat import copy_all, empty_matrix, empty_vector
 
 
 @torch.no_grad()
@@ -41,9 +41,14 @@ def _cast(groups: Sequence[Sequence[Any]], dtype: torch.dtype) -> list[Any]:
         if group[0] is None:
             joined.append(None)
             continue
-        rows, *rest = group[0].shape
-        joined.append(whole := group[0].new_empty(len(group) * rows, *rest, dtype=dtype))
-        targets += [whole] if len(group) == 1 else whole.split_with_sizes([rows] * len(group))
+        count, (rows, *width) = len(group), group[0].shape
+        whole = (
+            empty_matrix(count * rows, width[0], dtype)
+            if width
+            else empty_vector(count * rows, dtype)
+        )
+        joined.append(whole)
+        targets += [whole] if count == 1 else whole.split_with_sizes([rows] * count)
         sources += group
     copy_all(targets, sources)
     return joined

@@ -49,10 +49,12 @@ class Launch:
         )
 
     def __call__(self, *tensors: Any) -> None:
-        key = tuple([t if t is None else (t.dtype, t.data_ptr() % 16) for t in tensors])
-        arguments = self.in_order(tensors + self.scalars)
+        """The caller has checked their device: given addresses, Triton does not ask the driver."""
+        addresses: Any = [t if t is None else t.data_ptr() for t in tensors]
+        key = tuple([t if t is None else (t.dtype, a % 16) for t, a in zip(tensors, addresses)])
         if (launcher := self.binaries.get(key)) is not None:
-            launcher(self.grid, arguments)
+            launcher(self.grid, self.in_order((*addresses, *self.scalars)))
         else:
+            arguments = self.in_order(tensors + self.scalars)
             compiled = self.kernel[self.grid](*arguments, **self.options)
             self.binaries[key] = _compat.triton_launcher(compiled, self.device)

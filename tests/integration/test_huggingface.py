@@ -144,7 +144,10 @@ def test_other_models_and_instances_are_untouched():
     other = transformers.GPT2LMHeadModel(
         transformers.GPT2Config(vocab_size=23, n_embd=8, n_layer=1, n_head=1)
     )
-    for model, reason in ((other, "it is not of a covered type"), (build(is_decoder=True), "is_decoder=True")):
+    for model, reason in (
+        (other, "it is not of a covered type"),
+        (build(is_decoder=True), "is_decoder=True"),
+    ):
         classes = [type(module) for module in model.modules()]
         with pytest.warns(UserWarning, match=f"nothing to accelerate.*{reason}"):
             ff.accelerate(model)
