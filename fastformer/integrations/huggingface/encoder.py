@@ -170,9 +170,8 @@ def _encode(
         request = request._replace(rows=layout.first_rows(x.device))
     hidden, states = run_stack(spec, x, layout, request), request.states
     last = hidden[:, None] if head.first_only else layout.output(hidden)
-    if states is not None and spec.norm is not None:
-        tied = getattr(model.config, "tie_last_hidden_states", None)
-        states[-1] = last if (family.normed_last_state if tied is None else tied) else states[-1]
+    if states is not None and spec.norm is not None and family.normed_last_state:
+        states[-1] = last
     fields = {
         "last_hidden_state": last,
         "hidden_states": None if states is None else tuple(states),
@@ -218,7 +217,7 @@ def base_mixin(original: Any) -> type:
         given = dict(zip(names, args)) | kwargs
         arguments = {name: value for name, value in given.items() if value is not None}
 
-        def option(name: str, default: bool = False) -> Any:
+        def option(name: str, default: Any = False) -> Any:
             return arguments[name] if name in arguments else getattr(self.config, name, default)
 
         spec, reason = describe(self, family, module_name), _uncovered(self, family, arguments)
@@ -227,6 +226,12 @@ def base_mixin(original: Any) -> type:
             reason = "output_hidden_states selects layers"
         if option("is_causal"):
             spec = "is_causal is set, which each attention function takes in its own way"
+        elif (
+            states is True
+            and family.final_norm
+            and option("tie_last_hidden_states", None) is not None
+        ):
+            spec = "tie_last_hidden_states is set, which only some versions follow"
         elif mask is not None and not isinstance(spec, str) and _shows_blind_queries(self, spec):
             spec = "eager attention has its own result for padding beyond the window"
         if reason is not None:

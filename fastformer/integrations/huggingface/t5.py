@@ -54,10 +54,10 @@ def _describe_layer(block: Any, module_name: str) -> tuple[Sublayer, ...] | None
         inner: Any = own or cross or parts.get("DenseReluDense")
         if not are_stock(module_name, wrapper, inner):
             return None
-        if own or cross:
-            if inner.is_causal != (block.is_decoder and not cross) or (
-                cross and cross.has_relative_attention_bias
-            ):
+        if own is not None or cross is not None:
+            if inner.is_causal != (block.is_decoder and cross is None):
+                return None
+            if cross is not None and cross.has_relative_attention_bias:
                 return None
             branch: Any = _attention(inner, own is None)
         else:
