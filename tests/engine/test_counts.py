@@ -49,11 +49,12 @@ def test_launches_and_waits_of_a_whole_step(build, name, most_launches, waits):
 
 
 def test_a_layer_adds_25_launches_and_none_is_a_cast():
-    shallow, deep = (traced(steps.fine_tuning(SKIPPING, 1, n)).names("launch") for n in (2, 3))
-    added = deep - shallow
+    shallow, deep = (traced(steps.fine_tuning(SKIPPING, 1, n)) for n in (2, 3))
+    added = deep.names("launch") - shallow.names("launch")
+    del added["aten::_foreach_copy_"]  # torch 2.11 launches it again for each 21 million elements
     assert added.total() == 25 and added["aten::mm"] + added["aten::addmm"] == 12
     assert not {"aten::copy_", "aten::cat", "aten::add"} & {*added}
-    assert deep["aten::_foreach_copy_"] == 1
+    assert deep.names("op")["aten::_foreach_copy_"] == 1
 
 
 def test_a_classifiers_last_layer_finishes_one_row_per_sentence():

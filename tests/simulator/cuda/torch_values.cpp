@@ -153,6 +153,13 @@ uint64_t matrix_flops(const std::string& name, const Stack& arguments) {
   return 2 * arguments[added].toTensor().numel() * arguments[added + 1].toTensor().size(-1);
 }
 
+// Torch 2.11 compiles `prod` at run time, and its `isin` reads a sort's result if there are many
+// elements to test for. They count as waits here, which only the second is on a GPU.
+bool is_beyond_us(const std::string& name, const Stack& arguments) {
+  if (name == "aten::prod") return true;
+  return name == "aten::isin" && arguments[1].isTensor() && arguments[1].toTensor().numel() >= 10;
+}
+
 class WithValues : public c10::OperatorKernel {
  public:
   explicit WithValues(const c10::OperatorHandle& op)
@@ -173,7 +180,8 @@ class WithValues : public c10::OperatorKernel {
         if (t.defined() && t.is_cuda()) device = t.get_device();
     }
     cudaStream_t stream = c10::cuda::getCurrentCUDAStream(device).stream();
-    if (reads_values) return on_cpu_alone(op, arguments, stack, device, stream);
+    if (reads_values || is_beyond_us(name, arguments))
+      return on_cpu_alone(op, arguments, stack, device, stream);
 
     sim::Op* outer = sim::current_op;
     sim::Op self{&name, outer, outer && (outer->muted || outer->opaque_launches)};
