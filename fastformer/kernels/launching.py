@@ -32,20 +32,21 @@ class Launch:
     """
 
     def __init__(
-        self, kernel: Any, grid: tuple[int, int], *scalars: Any, warps: int = 4, stages: int = 3
-    ) -> None:
+        self, kernel: Any, grid: tuple[int, int], *scalars: Any,
+        warps: int = 4, stages: int = 3, registers: int | None = None,
+    ) -> None:  # fmt: skip
         if id(kernel) not in _signatures:
             _signatures[id(kernel)] = _signature(kernel)
         self.in_order, free = _signatures[id(kernel)]
         self.kernel, self.grid, self.scalars = kernel, grid, scalars
-        self.options = {"num_warps": warps, "num_stages": stages}
+        self.options = {"num_warps": warps, "num_stages": stages, "maxnreg": registers}
         self.device = torch.cuda.current_device()
         # All that matters of a free size is whether it needs 64 bits.
         settings = [x >= 2**31 if is_free else x for x, is_free in zip(scalars, free, strict=True)]
         if len(_compiled) >= _MOST_KEYS:
             _compiled.clear()
         self.binaries = _compiled.setdefault(
-            (id(kernel), self.device, warps, stages, *settings), {}
+            (id(kernel), self.device, warps, stages, registers, *settings), {}
         )
 
     def __call__(self, *tensors: Any) -> None:
