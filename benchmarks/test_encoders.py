@@ -33,7 +33,7 @@ def test_inference_on_the_cpu(bench, family, order):
     stock = steps.encoder(family, "Model", **bench.size({}, {"num_hidden_layers": 1})).eval()
     ours = ff.accelerate(copy.deepcopy(stock), skip_padding=True)
     batch = bench.size(4 if family in steps.ON_IMAGES else 32, 1)
-    count, rounds = bench.size((4, 3) if order == "shuffled" else (1, 7), (1, 1))
+    count, rounds = bench.size((4, 5) if order == "shuffled" else (1, 7), (1, 1))
 
     def work(model, order):
         batches = steps.encoder_batches(family, batch, count, order)

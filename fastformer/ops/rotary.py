@@ -2,16 +2,13 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .. import kernels
 from ..reference import rotary as reference
 from . import routing
-from .library import Gradients, define
-
-
-def fits(table: Tensor, head_dim: int) -> bool:
-    return table.shape[-1] == head_dim and head_dim % 2 == 0
+from .library import Gradients, define, needs_dispatcher
 
 
 def _rotate(qkv: Tensor, table: Tensor, kind: int, backward: bool, launch: bool = True) -> Tensor:
@@ -41,10 +38,14 @@ _op = define(
 
 
 def rotate(qkv: Tensor, table: Tensor, kind: int, heads: int) -> Tensor:
-    if table.shape[:-2] != qkv.shape[:-1] or not fits(table, qkv.shape[-1] // (3 * heads)):
+    dim = table.shape[-1]
+    if qkv.shape != (*table.shape[:-2], 3 * heads * dim) or dim % 2:
         shapes = f"{tuple(table.shape)} do not fit {heads} heads in {tuple(qkv.shape)}"
         raise ValueError(f"rotary angles of shape {shapes}")
     limit = "the angles require a gradient" if table.requires_grad else None
     if routing.use_kernel("rotary", qkv, limit):
         return _op(qkv, table, kind, False)
+    traced = torch.is_grad_enabled() or needs_dispatcher(qkv) or routing.transform_obstacle()
+    if not traced and qkv.dtype == table.dtype == torch.float32:
+        return reference.without_temporaries(qkv, table, kind)
     return reference.explicit(qkv, table, kind)

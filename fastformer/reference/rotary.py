@@ -13,3 +13,16 @@ def explicit(qkv: Tensor, table: Tensor, kind: int) -> Tensor:
     a, b = wide.unflatten(-1, (-1, table.shape[-1])).chunk(2, -1)
     turned = torch.cat([a * cos - b * sin, b * cos + a * sin], -1)
     return torch.cat([turned.flatten(-2).to(qkv.dtype), v], -1)
+
+
+def without_temporaries(qkv: Tensor, table: Tensor, kind: int) -> Tensor:
+    """The same in a third of the passes, outside autograd and for operands of one dtype."""
+    cos, sin = table[..., kind, None, :].chunk(2, -1)
+    out, end = qkv.new_empty(qkv.shape), 2 * qkv.shape[-1] // 3
+    (a, b), (first, second) = (
+        x[..., :end].unflatten(-1, (-1, table.shape[-1])).chunk(2, -1) for x in (qkv, out)
+    )
+    torch.mul(a, cos, out=first).addcmul_(b, sin, value=-1)
+    torch.mul(b, cos, out=second).addcmul_(a, sin)
+    out[..., end:] = qkv[..., end:]
+    return out

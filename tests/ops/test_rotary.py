@@ -6,7 +6,7 @@ import torch
 from fastformer.ops.rotary import rotate
 from fastformer.reference import rotary as reference
 from tests.harness.compare import DTYPES, check_both_paths, randn
-from tests.harness.kernels import fused
+from tests.harness.kernels import fused, on_the_reference
 
 
 def table(*shape, dim):
@@ -26,6 +26,8 @@ def test_the_reference_is_a_product_of_complex_numbers():
     turned = torch.complex(*qkv[:, :32].view(5, 4, 8).chunk(2, -1)) * turn
     expected = torch.cat([torch.cat([turned.real, turned.imag], -1).flatten(1), qkv[:, 32:]], 1)
     torch.testing.assert_close(reference.explicit(qkv, angles, 1), expected)
+    with torch.no_grad(), on_the_reference():
+        torch.testing.assert_close(rotate(qkv, angles, 1, 2), expected)
 
 
 @pytest.mark.sanitize
