@@ -1,8 +1,8 @@
 // Each activation's value and slope, computed together because they share their costly part.
 //
-// A half-precision element leaves time for about 40 instructions before the kernel stops being
-// bound by memory, and dropout takes 7 of them. So half types use the hardware's exp2 and
-// reciprocal, whose errors are far below their rounding. Float32 uses the maths library.
+// A half-precision element should take at most 24 instructions, to keep the kernel bound by memory,
+// and dropout takes 7 of them. So half types use the hardware's exp2 and reciprocal, whose errors
+// are far below their rounding. Float32 uses the maths library.
 #pragma once
 
 #include <cmath>
@@ -15,9 +15,9 @@ struct Activated {
   float value, slope;
 };
 
-constexpr float kLog2E = 1.4426950408889634f;
 constexpr float kRsqrt2 = 0.7071067811865476f;
 constexpr float kRsqrt2Pi = 0.3989422804014327f;
+constexpr float kLog2Rsqrt2Pi = -1.3257480647361594f;
 
 // From the small side, because the slope as s * (1 - s) would cancel for a large x.
 template <bool kPrecise>
@@ -45,12 +45,14 @@ __device__ __forceinline__ Activated activate(float x) {
     const float cdf = 0.5f + 0.5f * erff(x * kRsqrt2);
     return {x * cdf, cdf + x * kRsqrt2Pi * expf(-0.5f * x * x)};
   } else {
-    // Abramowitz and Stegun 26.2.17: the normal tail to within 7.5e-8, from its density.
-    const float density = kRsqrt2Pi * fast_exp2(-0.5f * kLog2E * x * x);
-    const float t = fast_reciprocal(1.0f + 0.2316419f * fabsf(x));
-    const float series =
-        0.319381530f + t * (-0.356563782f + t * (1.781477937f + t * (-1.821255978f + t * 1.330274429f)));
-    const float tail = density * t * series;
+    // The normal tail as 2^polynomial, from a minimax fit on [0, 9] that is within 7e-7 of it.
+    // Beyond 9 the polynomial keeps falling, so it needs no clamp.
+    constexpr float kTerms[] = {7.3006789e-3f, -5.2388063e-2f, -0.45936819f, -1.1510702f, -1.0f};
+    float exponent = -5.0287065e-4f;
+#pragma unroll
+    for (const float term : kTerms) exponent = exponent * fabsf(x) + term;
+    const float tail = fast_exp2(exponent);
+    const float density = fast_exp2(-0.5f * kLog2E * x * x + kLog2Rsqrt2Pi);
     const float cdf = x < 0.0f ? tail : 1.0f - tail;
     return {x * cdf, cdf + x * density};
   }

@@ -27,6 +27,7 @@ struct BiasActivation {
   Activation activation;
   int64_t rows;
   int width;
+  int height;  // the rows of one block
   const void* x;
   int64_t x_stride;
   const void* bias;  // may be null
@@ -39,11 +40,10 @@ struct BiasActivationGrads {
   const void* dy;
   int64_t dy_stride;
   void* dx;         // contiguous
-  float* partials;  // scratch of (bias_activation_chunks(rows), width); null if d_bias is
+  float* partials;  // scratch of (ceil(rows / height), width); null if d_bias is
   void* d_bias;
 };
 
-int64_t bias_activation_chunks(int64_t rows);
 void bias_activation_forward(Queue queue, const BiasActivation& problem);
 void bias_activation_backward(Queue queue, const BiasActivation& problem,
                               const BiasActivationGrads& grads);

@@ -19,6 +19,7 @@ constexpr int kThreads = kWarps * kWarp;
 using Ranked = unsigned long long;
 
 __device__ __forceinline__ Ranked rank(float value, uint32_t index) {
+  value += 0.0f;  // -0 ties with 0
   uint32_t bits;
   memcpy(&bits, &value, sizeof(bits));
   bits = value != value ? ~0u : bits >> 31 ? ~bits : bits | 1u << 31;
@@ -70,36 +71,55 @@ __global__ void __launch_bounds__(kThreads) select_words_kernel(BeamTopK p, int 
   const T* logits = static_cast<const T*>(p.logits) + row * p.stride;
   const int packs = (p.words - 1) / kPack + 1;
 
-  // Loads a pack, with -inf past the row's end, and returns its best entry below `limit`.
-  const auto scan = [&](int pack, Ranked limit, float (&x)[kPack]) {
+  // With -inf past the row's end.
+  const auto load = [&](int pack, float (&x)[kPack]) {
     const int count = p.words - pack * kPack;
-    if (kAligned && count >= kPack) load_floats<true>(x, logits + pack * kPack, count);
-    else load_floats<false>(x, logits + pack * kPack, count);
+    if (kAligned && count >= kPack) return load_floats<true>(x, logits + pack * kPack, count);
+    load_floats<false>(x, logits + pack * kPack, count);
+#pragma unroll
+    for (int i = 0; i < kPack; ++i) x[i] = i < count ? x[i] : -INFINITY;
+  };
+
+  // A pack's best entry below `limit`.
+  const auto scan = [&](int pack, Ranked limit) {
+    float x[kPack];
+    load(pack, x);
     Ranked best = 0;
 #pragma unroll
     for (int i = 0; i < kPack; ++i) {
       const int word = pack * kPack + i;
-      if (i >= count) {
-        x[i] = -INFINITY;
-        continue;
-      }
+      if (word >= p.words) continue;
       const Ranked entry = rank(word == p.banned[0] || word == p.banned[1] ? -INFINITY : x[i], word);
       if (entry <= limit && entry > best) best = entry;
     }
     return best;
   };
 
+  // Ranking an entry costs more than all the rest, so a thread ranks only its leading pack.
+  const auto is_banned = [&](int pack) { return pack == p.banned[0] >> 3 || pack == p.banned[1] >> 3; };
+  static_assert(kPack == 1 << 3);
   Ranked mine = 0;
-  float x[kPack], maximum = -FLT_MAX, total = 0.0f;
+  int leader = threadIdx.x;
+  float leading = -INFINITY, maximum = -FLT_MAX, total = 0.0f;
   for (int pack = threadIdx.x; pack < packs; pack += kThreads) {
-    mine = Larger{}(mine, scan(pack, ~Ranked{0}, x));
+    float x[kPack];
+    load(pack, x);
+    float top = x[0];
+#pragma unroll
+    for (int i = 1; i < kPack; ++i) top = fmaxf(top, x[i]);
+    if (is_banned(pack)) mine = Larger{}(mine, scan(pack, ~Ranked{0}));
+    else if (top > leading) leading = top, leader = pack;
     const float previous = maximum;
+    maximum = fmaxf(maximum, top);
+    total *= exponential<T>(previous - maximum);
 #pragma unroll
-    for (int i = 0; i < kPack; ++i) maximum = fmaxf(maximum, x[i]);
-    total *= expf(previous - maximum);
-#pragma unroll
-    for (int i = 0; i < kPack; ++i) total += expf(x[i] - maximum);
+    for (int i = 0; i < kPack; ++i) total += exponential<T>(x[i] - maximum);
   }
+  // A NaN, which comes first, is seen by the sum and not by fmaxf.
+  if (total == total && leading > -INFINITY) mine = Larger{}(mine, scan(leader, ~Ranked{0}));
+  else
+    for (int pack = threadIdx.x; pack < packs; pack += kThreads)
+      mine = Larger{}(mine, scan(pack, ~Ranked{0}));
   const float overall = block_reduce(maximum, Larger{});
   const float log_total = logf(block_reduce(total * expf(maximum - overall), Sum{}));
 
@@ -110,7 +130,7 @@ __global__ void __launch_bounds__(kThreads) select_words_kernel(BeamTopK p, int 
     // Only the winner needs a new candidate. Its warp shares the search through its packs.
     Ranked next = 0;
     for (int pack = owner + threadIdx.x % kWarp * kThreads; pack < packs; pack += kWarp * kThreads)
-      next = Larger{}(next, scan(pack, best - 1, x));
+      next = Larger{}(next, scan(pack, best - 1));
     next = warp_reduce(next, Larger{});
     if (threadIdx.x != owner) continue;
     mine = next;

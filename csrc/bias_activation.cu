@@ -16,13 +16,10 @@ constexpr int kWarps = 8;
 constexpr int kThreads = kWarps * kWarp;
 constexpr int kColumns = kWarp * kPack;
 
-// Tall chunks keep the partial sums small, and short ones fill the GPU when there are few rows.
-constexpr int chunk_rows(int64_t rows) { return rows >= 8192 ? 128 : 32; }
-
 // Told how many blocks per SM are enough, ptxas does not spill to fit another.
 template <typename T, Activation kKind, bool kAligned, bool kBackward>
 __global__ void __launch_bounds__(kThreads, kBackward && kKind == Activation::kRelu ? 2 : 3)
-    bias_activation_kernel(BiasActivation p, BiasActivationGrads grads, int height) {
+    bias_activation_kernel(BiasActivation p, BiasActivationGrads grads) {
   // Rows whose loads are issued together: 64 bytes in flight per thread.
   constexpr int kDepth = kAligned ? 8 / sizeof(T) / (kBackward ? 2 : 1) : 1;
   const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp;
@@ -40,41 +37,42 @@ __global__ void __launch_bounds__(kThreads, kBackward && kKind == Activation::kR
     else if (p.bias)
       load_floats<kAligned>(bias, static_cast<const float*>(p.bias) + column, count);
     const uint64_t seed = p.dropout.seed ? *p.dropout.seed : 0;
-    const int64_t end = (chunk + 1) * height < p.rows ? (chunk + 1) * height : p.rows;
+    // Counted from the chunk's top, the rows need no 64-bit comparisons.
+    const int64_t top = chunk * p.height;
+    const int end = min(int64_t{p.height}, p.rows - top);
+    const T* x = static_cast<const T*>(p.x) + top * p.x_stride + column;
+    const T* dy = static_cast<const T*>(grads.dy) + top * grads.dy_stride + column;
+    const int64_t corner = top * p.width + column;
 
 #pragma unroll 1
-    for (int64_t first = chunk * height + warp; first < end; first += kDepth * kWarps) {
+    for (int first = warp; first < end; first += kDepth * kWarps) {
       Pack<T> xs[kDepth], dys[kDepth];
 #pragma unroll
       for (int step = 0; step < kDepth; ++step) {
         // Past the end, reading the first row again is cheaper than a branch between the loads.
-        const int64_t row = first + step * kWarps < end ? first + step * kWarps : first;
-        const T* x = static_cast<const T*>(p.x) + row * p.x_stride + column;
-        xs[step] = load_pack<kAligned>(x, count);
-        if constexpr (kBackward) {
-          const T* dy = static_cast<const T*>(grads.dy) + row * grads.dy_stride + column;
-          dys[step] = load_pack<kAligned>(dy, count);
-        }
+        const unsigned row = first + step * kWarps < end ? first + step * kWarps : first;
+        xs[step] = load_pack<kAligned>(x + row * p.x_stride, count);
+        if constexpr (kBackward) dys[step] = load_pack<kAligned>(dy + row * grads.dy_stride, count);
       }
 #pragma unroll
       for (int step = 0; step < kDepth; ++step) {
-        const int64_t row = first + step * kWarps;
+        const int row = first + step * kWarps;
         if (row >= end) break;
         float factors[kPack] = {1, 1, 1, 1, 1, 1, 1, 1}, y[kPack], dx[kPack];
-        if (p.dropout.seed) dropout_factors(factors, p.dropout, seed, row, column);
+        if (p.dropout.seed) dropout_factors(factors, p.dropout, seed, top + row, column);
 #pragma unroll
         for (int i = 0; i < kPack; ++i) {
           const auto [value, slope] =
-              activate<kKind, std::is_same_v<T, float>>(float(xs[step].at[i]) + bias[i]);
+              activate<kKind, std::is_same_v<T, float>>(xs[step][i] + bias[i]);
           y[i] = value * factors[i];
           if constexpr (kBackward) {
             // Torch's ReLU selects, so an infinite gradient stops at a dead unit.
             const bool dead = kKind == Activation::kRelu && slope == 0.0f;
-            dx[i] = dead ? 0.0f : float(dys[step].at[i]) * factors[i] * slope;
+            dx[i] = dead ? 0.0f : dys[step][i] * factors[i] * slope;
             d_bias[i] += dx[i];
           }
         }
-        const int64_t cell = row * p.width + column;
+        const int64_t cell = corner + int64_t{row} * p.width;
         if (!kBackward || p.y) store_pack<kAligned>(static_cast<T*>(p.y) + cell, y, count);
         if constexpr (kBackward) store_pack<kAligned>(static_cast<T*>(grads.dx) + cell, dx, count);
       }
@@ -131,18 +129,16 @@ template <bool kBackward>
 void run(Queue queue, const BiasActivation& p, const BiasActivationGrads& grads) {
   const bool vectors = aligned(p.x, p.x_stride) && aligned(p.bias, 0) && aligned(p.y, p.width) &&
                        aligned(grads.dy, grads.dy_stride) && aligned(grads.dx, p.width);
-  const int64_t blocks = bias_activation_chunks(p.rows) * ceil_div(p.width, kColumns);
+  const int64_t blocks = ceil_div(p.rows, p.height) * ceil_div(p.width, kColumns);
   with_type(p.dtype, [&](auto element) {
     using T = decltype(element);
     const auto kernel = vectors ? kernel_for<T, true, kBackward>(p.activation)
                                 : kernel_for<T, false, kBackward>(p.activation);
-    launch(queue, kernel, blocks, kThreads, p, grads, chunk_rows(p.rows));
+    launch(queue, kernel, blocks, kThreads, p, grads);
   });
 }
 
 }  // namespace
-
-int64_t bias_activation_chunks(int64_t rows) { return ceil_div(rows, chunk_rows(rows)); }
 
 void bias_activation_forward(Queue queue, const BiasActivation& problem) {
   run<false>(queue, problem, {});
@@ -155,7 +151,7 @@ void bias_activation_backward(Queue queue, const BiasActivation& problem,
   with_type(problem.bias_dtype, [&](auto element) {
     using T = decltype(element);
     launch(queue, sum_chunks_kernel<T>, ceil_div(problem.width, kWarp), kThreads, grads.partials,
-           bias_activation_chunks(problem.rows), problem.width, static_cast<T*>(grads.d_bias));
+           ceil_div(problem.rows, problem.height), problem.width, static_cast<T*>(grads.d_bias));
   });
 }
 

@@ -19,10 +19,10 @@ Queue queue_of(DeviceAndStream pair) { return {pair.first, at(pair.second)}; }
 // Forward and backward begin with the same arguments, and backward adds `Grads`.
 template <typename... Grads>
 void bias_activation(DeviceAndStream queue, int dtype, int activation, int64_t rows, int width,
-                     Address x, int64_t x_stride, Address bias, int bias_dtype, Address seed,
-                     uint32_t threshold, float rescale, Address y, Grads... grads) {
-  const BiasActivation problem{DType(dtype), Activation(activation), rows, width, at(x), x_stride,
-                               at(bias), DType(bias_dtype),
+                     int height, Address x, int64_t x_stride, Address bias, int bias_dtype,
+                     Address seed, uint32_t threshold, float rescale, Address y, Grads... grads) {
+  const BiasActivation problem{DType(dtype), Activation(activation), rows, width, height, at(x),
+                               x_stride, at(bias), DType(bias_dtype),
                                Dropout{at<uint64_t>(seed), threshold, rescale}, at(y)};
   if constexpr (sizeof...(grads) == 0) {
     bias_activation_forward(queue_of(queue), problem);
@@ -50,7 +50,6 @@ void gated_activation(DeviceAndStream queue, int dtype, int activation, int64_t 
 
 PYBIND11_MODULE(_C, module) {
   module.def("probe", probe);
-  module.def("bias_activation_chunks", bias_activation_chunks);
   module.def("bias_activation_forward", bias_activation<>);
   module.def("bias_activation_backward",
              bias_activation<Address, int64_t, Address, Address, Address>);

@@ -54,7 +54,8 @@ __global__ void __launch_bounds__(kWarps * kWarp)
       score = score * p.scale + p.distances[task % p.heads * (2 * p.reach + 1) + p.reach + distance];
     }
     const float raised = fmaxf(maximum, score);
-    const float decay = expf((maximum - raised) * scale), weight = expf((score - raised) * scale);
+    const float decay = exponential<T>((maximum - raised) * scale);
+    const float weight = exponential<T>((score - raised) * scale);
     maximum = raised;
     total = total * decay + weight;
 #pragma unroll

@@ -18,6 +18,17 @@ constexpr int kPack = 8;
 template <typename T>
 struct alignas(16) Pack {
   T at[kPack];
+
+  // The library's conversion takes two instructions for the upper bfloat16 of a word.
+  __device__ __forceinline__ float operator[](int i) const {
+    if constexpr (std::is_same_v<T, __nv_bfloat16>) {
+      uint32_t word;
+      memcpy(&word, &at[i & ~1], sizeof(word));
+      return __uint_as_float(i % 2 ? word & 0xFFFF0000 : word << 16);
+    } else {
+      return float(at[i]);
+    }
+  }
 };
 
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
@@ -30,6 +41,12 @@ void with_type(DType dtype, Body body) {
     case DType::kBFloat16: return body(__nv_bfloat16{});
   }
   throw std::invalid_argument("unknown element type");
+}
+
+// For half types the hardware's, whose error is far below their rounding.
+template <typename T>
+__device__ __forceinline__ float exponential(float x) {
+  return std::is_same_v<T, float> ? expf(x) : fast_exp2(x * kLog2E);
 }
 
 inline bool aligned(const void* address, int64_t stride) {
@@ -57,7 +74,7 @@ template <bool kAligned, typename T>
 __device__ __forceinline__ void load_floats(float (&values)[kPack], const T* source, int count) {
   const Pack<T> pack = load_pack<kAligned>(source, count);
 #pragma unroll
-  for (int i = 0; i < kPack; ++i) values[i] = float(pack.at[i]);
+  for (int i = 0; i < kPack; ++i) values[i] = pack[i];
 }
 
 template <bool kAligned, typename T>

@@ -13,23 +13,25 @@ namespace fastformer {
 namespace {
 
 constexpr int kWarps = 8;
-constexpr int kColumns = kWarp * kPack;
+constexpr int kLanes = kWarp / 2;
+constexpr int kColumns = kLanes * kPack;
+constexpr int kRows = kWarps * kWarp / kLanes;
 
 template <Activation kKind, typename T>
 __device__ __forceinline__ void activate_pack(Activated (&results)[kPack], const Pack<T>& a) {
 #pragma unroll
   for (int i = 0; i < kPack; ++i)
-    results[i] = activate<kKind, std::is_same_v<T, float>>(float(a.at[i]));
+    results[i] = activate<kKind, std::is_same_v<T, float>>(a[i]);
 }
 
-// A warp covers 256 columns of one row. The activation is chosen once for all eight elements, which
-// costs less than the four times as many kernels would cost the build.
+// Half a warp covers 128 columns of one row, which divides the usual widths. The activation is chosen
+// once for all eight elements, which costs less than four times as many kernels would cost the build.
 template <typename T, bool kAligned, bool kBackward>
 __global__ void __launch_bounds__(kWarps * kWarp)
     gated_activation_kernel(GatedActivation p, const T* dy, T* dx) {
   const int strips = (p.width - 1) / kColumns + 1;
-  const int64_t row = int64_t{blockIdx.x / strips} * kWarps + threadIdx.x / kWarp;
-  const int column = blockIdx.x % strips * kColumns + threadIdx.x % kWarp * kPack;
+  const int64_t row = int64_t{blockIdx.x / strips} * kRows + threadIdx.x / kLanes;
+  const int column = blockIdx.x % strips * kColumns + threadIdx.x % kLanes * kPack;
   const int count = p.width - column;
   if (row >= p.rows || count <= 0) return;
   const int64_t cell = row * p.width + column, first = cell + row * p.width;
@@ -49,12 +51,12 @@ __global__ void __launch_bounds__(kWarps * kWarp)
   }
 #pragma unroll
   for (int i = 0; i < kPack; ++i) {
-    y[i] = results[i].value * float(b.at[i]) * factors[i];
+    y[i] = results[i].value * b[i] * factors[i];
     if constexpr (kBackward) {
-      const float kept = float(incoming.at[i]) * factors[i];
+      const float kept = incoming[i] * factors[i];
       // Torch's ReLU selects, so an infinite gradient stops at a dead unit.
       const bool dead = p.activation == Activation::kRelu && results[i].slope == 0.0f;
-      da[i] = dead ? 0.0f : kept * float(b.at[i]) * results[i].slope;
+      da[i] = dead ? 0.0f : kept * b[i] * results[i].slope;
       db[i] = kept * results[i].value;
     }
   }
@@ -72,7 +74,7 @@ void run(Queue queue, const GatedActivation& p, const void* dy, void* dx) {
     using T = decltype(element);
     const auto kernel = vectors ? gated_activation_kernel<T, true, kBackward>
                                 : gated_activation_kernel<T, false, kBackward>;
-    launch(queue, kernel, ceil_div(p.rows, kWarps) * ceil_div(p.width, kColumns), kWarps * kWarp, p,
+    launch(queue, kernel, ceil_div(p.rows, kRows) * ceil_div(p.width, kColumns), kWarps * kWarp, p,
            static_cast<const T*>(dy), static_cast<T*>(dx));
   });
 }

@@ -40,6 +40,8 @@ __device__ __forceinline__ T exchange(T value, int distance) {
   return __shfl_xor_sync(0xFFFFFFFF, value, distance);
 }
 
+constexpr float kLog2E = 1.4426950408889634f;
+
 // One hardware instruction each, where the maths library would add a range check.
 __device__ __forceinline__ float fast_exp2(float x) {
   float y;

@@ -9,6 +9,9 @@ from tests.harness import launchers  # noqa: F401 (it must be in place before th
 from tests.harness.compare import reseed
 from tests.harness.device import ON_GPU, SIMULATED
 
+# A table that was tuned on this machine would change which kernels the tests reach.
+os.environ["FASTFORMER_CACHE"] = os.devnull
+
 settings.register_profile(
     "seeded",
     derandomize=True,

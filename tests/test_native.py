@@ -3,20 +3,17 @@
 import re
 import subprocess
 import sys
-import sysconfig
 
 import pytest
 
-from tests.harness.binaries import cuobjdump
-from tests.harness.processes import ROOT, python
+from tests.harness.binaries import SHIPPED, cuobjdump
+from tests.harness.processes import python
 from tests.simulator.toolchain import obstacle
 
 pytestmark = [
     pytest.mark.offline,
     pytest.mark.skipif(sys.platform != "linux", reason="the kernels build on Linux only"),
 ]
-# By its path, since on the simulator an import would find another build.
-SHIPPED = ROOT / f"fastformer/_C{sysconfig.get_config_var('EXT_SUFFIX')}"
 
 
 def test_a_sample_of_the_triton_kernels_meets_its_targets_on_every_gpu():

@@ -10,7 +10,8 @@ from torch import nn
 from .._compat import has_own_forward
 from ..graphs import unwrapped
 from ..integrations import huggingface, torch_nn
-from ..ops import routing
+from ..kernels import tuned
+from ..ops import hand_offs, routing
 
 
 class Step(NamedTuple):
@@ -53,6 +54,7 @@ def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanat
     The path is "triton" or "cuda" for a kernel, "reference" for plain PyTorch, "module" for a
     child that was called instead of fused, and "torch" or "transformers" for the stock `forward`.
     Other steps say whether the batch was "packed" or "padded", and a graph "replayed" or "eager".
+    A last step, "tuned", names any table from `python -m fastformer tune` that is in use.
     """
     owner = getattr(inspect.unwrap(model), "__self__", model)
     modules = [*unwrapped(owner).named_modules()] if isinstance(owner, nn.Module) else []
@@ -76,4 +78,6 @@ def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanat
             path, reason = "torch", None if ran else torch_nn.fallback_reason(module)
         if reason and name not in seen:
             steps.append(Step(name, type(module).__name__, path, reason))
+    if any(step.path in ("triton", "cuda") or hand_offs.TUNED in step.reason for step in steps):
+        steps += [Step("", "tuning", "tuned", f"by {table}") for table in tuned.paths_in_use()]
     return steps

@@ -6,13 +6,13 @@ autocast's dtype, and has a gradient of its own, which the norm's backward kerne
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
 from .._compat import below_autograd
-from ..ops import routing
+from ..ops import hand_offs, routing
 from ..ops.arguments import autocast_dtype
 from ..ops.attention import MAX_REACH, reach_of
 from ..ops.layer_norm import NO_NORM
@@ -20,7 +20,7 @@ from ..ops.library import first_order, needs_dispatcher, trains
 from . import fused_parts as parts
 from .context import Context
 from .fused_parts import Gradients, Run, SavedAttention, SavedFeedForward, SavedNorm, Wanted
-from .spec import Attention, Operands, input_projections
+from .spec import Attention, Linear, Operands, input_projections
 from .steps import Step, draw_step_seeds
 from .weights import join
 
@@ -48,6 +48,27 @@ def product_dtype(operands: Operands | None, x: Tensor, context: Context) -> tor
     return low if operands.dtype in (low, torch.float32) else None
 
 
+HandOffs = dict[int, hand_offs.Rule]  # by the id of an `Attention`
+
+
+def find_hand_offs(
+    layers: Sequence[Sequence[Step]], x: Tensor, context: Context, dtype: Any
+) -> HandOffs:
+    """The attentions that torch's SDPA should take. It trains on the stepwise route."""
+    plain = [context.keys(cross).is_plain() for cross in (False, True)]
+    if True not in plain or dtype.itemsize != 2 or not hand_offs.are_open(x):
+        return {}
+    rows = [context.source(x, cross).shape[:-1].numel() for cross in (False, True)]
+    found, training = {}, torch.is_grad_enabled()
+    for part in [step.branch for layer in layers for step in layer]:
+        if type(part) is Attention and plain[part.cross] and not part.dropout:
+            length = min(rows[0], rows[part.cross]) // context.layout.sentences
+            dim = cast(Linear, part.out).weight.shape[1] // part.heads
+            if part.window is None and (rule := hand_offs.for_attention(dim, length, x, training)):
+                found[id(part)] = rule
+    return found
+
+
 class _Inputs(NamedTuple):
     """What the layers of a run read. Backward holds none of it, and has the saved tensors."""
 
@@ -59,6 +80,7 @@ class _Inputs(NamedTuple):
     memory: Tensor | None  # as a matrix in `run.dtype`
     memory_trains: bool
     distances_train: bool
+    handed_off: HandOffs
 
 
 class _Record(NamedTuple):
@@ -97,7 +119,7 @@ def _forward(
     inputs: _Inputs, steps: Any, shape: Any, hidden: Any, residual: Any, ctx: Any = None
 ) -> tuple[Tensor | None, Tensor]:
     """`shape` is that of the stack's output, for the last layer. With `ctx`, it saves."""
-    run, _, weights, seeds, all_keys, memory, _, _ = inputs
+    run, _, weights, seeds, all_keys, memory, _, _, handed_off = inputs
     training, records = ctx is not None, []
     saved: list[Tensor | None] = []
     upstream = training and residual.requires_grad  # whether anything before a step trains
@@ -116,6 +138,7 @@ def _forward(
                 out, kept = parts.attention_forward(
                     run, branch, keys, masks, weight, bias, out_weight,
                     x, memory if branch.cross else None, rows, branch_seed, wanted,
+                    id(branch) in handed_off,
                 )  # fmt: skip
             else:
                 out, kept = parts.feed_forward_forward(
@@ -244,42 +267,46 @@ class FusedLayer(torch.autograd.Function):
             return None, None, None, *_backward(ctx, saved, d_hidden, d_residual)
 
 
-def _note(part: Any, op: str, path: str) -> None:
+def _note(part: Any, op: str, path: str, reason: str = "") -> None:
     """`explain` finds the module through this frame's first argument."""
-    routing.note(op, path)
+    routing.note(op, path, reason)
 
 
-def _explain(steps: Sequence[Step]) -> None:
+def _explain(steps: Sequence[Step], handed_off: HandOffs) -> None:
     for step in steps:
         if type(step.branch) is Attention:
             if step.branch.rotation is not None:
                 _note(step.branch, "rotary", "triton")
-            _note(step.branch, "attention", "triton")
+            if rule := handed_off.get(id(step.branch)):
+                _note(step.branch, "attention", "reference", hand_offs.reason(rule))
+            else:
+                _note(step.branch, "attention", "triton")
         elif step.branch is not None:
             _note(step.branch, "bias_activation", "cuda")
         _note(step.norm, "add_norm", "triton")
 
 
-def _product_weights(steps: Sequence[Any], cast: torch.dtype | None) -> list[Tensor | None]:
+def _product_weights(steps: Sequence[Any], dtype: torch.dtype | None) -> list[Tensor | None]:
     groups: list[Sequence[Any]] = []
     for branch in filter(None, [step.branch for step in steps]):
         weights, biases = zip(*input_projections(branch))
         # The plain activation's kernel adds the bias, and reads it as it is stored.
         in_product = type(branch) is Attention or branch.gated
         groups += weights, biases if in_product else (None,), (branch.out.weight,)
-    return join(groups, cast)
+    return join(groups, dtype)
 
 
 def run_layers(
-    layers: Sequence[Sequence[Step]], x: Tensor, context: Context, dtype: Any, operands: Any
-) -> Tensor:
+    layers: Sequence[Sequence[Step]], x: Tensor, context: Context, dtype: Any, operands: Any,
+    handed_off: HandOffs,
+) -> Tensor:  # fmt: skip
     """Given the dtype that `product_dtype` found for the layers' `operands`."""
     if x.get_device() != torch.cuda.current_device():
         with torch.cuda.device(x.device):
-            return run_layers(layers, x, context, dtype, operands)
+            return run_layers(layers, x, context, dtype, operands, handed_off)
     steps, layout = [step for layer in layers for step in layer], context.layout
     if routing.observers:
-        _explain(steps)
+        _explain(steps, handed_off)
     memory = None if context.memory is None else context.memory.x.flatten(0, -2)
     with below_autograd():
         weights = _product_weights(steps, None if dtype is operands.dtype else dtype)
@@ -293,6 +320,7 @@ def run_layers(
         None if memory is None else memory.detach().to(dtype),
         trains(memory),
         trains(context.distances),
+        handed_off,
     )
     whole = x.dim() > 2 and all(step.rows is None for step in steps)
     hidden, residual, training = None, x.flatten(0, -2).contiguous(), torch.is_grad_enabled()

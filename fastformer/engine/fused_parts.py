@@ -16,7 +16,7 @@ from torch import Tensor
 from .. import kernels
 from .._compat import empty_matrix, empty_vector
 from ..kernels import extension
-from ..ops.attention import Visibility, mask_strides, reach_of
+from ..ops.attention import Visibility, mask_strides, merge_heads, reach_of, split_inputs
 from .layout import Layout
 from .spec import Attention
 
@@ -65,7 +65,7 @@ def _attention_launches(
     """`q_shape` is that of Q, K and V side by side, unless there is a `kv_shape`."""
     batch = 1 if keys.packed else keys.sentences
     inner = q_shape[1] // 3 if kv_shape is None else q_shape[1]
-    kv_shape, dim = kv_shape or q_shape, inner // heads
+    same_tokens, kv_shape, dim = kv_shape is None, kv_shape or q_shape, inner // heads
 
     def strides(rows: int, width: int) -> tuple[int, ...]:
         if batch == 1:  # a stride that followed the length would miss the cache of binaries
@@ -80,7 +80,7 @@ def _attention_launches(
         device, dtype, shapes[0], shapes[1], (q, kv, kv),
         keys.sentences if keys.packed else None, keys.padding_stride, mask_steps,
         dropout_p, keys.causal, dim**-0.5 if scale is None else float(scale), keys.reach,
-        window,
+        window, same_tokens,
     )  # fmt: skip
     if forward:
         return kernels.attention.forward_launch(problem, out)
@@ -116,6 +116,14 @@ def _qkv(q: Tensor, kv: Tensor | None, inner: int) -> tuple[Any, ...]:
     if kv is None:
         return q, _ColumnPointer(q, inner), _ColumnPointer(q, 2 * inner)
     return q, kv, _ColumnPointer(kv, inner)
+
+
+def _torchs_attention(part: Attention, keys: Keys, q: Tensor, kv: Tensor | None) -> Tensor:
+    axis, sizes = (0, (keys.sentences, -1)) if keys.batch_first else (1, (-1, keys.sentences))
+    q, kv = q.unflatten(0, sizes), None if kv is None else kv.unflatten(0, sizes)
+    heads = split_inputs(q, kv, None, part.heads, axis)
+    out = F.scaled_dot_product_attention(*heads, scale=part.scale)
+    return merge_heads(out, True, axis).flatten(0, 1)
 
 
 class Wanted(NamedTuple):
@@ -179,7 +187,7 @@ class SavedNorm(NamedTuple):
 def attention_forward(
     run: Run, part: Attention, keys: Keys, masks: Any, weight: Tensor, bias: Tensor | None,
     out_weight: Tensor, x: Tensor, memory: Tensor | None, rows: Tensor | None, seed: Tensor | None,
-    wanted: Wanted | None,
+    wanted: Wanted | None, handed_off: bool,
 ) -> tuple[Tensor, SavedAttention | None]:  # fmt: skip
     """Returns the output's `rows`. Nothing is saved unless gradients are `wanted`."""
     query_starts, key_starts, padding, mask, distances, angles = masks
@@ -196,11 +204,13 @@ def attention_forward(
         if angles.shape[-1] * part.heads != inner:
             raise ValueError(f"the rotary angles do not fit heads of {inner // part.heads}")
         _rotate(run, part, q, angles, backward=False)
-    n_rows = x.shape[0]
-    attended = empty_matrix(n_rows, inner, run.dtype)
-    stats = empty_matrix(n_rows, 2 * part.heads, torch.float32)
-    launch = _launches(True, run, part, keys, q, kv, mask)
-    launch(attended, stats, *_qkv(q, kv, inner), *shared)
+    if handed_off:
+        attended = _torchs_attention(part, keys, q, kv)
+    else:
+        attended = empty_matrix(x.shape[0], inner, run.dtype)
+        stats = empty_matrix(x.shape[0], 2 * part.heads, torch.float32)
+        launch = _launches(True, run, part, keys, q, kv, mask)
+        launch(attended, stats, *_qkv(q, kv, inner), *shared)
     out = F.linear(attended if rows is None else attended.index_select(0, rows), out_weight)
     if wanted is None:
         return out, None
@@ -224,16 +234,13 @@ def attention_backward(
     if rows is not None:
         d_attended = torch.zeros_like(attended).index_copy_(0, rows, d_attended)
 
-    n_rows, inner = attended.shape
+    inner = attended.shape[1]
     dq, dkv = torch.empty_like(q), None if kv is None else torch.empty_like(kv)
-    row_terms = empty_matrix(n_rows, kernels.attention.ROW_TERMS * part.heads, torch.float32)
-    inputs, (_, dk, dv) = (*_qkv(q, kv, inner), *shared), _qkv(dq, dkv, inner)
-    queries, keys_and_values = _launches(False, run, part, keys, q, kv, saved.mask)
+    launch = _launches(False, run, part, keys, q, kv, saved.mask)
     if wanted.distances and saved.distances is not None:
-        batch = 1 if keys.packed else keys.sentences
-        sums = kernels.attention.distance_sums(queries, saved.distances, batch)
-    queries(dq, None, sums, attended, stats, d_attended, row_terms, *inputs)
-    keys_and_values(dk, dv, d_attended, row_terms, *inputs)
+        sums = launch.distance_sums(saved.distances, 1 if keys.packed else keys.sentences)
+    grads = _qkv(dq, dkv, inner)
+    launch(*grads, None, sums, attended, stats, d_attended, *_qkv(q, kv, inner), *shared)
     if part.rotation is not None and angles is not None:
         _rotate(run, part, dq, angles, backward=True)
 
@@ -316,7 +323,7 @@ def add_norm_forward(
     total = empty_matrix(n_rows, width, sum_dtype) if keep_sum else None
     stats = None if y is None else empty_matrix(n_rows, 2, torch.float32)
     settings = (strides, None if residual is None else strides, p, norm.eps, sum_dtype, norm.rms)
-    launch = run.once(kernels.layer_norm.forward_launch, n_rows, width, *settings)
+    launch = run.once(kernels.layer_norm.forward_launch, run.device, n_rows, width, *settings)
     launch(y, y_copy, total, stats, x, residual, norm.weight, norm.bias, x_bias, x_scale, seed)
     return y, y_copy, total, stats
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from .._compat import FSDP_HOOKS, has_hooks
@@ -125,7 +126,9 @@ def _run_layers(
 ) -> Tensor:
     steps = cut_into_steps(layers, final_norm, rows)
     if (dtype := fused.product_dtype(layers[0].operands, x, context)) is not None:
-        return fused.run_layers(steps, x, context, dtype, layers[0].operands)
+        handed_off = fused.find_hand_offs(steps, x, context, dtype)
+        if not (handed_off and torch.is_grad_enabled()):
+            return fused.run_layers(steps, x, context, dtype, layers[0].operands, handed_off)
     return stepwise.run([step for layer in steps for step in layer], x, context)
 
 

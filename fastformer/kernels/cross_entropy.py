@@ -8,17 +8,39 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .softmax import LOG2_E, absorb, combine, start_softmax
+
 
 @triton.jit
-def _label(ClassWeight, words, target, own, smoothing, WORDS: tl.constexpr, SMOOTHED: tl.constexpr):
-    """Each word's weight in the loss. The target has `own`, beside its share of the smoothing."""
-    label = tl.where(words == target, own, 0.0)
+def _read(state, Logits, ClassWeight, words, stride, WORDS: tl.constexpr, SMOOTHED: tl.constexpr):
+    """Fold in a block of logits. A `stride` says that it is the last, which may be ragged."""
+    softmax, weighted, mass = state
+    if stride is None:
+        x, real = tl.load(Logits + words).to(tl.float32), words >= 0
+    else:
+        # Bounding the load by the padded stride, not the vocabulary, keeps it 16 bytes wide.
+        x, real = tl.load(Logits + words, mask=words < stride).to(tl.float32), words < WORDS
+    if SMOOTHED:
+        terms = x
+        if ClassWeight is not None:
+            weights = tl.load(ClassWeight + words, mask=real, other=0.0)
+            terms, mass = x * weights, mass + weights
+        weighted += terms if stride is None else tl.where(real, terms, 0.0)
+    if stride is not None:
+        x = tl.where(real, x, float("-inf"))
+    return absorb(softmax, tl.reshape(x, (x.shape[0] // 8, 8))), weighted, mass
+
+
+@triton.jit
+def _gradient(x, ClassWeight, words, terms, WORDS: tl.constexpr, SMOOTHED: tl.constexpr):
+    """But for the target's own part of the label."""
+    maximum, factor, smoothing = terms
+    grad = tl.exp2((x - maximum) * LOG2_E) * factor
     if SMOOTHED:
         if ClassWeight is not None:
-            label += tl.load(ClassWeight + words, mask=words < WORDS, other=0.0) * smoothing
-        else:
-            label += tl.where(words < WORDS, smoothing, 0.0)
-    return label
+            smoothing *= tl.load(ClassWeight + words, mask=words < WORDS, other=0.0)
+        grad -= smoothing
+    return grad
 
 
 @triton.jit(
@@ -37,39 +59,45 @@ def cross_entropy_rows(
     target = tl.minimum(tl.maximum(target, -1), WORDS).to(tl.int32)
     valid = (target >= 0) & (target < WORDS)
     own, smoothing = 1.0 - tl.cast(smoothing, tl.float32), tl.cast(smoothing, tl.float32) / WORDS
-    mass = tl.cast(1.0, tl.float32)  # of the whole label
     if ClassWeight is not None:
         own *= tl.load(ClassWeight + target, mask=valid, other=0.0)
-        mass = tl.cast(0.0, tl.float32) if SMOOTHED else own
+    target_logit = tl.load(Logits + target, mask=valid, other=0.0).to(tl.float32)
 
-    maximum = tl.cast(-3.4028234663852886e38, tl.float32)
-    total = tl.cast(0.0, tl.float32)
-    wanted = tl.zeros((BLOCK,), tl.float32)  # each logit times its share of the label
-    for start in range(0, WORDS, BLOCK):
-        words = start + tl.arange(0, BLOCK)
-        # Bounding the load by the padded stride, not the vocabulary, keeps it 16 bytes wide.
-        x = tl.load(Logits + words, mask=words < stride, other=0.0).to(tl.float32)
-        label = _label(ClassWeight, words, target, own, smoothing, WORDS, SMOOTHED)
-        wanted += tl.where((words < WORDS) if SMOOTHED else (words == target), x * label, 0.0)
-        if SMOOTHED and ClassWeight is not None:
-            mass += tl.sum(label)
-        x = tl.where(words < WORDS, x, float("-inf"))
-        previous, maximum = maximum, tl.maximum(maximum, tl.max(x))
-        total = total * tl.exp(previous - maximum) + tl.sum(tl.exp(x - maximum))
+    # The loops take the whole blocks, with no mask and no look at the target.
+    LAST: tl.constexpr = (WORDS - 1) // BLOCK * BLOCK
+    steps = tl.arange(0, BLOCK)
+    state = (start_softmax(BLOCK), tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32))
+    for start in range(0, LAST, BLOCK):
+        state = _read(state, Logits, ClassWeight, start + steps, None, WORDS, SMOOTHED)
+    state = _read(state, Logits, ClassWeight, LAST + steps, stride, WORDS, SMOOTHED)
+    maximum, total = combine(state[0])
+    wanted = own * target_logit  # each logit times its share of the label
+    mass = tl.cast(1.0, tl.float32) if ClassWeight is None else own  # of the whole label
+    if SMOOTHED:
+        wanted += smoothing * tl.sum(state[1])
+        if ClassWeight is not None:
+            mass += smoothing * tl.sum(state[2])
     # A label out of range that no one could check, as in a CUDA graph, must not pass silently.
     total = tl.where(valid, total, float("nan"))
-    loss = mass * maximum - tl.sum(wanted) + mass * tl.log(total)
+    loss = mass * maximum - wanted + mass * tl.log(total)
     tl.store(Losses + row, tl.where(scored, loss, 0.0))
 
     if Scales is not None:
         scale = tl.load(Scales + row)
-        for start in range(0, WORDS, BLOCK):
-            words = start + tl.arange(0, BLOCK)
-            x = tl.load(Logits + words, mask=words < stride, other=0.0).to(tl.float32)
-            label = _label(ClassWeight, words, target, own, smoothing, WORDS, SMOOTHED)
-            grad = (tl.exp(x - maximum) * (mass / total) - label) * scale
-            grad = tl.where(scored & (words < WORDS), grad, 0.0)
-            tl.store(Logits + words, grad, mask=words < stride)
+        terms = (maximum, scale * (mass / total), scale * smoothing)
+        tl.debug_barrier()  # every thread has read the target's logit
+        for start in range(0, LAST, BLOCK):
+            x = tl.load(Logits + start + steps).to(tl.float32)
+            grad = _gradient(x, ClassWeight, start + steps, terms, WORDS, SMOOTHED)
+            tl.store(Logits + start + steps, tl.where(scored, grad, 0.0))
+        words = LAST + steps
+        x = tl.load(Logits + words, mask=words < stride).to(tl.float32)
+        grad = _gradient(x, ClassWeight, words, terms, WORDS, SMOOTHED)
+        tl.store(Logits + words, tl.where(scored & (words < WORDS), grad, 0.0), mask=words < stride)
+        tl.debug_barrier()
+        word = tl.where(valid, target, 0)
+        grad = _gradient(target_logit, ClassWeight, word, terms, WORDS, SMOOTHED) - scale * own
+        tl.store(Logits + word, grad, mask=scored & valid)
 
 
 def rows(

@@ -24,6 +24,17 @@ def open_stream(Seed, index):
 
 
 @triton.jit
+def only_stream(Seed):
+    """For a kernel that needs one stream. A seed's 64 random bits are a key and offsets already."""
+    stream = None
+    if Seed is not None:
+        seed = tl.load(Seed)
+        high = tl.cast(seed >> 32, tl.uint32)
+        stream = (tl.cast(seed, tl.uint32), high, high * 0x2C1B3C6D)
+    return stream
+
+
+@triton.jit
 def _draw(stream, rows, columns, threshold):
     """Four keep flags for each (row, column) counter, on two new trailing axes of size 2."""
     key, row_offset, column_offset = stream
@@ -41,10 +52,11 @@ def _draw(stream, rows, columns, threshold):
 
 
 @triton.jit
-def keep_rows(stream, rows, threshold, WIDTH: tl.constexpr):
-    """The mask of whole rows. Four neighbouring columns share a draw."""
-    keep = _draw(stream, rows[:, None], tl.arange(0, WIDTH // 4)[None, :], threshold)
-    return tl.reshape(keep, (rows.shape[0], WIDTH))
+def keep_rows(stream, rows, threshold, FIRST: tl.constexpr, COLUMNS: tl.constexpr):
+    """The mask of the columns from `FIRST` on. Four neighbouring columns share a draw."""
+    draws = FIRST // 4 + tl.arange(0, COLUMNS // 4)
+    keep = _draw(stream, rows[:, None], draws[None, :], threshold)
+    return tl.reshape(keep, (rows.shape[0], COLUMNS))
 
 
 @triton.jit

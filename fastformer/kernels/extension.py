@@ -9,9 +9,11 @@ import torch
 from torch import Tensor
 
 from .. import _compat
+from . import tuned
 from .rates import dropout_constants
 
 ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu")  # in the order of csrc/api.h
+MANY_ROWS = 8192
 _DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 
 
@@ -75,6 +77,16 @@ def _matrix(tensor: Tensor) -> tuple[Tensor, int]:
     return (tensor, tensor.stride(0)) if tensor.stride(1) == 1 else (tensor.contiguous(), width)
 
 
+def height_choice_name(rows: int) -> str:
+    return "activation, many rows" if rows >= MANY_ROWS else "activation, few rows"
+
+
+def activation_height(device: int, rows: int) -> int:
+    """A block's rows. Tall ones keep the partial sums small, and short ones fill the GPU."""
+    chosen = tuned.choice(device, height_choice_name(rows))
+    return chosen[0] if chosen else 128 if rows >= MANY_ROWS else 32
+
+
 def bias_activation(
     y: Tensor | None,
     x: Tensor,
@@ -89,9 +101,10 @@ def bias_activation(
     width = x.shape[-1]
     rows = x.numel() // width
     x, x_stride = _matrix(x)
+    height = activation_height(queue[0], rows)
     problem = (
-        queue, _DTYPES[x.dtype], ACTIVATIONS.index(activation), rows, width, x.data_ptr(), x_stride,
-        _address(bias), _DTYPES[x.dtype if bias is None else bias.dtype],
+        queue, _DTYPES[x.dtype], ACTIVATIONS.index(activation), rows, width, height,
+        x.data_ptr(), x_stride, _address(bias), _DTYPES[x.dtype if bias is None else bias.dtype],
         _address(seed), *dropout_constants(dropout_p), _address(y),
     )  # fmt: skip
     if grads is None:
@@ -103,7 +116,7 @@ def bias_activation(
     dy, dy_stride = _matrix(dy)
     partials = None
     if d_bias is not None:
-        partials = _compat.empty_matrix(module.bias_activation_chunks(rows), width, torch.float32)
+        partials = _compat.empty_matrix(-(-rows // height), width, torch.float32)
     module.bias_activation_backward(
         *problem, dy.data_ptr(), dy_stride, dx.data_ptr(), _address(partials), _address(d_bias)
     )

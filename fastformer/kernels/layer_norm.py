@@ -9,27 +9,20 @@ the next residual add: under autocast those want different types, and in backwar
 gradients are added here at no extra pass.
 """
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
 
-from .dropout import keep_rows, open_stream
+from . import row_parts as parts
+from . import tuned
+from .dropout import only_stream
 from .launching import Launch
 from .rates import dropout_constants
 from .target import processors
 
 SUMS = 4  # the gradients of the weight, the bias, x_bias and x_scale
-
-
-@triton.jit
-def _load(X, strides, rows, columns, mask):
-    pointers = X + rows[:, None] * strides[0] + columns.to(tl.int64)[None, :] * strides[1]
-    return tl.load(pointers, mask=mask, other=0.0).to(tl.float32)
-
-
-@triton.jit
-def _load_vector(X, columns, WIDTH: tl.constexpr):
-    return tl.load(X + columns, mask=columns < WIDTH, other=0.0).to(tl.float32)[None, :]
 
 
 @triton.jit(do_not_specialize=["n_rows", "threshold"], do_not_specialize_on_alignment=["Seed"])
@@ -39,45 +32,28 @@ def add_norm_forward(
     SUM_TYPE: tl.constexpr, WIDTH: tl.constexpr, COLUMNS: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    columns = tl.arange(0, COLUMNS)
-    mask = (rows < n_rows)[:, None] & (columns < WIDTH)[None, :]
-    cells = rows[:, None] * WIDTH + columns[None, :]
-
-    x = _load(X, x_strides, rows, columns, mask)
-    if Residual is not None:
-        residual = _load(Residual, residual_strides, rows, columns, mask)
-    if XBias is not None:
-        x += _load_vector(XBias, columns, WIDTH)
-    if XScale is not None:
-        x *= _load_vector(XScale, columns, WIDTH)
-    if Seed is not None:
-        keep = keep_rows(open_stream(Seed, tl.cast(0, tl.int64)), rows, threshold, COLUMNS)
-        # A product, as in torch, so that dropping a NaN does not hide it.
-        x *= tl.where(keep, tl.cast(rescale, tl.float32), 0.0)
-    if Residual is not None:
-        x += residual
-    x = x.to(SUM_TYPE)
-    if Sum is not None:
-        tl.store(Sum + cells, x, mask=mask)
+    block = (rows, rows < n_rows)
+    x = parts.load(X, x_strides, block, WIDTH, COLUMNS)
+    residual = parts.load(Residual, residual_strides, block, WIDTH, COLUMNS)
+    x = parts.plus(x, parts.load_vector(XBias, ROWS, WIDTH, COLUMNS))
+    x = parts.times(x, parts.load_vector(XScale, ROWS, WIDTH, COLUMNS))
+    x = parts.dropped(x, only_stream(Seed), block, threshold, rescale)
+    x = parts.rounded(parts.plus(x, residual), SUM_TYPE)
+    parts.store(Sum, x, block, WIDTH)
 
     if Y is not None:
-        x = x.to(tl.float32)
         if not RMS:
-            mean = tl.sum(x, 1) / WIDTH
+            mean = parts.mean(x, WIDTH)
             # Uncorrected, a constant row keeps a rounding error, which a tiny eps inflates.
-            mean += tl.sum(tl.where(mask, x - mean[:, None], 0.0), 1) / WIDTH
-            x = tl.where(mask, x - mean[:, None], 0.0)
+            mean += parts.mean(parts.centred(x, mean, WIDTH), WIDTH)
+            x = parts.centred(x, mean, WIDTH)
             tl.store(Stats + 2 * rows, mean, mask=rows < n_rows)
-        rstd = tl.rsqrt(tl.sum(x * x, 1) / WIDTH + tl.cast(eps, tl.float32))
+        rstd = tl.rsqrt(parts.mean(parts.times(x, x), WIDTH) + tl.cast(eps, tl.float32))
         tl.store(Stats + 2 * rows + 1, rstd, mask=rows < n_rows)
-        y = x * rstd[:, None]
-        if Weight is not None:
-            y *= _load_vector(Weight, columns, WIDTH)
-        if Bias is not None:
-            y += _load_vector(Bias, columns, WIDTH)
-        tl.store(Y + cells, y, mask=mask)
-        if YCopy is not None:
-            tl.store(YCopy + cells, y, mask=mask)
+        y = parts.times(parts.scaled(x, rstd), parts.load_vector(Weight, ROWS, WIDTH, COLUMNS))
+        y = parts.plus(y, parts.load_vector(Bias, ROWS, WIDTH, COLUMNS))
+        parts.store(Y, y, block, WIDTH)
+        parts.store(YCopy, y, block, WIDTH)
 
 
 @triton.jit(do_not_specialize=["n_rows", "threshold"], do_not_specialize_on_alignment=["Seed"])
@@ -93,68 +69,52 @@ def add_norm_backward(
     `X` and `XBias` are read for the gradient of `XScale` alone.
     """
     program = tl.program_id(0).to(tl.int64)
-    columns = tl.arange(0, COLUMNS)
-    stream = open_stream(Seed, tl.cast(0, tl.int64))
-    if Weight is not None:
-        weight = _load_vector(Weight, columns, WIDTH)
-    d_weight = tl.zeros((COLUMNS,), tl.float32)
-    d_bias = tl.zeros((COLUMNS,), tl.float32)
-    d_x_bias = tl.zeros((COLUMNS,), tl.float32)
-    d_x_scale = tl.zeros((COLUMNS,), tl.float32)
+    stream = only_stream(Seed)
+    weight = parts.load_vector(Weight, ROWS, WIDTH, COLUMNS)
+    zeros = parts.zeros(ROWS, WIDTH, COLUMNS)
+    d_weight, d_bias, d_x_bias, d_x_scale = zeros, zeros, zeros, zeros
 
-    for block in tl.range(program, tl.cdiv(n_rows, ROWS), tl.num_programs(0), num_stages=STAGES):
-        rows = tl.cast(block, tl.int64) * ROWS + tl.arange(0, ROWS)
-        mask = (rows < n_rows)[:, None] & (columns < WIDTH)[None, :]
-        cells = rows[:, None] * WIDTH + columns[None, :]
+    for index in tl.range(program, tl.cdiv(n_rows, ROWS), tl.num_programs(0), num_stages=STAGES):
+        rows = tl.cast(index, tl.int64) * ROWS + tl.arange(0, ROWS)
+        block = (rows, rows < n_rows)
+        dx = parts.load(DSum, d_sum_strides, block, WIDTH, COLUMNS)
         if DY is not None:
-            dy = _load(DY, dy_strides, rows, columns, mask)
-            if DYCopy is not None:
-                dy += _load(DYCopy, dy_copy_strides, rows, columns, mask)
-            total = _load(Sum, sum_strides, rows, columns, mask)
+            dy = parts.load(DY, dy_strides, block, WIDTH, COLUMNS)
+            dy = parts.plus(dy, parts.load(DYCopy, dy_copy_strides, block, WIDTH, COLUMNS))
+            total = parts.load(Sum, sum_strides, block, WIDTH, COLUMNS)
             if not RMS:
-                total -= tl.load(Stats + 2 * rows, mask=rows < n_rows, other=0.0)[:, None]
-            rstd = tl.load(Stats + 2 * rows + 1, mask=rows < n_rows, other=0.0)[:, None]
-            normed = tl.where(mask, total * rstd, 0.0)
+                mean = tl.load(Stats + 2 * rows, mask=rows < n_rows, other=0.0)
+                total = parts.centred(total, mean, WIDTH)
+            rstd = tl.load(Stats + 2 * rows + 1, mask=rows < n_rows, other=0.0)
+            normed = parts.scaled(total, rstd)
             if D_WEIGHT:
-                d_weight += tl.sum(dy * normed, 0)
+                d_weight = parts.plus(d_weight, parts.times(dy, normed))
             if D_BIAS:
-                d_bias += tl.sum(dy, 0)
-            if Weight is not None:
-                dy *= weight
-            along = tl.sum(dy * normed, 1)[:, None] / WIDTH
+                d_bias = parts.plus(d_bias, dy)
+            dy = parts.times(dy, weight)
+            along = parts.mean(parts.times(dy, normed), WIDTH)
             if not RMS:
-                dy -= tl.sum(dy, 1)[:, None] / WIDTH
-            dx = (dy - normed * along) * rstd
-            if DSum is not None:
-                dx += _load(DSum, d_sum_strides, rows, columns, mask)
-        else:
-            dx = _load(DSum, d_sum_strides, rows, columns, mask)
-        if DResidual is not None:
-            tl.store(DResidual + cells, dx, mask=mask)
-        if Seed is not None:
-            keep = keep_rows(stream, rows, threshold, COLUMNS)
-            dx *= tl.where(keep, tl.cast(rescale, tl.float32), 0.0)
+                dy = parts.centred(dy, parts.mean(dy, WIDTH), WIDTH)
+            dx = parts.plus(parts.scaled(parts.plus(dy, parts.scaled(normed, -along)), rstd), dx)
+        parts.store(DResidual, dx, block, WIDTH)
+        dx = parts.dropped(dx, stream, block, threshold, rescale)
         if D_X_SCALE:
-            x = tl.load(X + cells, mask=mask, other=0.0).to(tl.float32)
-            if XBias is not None:
-                x += _load_vector(XBias, columns, WIDTH)
-            d_x_scale += tl.sum(dx * x, 0)
-        if XScale is not None:
-            dx *= _load_vector(XScale, columns, WIDTH)
-        if DX is not None:
-            tl.store(DX + cells, dx, mask=mask)
+            x = parts.load(X, (WIDTH, 1), block, WIDTH, COLUMNS)
+            x = parts.plus(x, parts.load_vector(XBias, ROWS, WIDTH, COLUMNS))
+            d_x_scale = parts.plus(d_x_scale, parts.times(dx, x))
+        dx = parts.times(dx, parts.load_vector(XScale, ROWS, WIDTH, COLUMNS))
+        parts.store(DX, dx, block, WIDTH)
         if D_X_BIAS:
-            d_x_bias += tl.sum(dx, 0)
+            d_x_bias = parts.plus(d_x_bias, dx)
 
-    slots = program * 4 * WIDTH + columns
     if D_WEIGHT:
-        tl.store(Partials + slots, d_weight, mask=columns < WIDTH)
+        parts.store_column_sums(Partials + program * 4 * WIDTH, d_weight, WIDTH)
     if D_BIAS:
-        tl.store(Partials + slots + WIDTH, d_bias, mask=columns < WIDTH)
+        parts.store_column_sums(Partials + (program * 4 + 1) * WIDTH, d_bias, WIDTH)
     if D_X_BIAS:
-        tl.store(Partials + slots + 2 * WIDTH, d_x_bias, mask=columns < WIDTH)
+        parts.store_column_sums(Partials + (program * 4 + 2) * WIDTH, d_x_bias, WIDTH)
     if D_X_SCALE:
-        tl.store(Partials + slots + 3 * WIDTH, d_x_scale, mask=columns < WIDTH)
+        parts.store_column_sums(Partials + (program * 4 + 3) * WIDTH, d_x_scale, WIDTH)
 
 
 @triton.jit(do_not_specialize=["n_programs"])
@@ -185,21 +145,45 @@ def add_norm_reduce(
 _TYPES = {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16, torch.float32: tl.float32}
 
 
-def _shape(width: int, elements: int) -> tuple[int, int, int]:
-    """(columns, rows, warps) of a block of about `elements`, with at most 32 per thread."""
-    columns = max(16, 1 << (width - 1).bit_length())
-    return columns, max(1, elements // columns), min(16, max(4, columns // 512))
+_PIPELINE_BYTES = 80 * 1024  # of shared memory, of which consumer cards have 99 KiB
+
+
+class Shape(NamedTuple):
+    columns: int  # of one part of a row
+    rows: int
+    warps: int
+    programs: int = 0  # per SM, of the backward kernel
+
+
+def default_shape(width: int, most_parts: int) -> Shape:
+    """A thread holds eight elements of each part, which in half precision is one access."""
+    whole = triton.next_power_of_2(width)
+    columns = max(triton.next_power_of_2(-(-width // most_parts)), min(max(whole, 16), 128))
+    warps = min(16, max(4, columns // 256))
+    # Enough programs to keep the memory busy, and few enough for the partial sums to be small.
+    return Shape(columns, max(1, warps * 256 // columns), warps, max(1, 8 // warps))
+
+
+def choice_name(width: int, backward: bool) -> str:
+    return f"add and norm, width {width}, {'backward' if backward else 'forward'}"
+
+
+def choose_shape(device: torch.device, width: int, backward: bool) -> Shape:
+    if chosen := tuned.choice(device.index, choice_name(width, backward)):
+        return Shape(*chosen)
+    # Backward also keeps three sums for each column in registers.
+    return default_shape(width, 3 if backward else 4)
 
 
 Strides = tuple[int, ...] | None  # of a (rows, width) matrix, or None if it is absent
 
 
 def forward_launch(
-    n_rows: int, width: int, x: Strides, residual: Strides,
+    device: torch.device, n_rows: int, width: int, x: Strides, residual: Strides,
     dropout_p: float, eps: float, sum_dtype: torch.dtype, rms: bool,
 ) -> Launch:  # fmt: skip
     """Fills y, y_copy, sum and stats, from x, residual, weight, bias, x_bias, x_scale and seed."""
-    columns, rows, warps = _shape(width, 2048)
+    columns, rows, warps, _ = choose_shape(device, width, backward=False)
     return Launch(
         add_norm_forward, (-(-n_rows // rows), 1), x, residual, *dropout_constants(dropout_p),
         float(eps), n_rows, rms, _TYPES[sum_dtype], width, columns, rows, warps=warps,
@@ -216,10 +200,12 @@ def backward_launches(
     contiguous x, x_bias and x_scale. The second takes partials, d_weight, d_bias, d_x_bias and
     d_x_scale, if `vectors` wants any of those. `strides` are those of dy, dy_copy, d_sum and sum.
     """
-    columns, rows, warps = _shape(width, 2048)
-    # Enough programs to keep the memory busy, and few enough for the partial sums to be small.
-    programs = min(-(-n_rows // rows), processors(device) * max(1, 12 // warps))
-    stages = 3 if columns <= 2048 else 1  # wider rows would not fit in shared memory
+    # A fourth sum leaves registers for fewer parts.
+    shape = default_shape(width, 2) if vectors[-1] else choose_shape(device, width, backward=True)
+    columns, rows, warps, per_processor = shape
+    programs = min(-(-n_rows // rows), processors(device) * per_processor)
+    operands = sum(s is not None for s in strides) + vectors[-1]
+    stages = min(3, 1 + _PIPELINE_BYTES // (4 * operands * rows * -(-width // columns) * columns))
     launch = Launch(
         add_norm_backward, (programs, 1), *strides, *dropout_constants(dropout_p),
         n_rows, rms, *vectors, width, columns, rows, stages, warps=warps,

@@ -11,6 +11,7 @@ from torch import Tensor
 from ..reference import search as reference
 from ..reference.search import Beams, Rules
 from .launching import Launch
+from .softmax import absorb, combine, start_softmax
 
 _BANNED = tl.constexpr(reference.BANNED)
 _BANNED_FIRST = tl.constexpr(reference.BANNED_FIRST)
@@ -22,22 +23,25 @@ _LENGTHS = ["width", "prompt", "max_new_tokens"]
 @triton.jit
 def _log_total(Logits, words, BLOCK: tl.constexpr):
     """A row's maximum, and the log of the sum of its exponentials once that is subtracted."""
-    maximum = tl.full((BLOCK,), -3.4028234663852886e38, tl.float32)
-    total = tl.zeros((BLOCK,), tl.float32)
+    state = start_softmax(BLOCK)
     for start in range(0, words, BLOCK):
-        columns = start + tl.arange(0, BLOCK)
+        columns = (
+            start + tl.arange(0, BLOCK // 8)[:, None] + tl.arange(0, 8)[None, :] * (BLOCK // 8)
+        )
         x = tl.load(Logits + columns, mask=columns < words, other=_NEVER).to(tl.float32)
-        raised = tl.maximum(maximum, x)
-        total = total * tl.exp(maximum - raised) + tl.exp(x - raised)
-        maximum = raised
-    overall = tl.max(maximum)
-    return overall, tl.log(tl.sum(total * tl.exp(maximum - overall)))
+        state = absorb(state, x)
+    maximum, total = combine(state)
+    return maximum, tl.log(total)
 
 
+# Told that the logits or the flags are aligned, Triton would give a thread eight neighbours. The
+# scores' rows are not, so each store would then touch eight times the sectors.
 @triton.jit(
     do_not_specialize=[
-        *_LENGTHS, "beams", "prefix_length", "min_new_tokens", "ngram", "first_word", "last_word"
-    ]
+        *_LENGTHS, "stride", "beams", "prefix_length", "min_new_tokens", "ngram", "first_word",
+        "last_word",
+    ],
+    do_not_specialize_on_alignment=["Flags"],
 )  # fmt: skip
 def search_score_words(
     Scores, Logits, Tokens, Step, Flags, Prefix, words, stride, width, beams, prefix_length,

@@ -15,7 +15,7 @@ from .. import kernels
 from ..reference import attention as reference
 from ..reference import packed_attention
 from ..reference.packed_attention import Sentences
-from . import routing
+from . import hand_offs, routing
 from .arguments import autocast, check_rate, seed_for
 from .library import Gradients, define, trains
 
@@ -34,6 +34,14 @@ class Visibility(NamedTuple):
     # float32 (heads, 2 * reach + 1), added to the scores by key less query, clamped to the reach
     distances: Tensor | None = None
     window: int | None = None  # a query sees the keys that are at most this far from it
+
+    def is_plain(self) -> bool:
+        """Whether every query sees every key of its row of the batch, with no bias."""
+        return (
+            not self.causal
+            and self.window is None
+            and (self.mask is self.padding is self.sentences is self.distances is None)
+        )
 
 
 def split_heads(x: Tensor, heads: int, batch_axis: int) -> Tensor:
@@ -147,13 +155,13 @@ def backward(
         out, d_out = split_heads(out, heads, batch_axis), split_heads(d_out, heads, batch_axis)
         grads = split_inputs(dq, dk, dv, heads, batch_axis)
         strides = [x.stride() for x in (out, d_out, *grads)]
-        queries, keys_and_values = kernels.attention.backward_launches(problem, *strides)
-        row_terms = stats.new_empty((*out.shape[:3], kernels.attention.ROW_TERMS))
+        # By address, since a compiled graph may pass one buffer as two tensors.
+        same = len({x if x is None else x.data_ptr() for x in (query_starts, key_starts)}) == 1
+        run = kernels.attention.backward_launches(problem._replace(same_tokens=same), *strides)
         masks = (query_starts, key_starts, padding, mask, seed, distances)
         if d_distances is not None:
-            sums = kernels.attention.distance_sums(queries, d_distances, len(out))
-        queries(grads[0], d_mask, sums, out, stats, d_out, row_terms, *inputs, *masks)
-        keys_and_values(*grads[1:], d_out, row_terms, *inputs, *masks)
+            sums = run.distance_sums(d_distances, len(out))
+        run(*grads, d_mask, sums, out, stats, d_out, *inputs, *masks)
         if sums is not None:
             torch.sum(sums, (0, 2), out=d_distances)
     return dq, dk, dv, d_mask if distances is None else d_distances
@@ -200,6 +208,21 @@ _backward_op = define(
 )
 
 
+def _hand_off(q: Tensor, k: Tensor, v: Tensor) -> str | None:
+    """Why torch's SDPA should take these split heads, which have no mask and no dropout."""
+    if q.dtype.itemsize != 2 or (q.shape[1], q.shape[3]) != (v.shape[1], v.shape[3]):
+        return None
+    learns = torch.is_grad_enabled() and any(map(trains, (q, k, v)))
+    rule = hand_offs.for_attention(q.shape[3], min(q.shape[2], k.shape[2]), q, learns)
+    return hand_offs.reason(rule) if rule and all(map(_moves_in_vectors, (q, k, v))) else None
+
+
+def _moves_in_vectors(x: Tensor) -> bool:
+    """Torch's fused kernels need this, and it does not check all of it."""
+    *outer, inner = x.stride()
+    return inner == 1 and x.data_ptr() % 16 == 0 and not any(stride % 8 for stride in outer)
+
+
 def attend(
     q: Tensor,
     k: Tensor | None,
@@ -234,6 +257,8 @@ def attend(
         limit = f"the bias by distance reaches further than {MAX_REACH}"
     elif distances is not None and trains(mask):
         limit = "a mask that requires a gradient comes with a bias by distance"
+    elif not dropout_p and visibility.is_plain() and hand_offs.are_open(q):
+        limit = _hand_off(*split_inputs(q, k, v, heads, batch_axis))
 
     if not routing.use_kernel("attention", q, limit):
         q4, k4, v4 = split_inputs(q, k, v, heads, batch_axis)

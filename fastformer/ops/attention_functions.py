@@ -199,12 +199,11 @@ def varlen_attention(
         raise ValueError(f"q, k and v must be (tokens, heads, dim), with k like v, got {shapes}")
     if k.shape[1] == 0 or q.shape[1] % k.shape[1]:
         raise ValueError(f"the {k.shape[1]} heads of k must divide the {q.shape[1]} heads of q")
-    sentences = Sentences(
-        _checked_starts("q", cu_seqlens_q, max_seqlen_q, q),
-        _checked_starts("k", cu_seqlens_k, max_seqlen_k, k),
-        max_seqlen_q,
-        max_seqlen_k,
-    )
+    query_starts = _checked_starts("q", cu_seqlens_q, max_seqlen_q, q)
+    key_starts = _checked_starts("k", cu_seqlens_k, max_seqlen_k, k)
+    if cu_seqlens_k is cu_seqlens_q:  # which is how the kernels know self-attention
+        key_starts = query_starts
+    sentences = Sentences(query_starts, key_starts, max_seqlen_q, max_seqlen_k)
     if len(cu_seqlens_q) != len(cu_seqlens_k):
         raise ValueError(
             f"cu_seqlens_q has {len(cu_seqlens_q)} entries, and cu_seqlens_k {len(cu_seqlens_k)}"

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .. import kernels
 from ..reference import layer_norm as reference
-from . import routing
+from . import hand_offs, routing
 from .arguments import autocast_dtype, check_floating, check_like, check_rate, seed_for
 from .library import Gradients, define, needs_dispatcher, trains
 
@@ -59,7 +59,7 @@ def forward(
             y_copy = x.new_empty(shape, dtype=copy_dtype)
     if launch and x.numel():
         (x, x_strides), (residual, strides) = _as_matrix(x), _as_matrix(residual)
-        sizes = (x.numel() // shape[-1], shape[-1], x_strides, strides)
+        sizes = (x.device, x.numel() // shape[-1], shape[-1], x_strides, strides)
         run = kernels.layer_norm.forward_launch(*sizes, dropout_p, eps, sum_dtype, rms)
         run(y, y_copy, total, stats, x, residual, weight, bias, x_bias, None, seed)
     return y, y.detach() if y is not None and copy_dtype == y_dtype else y_copy, total, stats
@@ -176,6 +176,11 @@ def add_norm(
         limit = f"width {width[0]} is over {MAX_WIDTH}"
     elif any(t is not None and t.dtype == torch.float64 for t in (residual, weight, bias)):
         limit = "the kernels do not take torch.float64"
+    bare = residual is None and x_bias is None and not dropout_p
+    if bare and not (limit or norm is None or rms or for_matmul) and hand_offs.are_open(x):
+        learns = torch.is_grad_enabled() and any(map(trains, (x, weight, bias)))
+        if rule := hand_offs.find(hand_offs.LAYER_NORM, x.numel(), x, learns):
+            limit = hand_offs.reason(rule)
 
     if not routing.use_kernel("add_norm", x, limit):
         total = reference.dropout_add(x, residual, x_bias, dropout_p)
@@ -199,7 +204,6 @@ def add_norm(
             # A registered op must not return an alias.
             if not pre_norm and (y_dtype != full or (training and not needs_dispatcher(x))):
                 copy_dtype = full
-        bare = residual is None and x_bias is None and not dropout_p
         keep_sum = not bare and (pre_norm or training)
     weight, bias, x_bias = (t if t is None else t.contiguous() for t in (weight, bias, x_bias))
     y, y_copy, total, _ = _forward_op(

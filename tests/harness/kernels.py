@@ -22,6 +22,9 @@ EXTENSION = {
     "cached_attention": r"cached_attention_kernel<.*>",
     "beam_topk": r"select_words_kernel<.*>",
 }
+# On short sentences one kernel does the work of these two.
+JOINT = "attention_backward_joint"
+JOINED = ("attention_backward_query", "attention_backward_key_value")
 
 
 @contextmanager
@@ -62,7 +65,8 @@ def fused(*kernels):
         pytest.skip("needs a GPU, real or simulated")
     with ff.backend("fused"), launches() as counts:
         yield counts
-    assert not [name for name in kernels if not counts[name]], f"only these ran: {dict(counts)}"
+    ran = {*+counts, *(JOINED if counts[JOINT] else ())}
+    assert ran >= {*kernels}, f"only these ran: {dict(counts)}"
 
 
 @contextmanager

@@ -74,7 +74,7 @@ def test_every_row_of_the_tile_tables(row, monkeypatch):
     if ON_GPU and name == "hopper" and torch.cuda.get_device_capability()[0] not in (9, 10):
         pytest.skip("these tiles need a data-centre GPU")
     monkeypatch.setattr(tiles, "choose", lambda *args, **kwargs: plan)
-    length = 2 * max(max(tile[:2]) for tile in plan) + 11
+    length = 2 * max(max(tile[:2]) for tile in plan if tile) + 11
     inputs = qkv(1, 1, length, length, dim, torch.float32 if name == "float32" else HALF)
     check(inputs, padding_mask([length - 3], length), causal=True)
 

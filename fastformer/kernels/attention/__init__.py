@@ -1,5 +1,5 @@
 """Fused attention. `launch` is the way in; the other modules hold the device code."""
 
-from .launch import ROW_TERMS, Problem, backward_launches, distance_sums, forward_launch
+from .launch import Problem, backward_launches, forward_launch
 
-__all__ = ["ROW_TERMS", "Problem", "backward_launches", "distance_sums", "forward_launch"]
+__all__ = ["Problem", "backward_launches", "forward_launch"]

@@ -24,6 +24,7 @@ from .masking import (
     real_keys,
     within_reach,
 )
+from .products import product
 
 
 @triton.jit
@@ -47,8 +48,8 @@ def _accumulate(
     maximum, delta = tl.split(even)
     log_total, _ = tl.split(odd)
 
-    scores = tl.dot(k, q.T, input_precision=PRECISION)
-    d_weights = tl.dot(v, d_out.T, input_precision=PRECISION)
+    scores = product(k, q.T, None, PRECISION, TRANSPOSED=True)
+    d_weights = product(v, d_out.T, None, PRECISION, TRANSPOSED=True)
     keys = key_start + tl.arange(0, k.shape[0])
     scores = add_bias(scores, bias, queries[None, :], keys[:, None], n_queries, scale, REACH)
     if cover is not None:
@@ -62,8 +63,8 @@ def _accumulate(
         ds = kept * d_weights - weights * delta[None, :]
     else:
         ds = weights * (d_weights - delta[None, :])
-    dv = tl.dot(kept.to(v.dtype), d_out, dv, input_precision=PRECISION)
-    dk = tl.dot(ds.to(k.dtype), q, dk, input_precision=PRECISION)
+    dv = product(kept.to(v.dtype), d_out, dv, PRECISION)
+    dk = product(ds.to(k.dtype), q, dk, PRECISION)
     return dk, dv
 
 

@@ -30,6 +30,7 @@ from .masking import (
     padding_row,
     plan_keys,
 )
+from .products import product
 
 
 @triton.jit
@@ -40,7 +41,7 @@ def _row_products(d_out, out, PRECISION: tl.constexpr):
     """
     if out.dtype == tl.float32:
         rows = tl.arange(0, out.shape[0])
-        products = tl.dot(d_out, out.T, input_precision=PRECISION)
+        products = product(d_out, out.T, None, PRECISION)
         terms = tl.where(rows[:, None] == rows[None, :], products, 0.0)
     else:
         terms = out.to(tl.float32) * d_out.to(tl.float32)
@@ -50,7 +51,7 @@ def _row_products(d_out, out, PRECISION: tl.constexpr):
 @triton.jit
 def _score_gradient(rows, scores, v, factor, stream, threshold, corner, PRECISION: tl.constexpr):
     d_out, maximum, log_total, delta = rows
-    d_weights = tl.dot(d_out, v.T, input_precision=PRECISION)
+    d_weights = product(d_out, v.T, None, PRECISION)
     weights = tl.exp2((scores - maximum[:, None]) * factor - log_total[:, None])
     if stream is not None:
         keep = keep_scores(
@@ -119,12 +120,12 @@ def attention_backward_query(
         for start in range(plan[1], plan[2], KEYS):
             k = load_tile(k_rows, start, None, KEYS, DIM)
             v = load_tile(v_rows, start, None, KEYS, VALUE_DIM)
-            scores = tl.dot(q, k.T, input_precision=PRECISION)
+            scores = product(q, k.T, None, PRECISION)
             keys = start + tl.arange(0, KEYS)
             scores = add_bias(scores, bias, queries[:, None], keys, n_queries, scale, REACH)
             corner = (query_start, start)
             ds = _score_gradient(rows, scores, v, factor, stream, threshold, corner, PRECISION)
-            dq = tl.dot(ds.to(k.dtype), k, dq, input_precision=PRECISION)
+            dq = product(ds.to(k.dtype), k, dq, PRECISION)
             if DDistances is not None:
                 sums = add_diagonals(sums, ds, start - query_start, REACH)
     for index in tl.range(0, plan[3], num_stages=1):
@@ -134,12 +135,12 @@ def attention_backward_query(
         if live:
             k = load_tile(k_rows, start, keys < n_keys, KEYS, DIM)
             v = load_tile(v_rows, start, keys < n_keys, KEYS, VALUE_DIM)
-            scores = tl.dot(q, k.T, input_precision=PRECISION)
+            scores = product(q, k.T, None, PRECISION)
             scores = add_bias(scores, bias, queries[:, None], keys, n_queries, scale, REACH)
             scores = hide(scores, cover, score_scale)
             corner = (query_start, start)
             ds = _score_gradient(rows, scores, v, factor, stream, threshold, corner, PRECISION)
-            dq = tl.dot(ds.to(k.dtype), k, dq, input_precision=PRECISION)
+            dq = product(ds.to(k.dtype), k, dq, PRECISION)
             if DDistances is not None:
                 sums = add_diagonals(sums, ds, start - query_start, REACH)
             if DMask is not None:

@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from ..dropout import keep_scores, open_stream
+from ..softmax import LOWEST
 from .addressing import load_tile, locate, matrix, padded, store_tile
 from .distances import add_bias, distance_row, scale_after_bias
 from .masking import (
@@ -19,9 +20,7 @@ from .masking import (
     padding_row,
     plan_keys,
 )
-
-# A finite start keeps `score - maximum` from being inf - inf while a row has seen no key.
-_LOWEST = tl.constexpr(-3.4028234663852886e38)
+from .products import product
 
 # Arguments that follow the sequence lengths, which must not cause a recompilation.
 RUNTIME = [
@@ -50,7 +49,7 @@ def _absorb(state, scores, v, factor, stream, threshold, corner, PRECISION: tl.c
         )
         # A literal zero would move the select after the cast, where it unpacks pairs of halves.
         weights = tl.where(keep, weights, factor * 0.0)
-    out = tl.dot(weights.to(v.dtype), v, out * decay[:, None], input_precision=PRECISION)
+    out = product(weights.to(v.dtype), v, out * decay[:, None], PRECISION)
     return maximum, total, out
 
 
@@ -90,7 +89,7 @@ def attention_forward(
     factor = exponent_scale(mask, score_scale)
 
     state = (
-        tl.full((QUERIES,), _LOWEST, tl.float32),
+        tl.full((QUERIES,), LOWEST, tl.float32),
         tl.zeros((QUERIES,), tl.float32),
         tl.zeros((QUERIES, padded(VALUE_DIM)), tl.float32),
     )
@@ -98,7 +97,7 @@ def attention_forward(
         for start in range(plan[1], plan[2], KEYS):
             k = load_tile(k_rows, start, None, KEYS, DIM)
             v = load_tile(v_rows, start, None, KEYS, VALUE_DIM)
-            scores = tl.dot(q, k.T, input_precision=PRECISION)
+            scores = product(q, k.T, None, PRECISION)
             keys = start + tl.arange(0, KEYS)
             scores = add_bias(scores, bias, queries[:, None], keys, n_queries, scale, REACH)
             corner = (query_start, start)
@@ -110,7 +109,7 @@ def attention_forward(
         if live:
             k = load_tile(k_rows, start, keys < n_keys, KEYS, DIM)
             v = load_tile(v_rows, start, keys < n_keys, KEYS, VALUE_DIM)
-            scores = tl.dot(q, k.T, input_precision=PRECISION)
+            scores = product(q, k.T, None, PRECISION)
             scores = add_bias(scores, bias, queries[:, None], keys, n_queries, scale, REACH)
             scores = hide(scores, cover, score_scale)
             corner = (query_start, start)

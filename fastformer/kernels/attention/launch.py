@@ -9,17 +9,19 @@ import math
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
+from ..._compat import empty_vector
 from ..launching import Launch
 from ..rates import dropout_constants
-from ..target import architecture, dot_precision
+from ..target import dot_precision
 from . import tiles
+from .backward_joint import attention_backward_joint
 from .backward_key_value import attention_backward_key_value
 from .backward_query import attention_backward_query
 from .forward import attention_forward
 
 Sizes = tuple[int, ...]
-ROW_TERMS = 4  # float32 numbers that the dQ kernel leaves for each query
 
 
 class Problem(NamedTuple):
@@ -38,6 +40,7 @@ class Problem(NamedTuple):
     scale: float
     reach: int = 0  # of the (heads, 2 * reach + 1) bias by distance
     window: int | None = None  # how far from its query a key may lie
+    same_tokens: bool = False  # whether the keys are cut into sentences just as the queries are
 
 
 def _shared_arguments(problem: Problem, *others: Sizes) -> tuple[tuple[Any, ...], tiles.Plan]:
@@ -62,10 +65,7 @@ def _shared_arguments(problem: Problem, *others: Sizes) -> tuple[tuple[Any, ...]
         dim, value_dim, align, problem.causal, problem.window, dot_precision(problem.dtype),
     )  # fmt: skip
     dense = problem.mask_strides is not None or problem.reach > 0
-    plan = tiles.choose(
-        architecture(problem.device), problem.dtype, (dim, value_dim), length, dense
-    )
-    return arguments, plan
+    return arguments, tiles.choose(problem.device, problem.dtype, (dim, value_dim), length, dense)
 
 
 def _launch(
@@ -91,28 +91,50 @@ def forward_launch(problem: Problem, out: Sizes) -> Launch:
     return _launch(attention_forward, problem, plan.forward, False, out, *shared)
 
 
+class Backward(NamedTuple):
+    """The dQ kernel and then the keys', or the joint kernel alone."""
+
+    first: Launch
+    second: Launch | None
+
+    def __call__(
+        self, dq: Any, dk: Any, dv: Any, d_mask: Any, sums: Any,
+        out: Tensor, stats: Tensor, d_out: Tensor, *inputs: Any,
+    ) -> None:  # fmt: skip
+        """`d_mask` is None, or zeroed and contiguous. `sums` is None, or from `distance_sums`."""
+        if self.second is None:
+            return self.first(dq, dk, dv, out, stats, d_out, *inputs)
+        row_terms = empty_vector(2 * stats.numel(), torch.float32)
+        self.first(dq, d_mask, sums, out, stats, d_out, row_terms, *inputs)
+        self.second(dk, dv, d_out, row_terms, *inputs)
+
+    def distance_sums(self, distances: Tensor, batch: int) -> Tensor:
+        """Room for the bias's gradient, which is then the sum over axes 0 and 2.
+
+        `batch` is 1 for packed sentences.
+        """
+        heads, entries = distances.shape
+        programs = self.first.grid[0] // max(batch * heads, 1)
+        return distances.new_empty(batch, heads, programs, entries)
+
+
+def _can_be_joint(problem: Problem) -> bool:
+    plain = problem.mask_strides is None and not problem.reach and problem.dtype.itemsize == 2
+    return plain and problem.same_tokens and problem.q_shape == problem.v_shape
+
+
 def backward_launches(
     problem: Problem, out: Sizes, d_out: Sizes, dq: Sizes, dk: Sizes, dv: Sizes
-) -> tuple[Launch, Launch]:
-    """From those tensors' strides, two launches to be made in order.
-
-    The first takes dq, d_mask, `distance_sums`, out, stats, d_out and row_terms, and adds to the
-    zeroed, contiguous (batch, heads, queries, keys) d_mask if there is one. The second takes dk,
-    dv, d_out and row_terms.
-    """
+) -> Backward:
+    """From those tensors' strides."""
     shared, plan = _shared_arguments(problem, out, d_out, dq, dk, dv)
-    return (
+    if plan.joint is not None and _can_be_joint(problem):
+        strides = (dq, dk, dv, out, d_out)
+        joint = _launch(attention_backward_joint, problem, plan.joint, True, *strides, *shared)
+        return Backward(joint, None)
+    return Backward(
         _launch(attention_backward_query, problem, plan.query, False, dq, out, d_out, *shared),
         _launch(
             attention_backward_key_value, problem, plan.key_value, True, dk, dv, d_out, *shared
         ),
     )
-
-
-def distance_sums(queries: Launch, distances: torch.Tensor, batch: int) -> torch.Tensor:
-    """Room for the bias's gradient, which is the sum over axes 0 and 2 once `queries` has run.
-
-    `batch` is 1 for packed sentences.
-    """
-    heads, entries = distances.shape
-    return distances.new_empty(batch, heads, queries.grid[0] // max(batch * heads, 1), entries)

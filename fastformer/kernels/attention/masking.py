@@ -9,9 +9,9 @@ never visited, so under a window the work grows linearly with the length.
 import triton
 import triton.language as tl
 
+from ..softmax import LOG2_E
 from .addressing import uniform
 
-LOG2_E = tl.constexpr(1.4426950408889634)
 _SCAN = tl.constexpr(512)
 
 

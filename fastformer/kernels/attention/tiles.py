@@ -1,14 +1,17 @@
 """Tile tables of the attention kernels.
 
-The entries were chosen by their machine code, to spill nothing under Triton 3.6 and 3.8. None has
-been timed yet: `make gpu-sweep` prints measured replacements, and `make compile-check` must pass
-after any change.
+The entries were chosen by their counts and their machine code, and none has been timed.
+`python -m fastformer tune` replaces them on the user's GPU. After any change, run
+`make compile-check`.
 """
 
 import math
 from typing import NamedTuple
 
 import torch
+
+from .. import tuned
+from ..target import architecture
 
 
 class Tile(NamedTuple):
@@ -22,6 +25,7 @@ class Plan(NamedTuple):
     forward: Tile
     query: Tile
     key_value: Tile
+    joint: Tile | None = None  # square. Where the joint kernel applies, it replaces those two.
 
 
 def _same(tile: Tile) -> Plan:
@@ -32,10 +36,14 @@ def _same(tile: Tile) -> Plan:
 Table = dict[tuple[int, float], Plan]
 ANY = math.inf
 
-# A sentence fits a tile or two, which leaves nothing to pipeline, and one warp needs no barriers.
+# A sentence fits a few tiles, which leaves nothing to pipeline, and one warp needs no barriers.
+_SHORT = Tile(16, 16, 1, 1)
 _SENTENCES: Table = {
-    (64, 32): _same(Tile(16, 16, 1, 1)),
-    (128, 32): Plan(Tile(16, 16, 2, 1), Tile(16, 16, 4, 1), Tile(16, 16, 2, 1)),
+    (64, 48): Plan(*[_SHORT] * 4),
+    (64, 96): Plan(*[Tile(32, 32, 2, 1)] * 4),
+}
+_WIDE_SENTENCES: Table = {
+    (128, 48): Plan(Tile(16, 16, 2, 1), Tile(16, 16, 4, 1), Tile(16, 16, 2, 1))
 }
 # Triton's warpgroup products are reported to read out of bounds at a head dimension of 32 or less
 # (triton issues 10573 and 11366). Two warps keep to the older instructions.
@@ -45,10 +53,11 @@ _WIDE: Table = {(256, ANY): Plan(Tile(32, 32, 4, 1), Tile(32, 16, 4, 1), Tile(16
 TABLES: dict[str, Table] = {
     # Warpgroup instructions need 64 rows per four warps.
     "hopper": {
-        **_NARROW,
         **_SENTENCES,
-        (64, 512): Plan(Tile(64, 64, 4, 3), Tile(64, 64, 4, 3), Tile(32, 64, 4, 3)),
+        **_NARROW,
+        (64, 512): Plan(Tile(64, 64, 4, 3), Tile(128, 64, 8, 3), Tile(32, 64, 4, 3)),
         (64, ANY): Plan(Tile(128, 64, 8, 3), Tile(128, 64, 8, 3), Tile(32, 128, 8, 3)),
+        **_WIDE_SENTENCES,
         (128, ANY): Plan(Tile(128, 64, 8, 3), Tile(128, 32, 8, 3), Tile(16, 128, 8, 3)),
         **_WIDE,
     },
@@ -57,19 +66,22 @@ TABLES: dict[str, Table] = {
         **_SENTENCES,
         (64, 256): Plan(Tile(64, 32, 4, 2), Tile(128, 32, 8, 3), Tile(16, 64, 4, 2)),
         (64, ANY): Plan(Tile(128, 32, 8, 3), Tile(128, 32, 8, 3), Tile(16, 128, 8, 3)),
+        **_WIDE_SENTENCES,
         (128, ANY): Plan(Tile(128, 16, 8, 3), Tile(128, 16, 8, 3), Tile(16, 64, 8, 2)),
         **_WIDE,
     },
     # A tile of the mask, or of a bias by distance, takes as many registers as the scores.
     "dense mask": {
+        (64, 48): _same(_SHORT),
         **_NARROW,
-        **_SENTENCES,
         (64, ANY): Plan(Tile(64, 32, 4, 1), Tile(64, 16, 4, 1), Tile(32, 64, 4, 1)),
+        **_WIDE_SENTENCES,
         (128, ANY): Plan(Tile(64, 16, 4, 1), Tile(32, 32, 8, 1), Tile(16, 64, 8, 1)),
         **_WIDE,
     },
+    # Each operand is held twice, as its high and its low part.
     "float32": {
-        (64, ANY): _same(Tile(32, 32, 4, 1)),
+        (64, ANY): _same(Tile(16, 16, 2, 1)),
         (256, ANY): _same(Tile(16, 16, 4, 1)),
     },
 }
@@ -83,14 +95,25 @@ def table_name(arch: int, dtype: torch.dtype, dense_mask: bool) -> str:
     return "hopper" if arch // 10 in (9, 10) else "ampere"
 
 
+def choice_name(table: str, row: tuple[int, float], kernel: str) -> str:
+    """The choice is a `Tile`, or () in place of a joint kernel that is not worth it."""
+    dim, longest = row
+    length = "any length" if longest == ANY else f"length {longest}"
+    return f"attention, {table}, dim {dim}, {length}, {kernel}"
+
+
 def choose(
-    arch: int, dtype: torch.dtype, dims: tuple[int, int], length: int, dense_mask: bool
+    device: torch.device, dtype: torch.dtype, dims: tuple[int, int], length: int, dense_mask: bool
 ) -> Plan:
     """`dims` are the head dimensions of the keys and of the values."""
     dim = max(dims)
     if min(dims) <= 32 < dim:
         length = 0  # the sentences' tiles use no warpgroup products either
-    table = TABLES[table_name(arch, dtype, dense_mask)]
-    return next(
-        plan for (most, longest), plan in table.items() if dim <= most and length <= longest
-    )
+    table = table_name(architecture(device), dtype, dense_mask)
+    row = next(row for row in TABLES[table] if dim <= row[0] and length <= row[1])
+    plan, choices = TABLES[table][row], tuned.table(device.index).choices
+    # A tuned tile serves only what it was checked on: that width, and no dense mask in float32.
+    if choices and 2 * min(dims) > row[0] and not (dense_mask and table == "float32"):
+        chosen = [choices.get(choice_name(table, row, k), t) for k, t in plan._asdict().items()]
+        plan = Plan(*[Tile(*tile) if tile else None for tile in chosen])  # type: ignore[arg-type]
+    return plan

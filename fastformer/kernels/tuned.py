@@ -1,0 +1,143 @@
+"""The table that `python -m fastformer tune` saved for a GPU: finding, reading and writing it.
+
+A table maps the name of a choice to a few integers. Whatever it does not name keeps its default.
+"""
+
+import hashlib
+import json
+import os
+import re
+import tempfile
+import threading
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from importlib import metadata
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+# Raise this when a change to a kernel could make a saved choice wrong, or changes what one means.
+REVISION = 1
+SHIPPED = Path(__file__).with_name("tables")
+TRAINING = ", training"  # ends the name of a hand-off that only the user's own table may make
+
+Choice = tuple[int, ...]
+Choices = Mapping[str, Choice]
+
+
+class Table(NamedTuple):
+    choices: Choices
+    path: Path | None = None
+
+
+_tables: dict[int, Table] = {}  # by the GPU's index
+_loading = threading.Lock()
+
+
+def cache_folder() -> Path:
+    if folder := os.environ.get("FASTFORMER_CACHE"):
+        return Path(folder)
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "fastformer")
+
+
+def identity(index: int) -> dict[str, Any]:
+    """All that a table's measurements depend on."""
+    gpu = torch.cuda.get_device_properties(index)
+    triton = next((d.version for d in metadata.distributions(name="triton")), None)
+    return {
+        "gpu": f"{gpu.name}, {gpu.multi_processor_count} SMs",
+        "kernels": REVISION,
+        "torch": str(torch.__version__),
+        "triton": triton,
+    }
+
+
+def _digest(content: Any) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:12]
+
+
+def _prefix(made_for: Mapping[str, Any]) -> str:
+    return re.sub(r"[^a-z0-9]+", "-", made_for["gpu"].lower())
+
+
+def file_name(made_for: Mapping[str, Any]) -> str:
+    """Environments with other versions share the folder, and each keeps its own table."""
+    return f"{_prefix(made_for)}.{_digest(made_for)}.json"
+
+
+def save(folder: Path, index: int, choices: Choices) -> Path:
+    content = {"made_for": identity(index), "choices": dict(choices)}
+    path = folder / file_name(identity(index))
+    # Through a rename, so that a process that starts meanwhile never reads half of it.
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        draft = Path(scratch, path.name)
+        draft.write_text(json.dumps(content | {"checksum": _digest(content)}, indent=1) + "\n")
+        draft.replace(path)
+    _tables.clear()
+    return path
+
+
+def read(folder: Path, made_for: Mapping[str, Any]) -> Table:
+    """Raises OSError or ValueError unless the folder has a sound table for exactly this."""
+    path = folder / file_name(made_for)
+    content = json.loads(path.read_bytes())
+    # A tile that was never checked against the reference must not run.
+    if not isinstance(content, dict) or content.pop("checksum", None) != _digest(content):
+        raise ValueError("its checksum does not match")
+    if content["made_for"] != made_for:
+        raise ValueError(f"it was made for {content['made_for']}")
+    return Table({name: tuple(choice) for name, choice in content["choices"].items()}, path)
+
+
+def _find(made_for: Mapping[str, Any]) -> tuple[Table, str | None]:
+    """Also returns why a table of the user's is ignored, if one is."""
+    folder, complaint = cache_folder(), None
+    if os.path.exists(path := folder / file_name(made_for)):
+        try:
+            return read(folder, made_for), None
+        except (OSError, ValueError) as error:
+            complaint = f"{path}, which is damaged: {error}"
+    elif os.path.isdir(folder) and (others := sorted(folder.glob(f"{_prefix(made_for)}.*.json"))):
+        complaint = f"{others[0]}, which was tuned for other versions"
+    if not (SHIPPED / file_name(made_for)).exists():
+        return Table({}), complaint
+    choices, shipped = read(SHIPPED, made_for)
+    return Table({n: c for n, c in choices.items() if not n.endswith(TRAINING)}, shipped), complaint
+
+
+def table(index: int) -> Table:
+    """Read once per process, and once for all GPUs of a kind."""
+    if index not in _tables:
+        with _loading:
+            if index not in _tables:
+                made_for = identity(index)
+                found, complaint = _find(made_for)
+                alike = [i for i in range(torch.cuda.device_count()) if identity(i) == made_for]
+                _tables.update(dict.fromkeys(alike, found))
+                if complaint:
+                    advice = "Run `python -m fastformer tune`, or delete it"
+                    warnings.warn(f"fastformer ignores {complaint}. {advice}.", stacklevel=1)
+    return _tables[index]
+
+
+def choice(index: int, name: str) -> Choice | None:
+    return table(index).choices.get(name)
+
+
+def paths_in_use() -> list[Path]:
+    return [*dict.fromkeys(found.path for found in _tables.values() if found.path)]
+
+
+@contextmanager
+def trying(index: int, choices: Choices) -> Iterator[None]:
+    """These choices and no others, for the whole process."""
+    previous, _tables[index] = _tables.get(index), Table(choices)
+    try:
+        yield
+    finally:
+        if previous is None:
+            _tables.pop(index, None)
+        else:
+            _tables[index] = previous

@@ -1,0 +1,90 @@
+"""The cases that `auto` gives to torch's own kernels, because those are faster.
+
+A tuned table overrides the published rules, and it alone can hand off training: SDPA's fused
+backward adds with atomics, so the same seed would no longer give the same bits. Dropout is never
+handed off, since cuDNN can round its rate to a 16th and FlashAttention 2 rounds it to a 256th.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..kernels import tuned
+from ..kernels.target import architecture
+from . import routing
+from .library import needs_dispatcher
+
+TUNED = "the tuned table"
+LAYER_NORM = "lone LayerNorm"  # sized by its elements
+
+
+def attention_case(dim: int) -> str:
+    """In half precision, with no mask or dropout. It is sized by the shorter of its two lengths."""
+    return f"unmasked attention, dim {dim}"
+
+
+class Rule(NamedTuple):
+    case: str
+    arch: int | None  # None for every GPU
+    least: float
+    most: float
+    source: str
+    needs_cudnn: bool = False
+
+
+_FLASH_2 = "Dao 2023, FlashAttention-2, section 4.1"
+_FLASH_3 = "Shah et al. 2024, FlashAttention-3, forward speed without a causal mask"
+PUBLISHED = (
+    # On an A100, from length 512 on, it is 1.3 to 1.5 times as fast as Triton's forward pass.
+    Rule(attention_case(64), 80, 512, math.inf, _FLASH_2),
+    Rule(attention_case(128), 80, 512, math.inf, _FLASH_2),
+    # On an H100, cuDNN against Triton in TFLOP/s. At dim 64: 395 to 396 at length 2,048, and 408 to
+    # 400 at 4,096. At dim 128: 497 to 323 at 512. FlashAttention 2 is slower than either.
+    Rule(attention_case(64), 90, 4096, math.inf, _FLASH_3, needs_cudnn=True),
+    Rule(attention_case(128), 90, 512, math.inf, _FLASH_3, needs_cudnn=True),
+    # On an A100, Triton's kernel saves 7 us at 2^23 elements and 34 us at 2^24. Our launch costs
+    # the host some 20 us more than torch's.
+    Rule(LAYER_NORM, None, 0, 2**23, "Liger Kernel 0.2.1, benchmark data for layer_norm"),
+)
+
+
+def choice_name(case: str, training: bool) -> str:
+    """The choice is (least, most) of the sizes that are handed off, or () for none."""
+    return f"hand-off of {case}{tuned.TRAINING if training else ''}"
+
+
+def are_open(x: Tensor) -> bool:
+    """Whether our kernel would take `x`, and nothing rules out giving it away."""
+    # Under a compiler, a look at the size would tie its graph to one side of a threshold.
+    if routing.current_backend() != "auto" or needs_dispatcher(x) or routing.obstacle(x):
+        return False
+    return not torch.are_deterministic_algorithms_enabled()
+
+
+def find(case: str, size: int, x: Tensor, training: bool) -> Rule | None:
+    """The rule, if any, that hands off a case on the GPU of `x`, given that they `are_open`."""
+    sizes = tuned.choice(x.get_device(), choice_name(case, training))
+    if sizes is not None:
+        inside = sizes and sizes[0] <= size <= sizes[1]
+        return Rule(case, None, sizes[0], sizes[1], TUNED) if inside else None
+    for rule in () if training else PUBLISHED:
+        fits = rule.case == case and rule.least <= size <= rule.most
+        if fits and rule.arch in (None, architecture(x.device)):
+            return rule
+    return None
+
+
+def for_attention(dim: int, length: int, x: Tensor, training: bool) -> Rule | None:
+    """`find`, unless the kernel that was measured is switched off or missing."""
+    rule, cuda = find(attention_case(dim), length, x, training), torch.backends.cuda
+    # Where cuDNN declines a call, this is what stands between it and a quadratic fallback.
+    if rule is None or not (cuda.flash_sdp_enabled() and cuda.is_flash_attention_available()):
+        return None
+    has_cudnn = cuda.cudnn_sdp_enabled() and torch.backends.cudnn.is_available()
+    return rule if has_cudnn or not rule.needs_cudnn else None
+
+
+def reason(rule: Rule) -> str:
+    return f"torch's own kernel is faster here, according to {rule.source}"
