@@ -49,6 +49,8 @@ report: $(VENV)/dev
 
 # Each stage runs alone, saves as it goes, and is stopped before 8 minutes.
 RESULTS ?= benchmarks/results
+TABLES ?= fastformer/kernels/tables
+TUNING ?= --seconds 420
 LOGS ?= build/gpu-check
 LIMIT := timeout --signal=INT --kill-after=10
 PYTEST = $(PYTHON) -m pytest -q
@@ -62,6 +64,8 @@ log = 2>&1 | tee -a $(LOGS)/$@.log
 ifdef REHEARSE
 RESULTS := build/rehearsal
 TINY := --rehearse
+TABLES := build/rehearsal/tables
+TUNING := --seconds 30 --tokens 32 --only "activation, few"
 ONLY := -k "test_several_blocks and relu"
 endif
 
@@ -107,8 +111,9 @@ gpu-bench-seq2seq: | $(LOGS)
 gpu-bench-encoders: | $(LOGS)
 	$(call benchmark,benchmarks/test_masked_lm.py benchmarks/test_encoders.py,6,fastformer or compile)
 
+# Its table ships with the package, once it is committed.
 gpu-sweep: | $(LOGS)
-	$(LIMIT) 470 $(PYTHON) -m benchmarks.sweep $(TINY) --results $(RESULTS) $(log)
+	$(LIMIT) 470 $(PYTHON) -m fastformer tune --output $(TABLES) $(TUNING) $(log)
 
 # Every stage at tiny sizes on the simulator, so that a typo never costs a GPU run.
 rehearse: $(VENV)/dev

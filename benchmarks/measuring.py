@@ -8,6 +8,7 @@ from functools import cache
 
 import torch
 
+from fastformer._compat import spin_gpu
 from tests.harness.device import DEVICE, ON_GPU, SIMULATED
 
 REAL_GPU = ON_GPU and not SIMULATED
@@ -54,7 +55,7 @@ def gpu_ms(step: Step, rounds: int, head_start_ms: float) -> float:
     for _ in range(rounds):
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         flush.zero_()
-        torch.cuda._sleep(int(head_start_ms * 2e6))
+        spin_gpu(head_start_ms / 1000)
         start.record()
         step()
         end.record()

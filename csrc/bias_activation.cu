@@ -40,8 +40,8 @@ __global__ void __launch_bounds__(kThreads, kBackward && kKind == Activation::kR
     // Counted from the chunk's top, the rows need no 64-bit comparisons.
     const int64_t top = chunk * p.height;
     const int end = min(int64_t{p.height}, p.rows - top);
-    const T* x = static_cast<const T*>(p.x) + top * p.x_stride + column;
-    const T* dy = static_cast<const T*>(grads.dy) + top * grads.dy_stride + column;
+    const T* x = static_cast<const T*>(p.x) + (top + warp) * p.x_stride + column;
+    const T* dy = static_cast<const T*>(grads.dy) + (top + warp) * grads.dy_stride + column;
     const int64_t corner = top * p.width + column;
 
 #pragma unroll 1
@@ -49,10 +49,13 @@ __global__ void __launch_bounds__(kThreads, kBackward && kKind == Activation::kR
       Pack<T> xs[kDepth], dys[kDepth];
 #pragma unroll
       for (int step = 0; step < kDepth; ++step) {
-        // Past the end, reading the first row again is cheaper than a branch between the loads.
-        const unsigned row = first + step * kWarps < end ? first + step * kWarps : first;
-        xs[step] = load_pack<kAligned>(x + row * p.x_stride, count);
-        if constexpr (kBackward) dys[step] = load_pack<kAligned>(dy + row * grads.dy_stride, count);
+        xs[step] = load_pack<kAligned>(x, count);
+        if constexpr (kBackward) dys[step] = load_pack<kAligned>(dy, count);
+        // Past the end, reading the last row again is cheaper than a branch between the loads.
+        if (first + (step + 1) * kWarps < end) {
+          x += kWarps * p.x_stride;
+          dy += kWarps * grads.dy_stride;
+        }
       }
 #pragma unroll
       for (int step = 0; step < kDepth; ++step) {

@@ -19,15 +19,14 @@ __device__ __forceinline__ uint2 multiply_wide(uint32_t a, uint32_t b) {
 // keys constant, so that they cost neither instructions nor registers.
 __device__ __forceinline__ void dropout_factors(float (&factors)[kPack], const Dropout& dropout,
                                                 uint64_t seed, int64_t row, int column) {
-  uint32_t key0 = 0, key1 = 0;
   uint32_t words[4] = {uint32_t(column), uint32_t(row), uint32_t(seed),
                        uint32_t((seed ^ row) >> 32)};
 #pragma unroll
   for (int round = 0; round < 7; ++round) {
     const uint2 first = multiply_wide(words[0], 0xD2511F53);
     const uint2 second = multiply_wide(words[2], 0xCD9E8D57);
-    key0 += 0x9E3779B9;
-    key1 += 0xBB67AE85;
+    // A constant adds nothing to the last round's output.
+    const uint32_t turn = (round + 1) % 7, key0 = turn * 0x9E3779B9, key1 = turn * 0xBB67AE85;
     words[0] = second.y ^ words[1] ^ key0;
     words[1] = second.x;
     words[2] = first.y ^ words[3] ^ key1;

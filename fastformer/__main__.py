@@ -1,98 +1,44 @@
-"""`python -m fastformer`: what is installed, whether it is right here, and what it gains."""
+"""What is installed, whether it is right on this machine, and what it gains over stock torch."""
 
 import argparse
-import copy
+import json
+import math
 import platform
 import sys
-import time
-from functools import partial
+from collections.abc import Callable, Sequence
 from importlib import metadata
-from statistics import median
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
 
-from . import __version__, accelerate
-from .diagnostics.memory import saved_bytes
+from . import __version__
+from .diagnostics import comparison
+from .diagnostics.clock import Clock
+from .diagnostics.comparison import Sizes
 from .diagnostics.selfcheck import check_ops
-from .kernels import extension
+from .kernels import extension, tuned
 from .ops import routing
-from .reference import tolerance
 
-_WORDS = 64
-
-
-class _Sizes(NamedTuple):
-    batch: int
-    length: int
-    width: int
-    layers: int
+_SIZES = {"cuda": Sizes(64, 256, 512, 3), "cpu": Sizes(16, 48, 128, 2)}
 
 
-class _Reverser(nn.Module):
-    """A stock Transformer that learns to reverse sentences. Id 0 is padding."""
-
-    def __init__(self, sizes: _Sizes, dropout: float) -> None:
-        super().__init__()
-        _, length, width, layers = sizes
-        self.words, self.positions = nn.Embedding(_WORDS, width), nn.Embedding(length, width)
-        self.transformer = nn.Transformer(
-            width, max(width // 64, 2), layers, layers, 4 * width, dropout, "gelu", batch_first=True
-        )
-        self.head = nn.Linear(width, _WORDS)
-
-    def forward(self, src: Tensor, tgt: Tensor) -> Tensor:
-        hidden = self.transformer(
-            self.words(src) + self.positions.weight,
-            self.words(tgt.roll(1, 1)) + self.positions.weight,
-            tgt_mask=nn.Transformer.generate_square_subsequent_mask(
-                src.shape[1], src.device
-            ).isinf(),
-            src_key_padding_mask=src == 0,
-            tgt_key_padding_mask=tgt == 0,
-            memory_key_padding_mask=src == 0,
-            tgt_is_causal=True,
-        )
-        return F.cross_entropy(self.head(hidden).flatten(0, 1), tgt.flatten(), ignore_index=0)
-
-
-def _batch(sizes: _Sizes, step: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    generator = torch.Generator().manual_seed(step)
-    lengths = torch.randint(2, sizes.length, (sizes.batch, 1), generator=generator)
-    position = torch.arange(sizes.length)
-    src = torch.randint(1, _WORDS, (sizes.batch, sizes.length), generator=generator)
-    tgt = src.gather(1, (lengths - 1 - position).clamp(min=0))
-    return (src * (position < lengths)).to(device), (tgt * (position < lengths)).to(device)
-
-
-def _train(model: nn.Module, sizes: _Sizes, steps: int, low: bool = False) -> tuple[Tensor, float]:
-    """The losses, and the median time of a step in milliseconds."""
-    device = next(model.parameters()).device
-    optimizer, losses, times = torch.optim.SGD(model.parameters(), 0.05), [], []
-    for step in range(steps):
-        batch, start = _batch(sizes, step, device), time.perf_counter()
-        with torch.autocast(device.type, torch.bfloat16, enabled=low):
-            loss = model(*batch)
-        loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        losses.append(loss.detach().cpu())  # also waits for the device
-        times.append(time.perf_counter() - start)
-    return torch.stack(losses), 1000 * median(times)
-
-
-def _describe(device: torch.device) -> None:
+def _describe(device: torch.device) -> dict[str, str]:
     triton = next((d.version for d in metadata.distributions(name="triton")), "not installed")
-    print(f"fastformer {__version__}, Python {platform.python_version()}, ", end="")
-    print(f"torch {torch.__version__}, Triton {triton}")
-    print("GPU:", torch.cuda.get_device_name(device) if device.type == "cuda" else "none")
-    print("CUDA extension:", extension.load_error() or "loaded")
-    probe = torch.empty(0, device=device)
+    facts = {
+        "Versions": f"fastformer {__version__}, Python {platform.python_version()}, "
+        f"torch {torch.__version__}, Triton {triton}",
+        "GPU": torch.cuda.get_device_name(device) if device.type == "cuda" else "none",
+        "CUDA extension": extension.load_error() or "loaded",
+    }
     for name, cuda_cpp in (("Triton", False), ("CUDA", True)):
-        reason = routing.obstacle(probe, cuda_cpp)
-        print(f"{name} kernels:", f"not used, since {reason}" if reason else "in use")
+        reason = routing.obstacle(torch.empty(0, device=device), cuda_cpp)
+        facts[f"{name} kernels"] = f"not used, since {reason}" if reason else "in use"
+    if device.type == "cuda":
+        untuned = "none. `python -m fastformer tune` makes one"
+        facts["Tuned table"] = str(tuned.table(device.index).path or untuned)
+    print(*(f"{name}: {fact}" for name, fact in facts.items()), sep="\n")
+    return facts
 
 
 def _check(device: torch.device) -> bool:
@@ -100,49 +46,104 @@ def _check(device: torch.device) -> bool:
     dtypes = [torch.float32, torch.bfloat16] + [torch.float16] * (device.type == "cuda")
     passed = True
     for name, dtype, path, worst in check_ops(device, dtypes):
-        verdict = f"allowed {worst.allowed:.1e}  {'ok' if worst.ok else 'WRONG ' + worst.name}"
+        result = f"allowed {worst.allowed:.1e}  {'ok' if worst.ok else 'WRONG ' + worst.name}"
         print(
-            f"  {name:24}{str(dtype)[6:]:10}{path:11}error {worst.error:.1e}  {verdict}", flush=True
+            f"  {name:24}{str(dtype)[6:]:10}{path:11}error {worst.error:.1e}  {result}", flush=True
         )
         passed &= worst.ok
-    return passed
+    verdict = comparison.check_training(device, 10)
+    print(f"  10 losses of an accelerated nn.Transformer are within {verdict.error:.1e}: ", end="")
+    print("ok" if verdict.ok else "WRONG", flush=True)
+    return passed and verdict.ok
 
 
-def _compare(device: torch.device) -> bool:
-    small, gpu = _Sizes(16, 24, 64, 2), device.type == "cuda"
-    print("\nA stock nn.Transformer and its accelerated copy, on padded batches")
-    stock = _Reverser(small, 0.0).to(device)
+def _compare(clock: Clock, sizes: Sizes) -> dict[str, Any]:
+    gpu, kernels, steps = clock.device.type == "cuda", [], []
+    settings = ", ".join(f"{name} {size}" for name, size in sizes._asdict().items())
+    print(f"\nWith dropout {comparison.RATE}, {settings}, in {'bfloat16' if gpu else 'float32'}")
+    if gpu:
+        print(f"  {'Forward and backward':26}{'stock':>9}{'ours':>12}")
+        for name, stock_ms, ms in comparison.kernels(clock, sizes):
+            print(f"    {name:24}{stock_ms:9.3f} ms{ms:9.3f} ms{stock_ms / ms:7.2f}x", flush=True)
+            kernels.append({"name": name, "stock_ms": stock_ms, "ms": ms})
+    print("  Training an nn.Transformer on padded batches")
+    for step in comparison.whole_steps(clock, sizes):
+        steps.append(step._asdict())
+        kept = "" if step.kept_mib is None else f"{step.kept_mib:9.1f} MiB kept for backward"
+        gain = steps[0]["ms"] / step.ms
+        print(f"    {step.name:24}{step.ms:9.1f} ms per step{gain:7.2f}x{kept}", flush=True)
+    return {"sizes": sizes._asdict(), "kernels": kernels, "steps": steps}
 
-    def losses(model: nn.Module) -> dict[str, Tensor]:
-        return {"losses": _train(copy.deepcopy(model), small, 10)[0]}
 
-    ours = losses(accelerate(copy.deepcopy(stock)))
-    (verdict,) = tolerance.judge(ours, losses, {"model": stock}, tolerance.MODEL)
-    print(f"  Without dropout, 10 losses are within {verdict.error:.1e} of float64: ", end="")
-    print("ok" if verdict.ok else "WRONG")
+def _positive(kind: Callable[[str], float]) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        if not 0 < (value := kind(text)) < math.inf:
+            raise argparse.ArgumentTypeError(f"must be above 0 and finite, got {text}")
+        return value
 
-    sizes = _Sizes(64, 256, 512, 3) if gpu else _Sizes(16, 48, 128, 2)
-    print(
-        f"  With dropout 0.1, batch {sizes.batch}, length {sizes.length}, width {sizes.width}",
-        end="",
+    return number
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "python -m fastformer", description=__doc__, allow_abbrev=False
     )
-    print(", bfloat16 autocast:" if gpu else ", float32 on the CPU:")
-    stock = _Reverser(sizes, 0.1).to(device)
-    copies = [accelerate(copy.deepcopy(stock), skip_padding=skip) for skip in (False, True)]
-    for name, model in zip(("stock", "accelerated", "skipping padding"), (stock, *copies)):
-        with torch.autocast(device.type, torch.bfloat16, enabled=gpu):
-            saved = saved_bytes(model, partial(model, *_batch(sizes, 0, device))) / 2**20
-        milliseconds = _train(model, sizes, 15 if gpu else 5, low=gpu)[1]
-        print(f"    {name:18}{milliseconds:7.1f} ms per step {saved:8.1f} MiB kept for backward")
-    return verdict.ok
+    parser.add_argument(
+        "--sizes", type=_positive(int), nargs=4, metavar=tuple(map(str.upper, Sizes._fields)),
+        help="of the comparison (default on a GPU: %d %d %d %d)" % _SIZES["cuda"],  # noqa: UP031
+    )  # fmt: skip
+    parser.add_argument("--json", type=Path, metavar="FILE", help="save the comparison there too")
+    purpose = "time the kernels' settings on this GPU, and save the best for later processes"
+    commands = parser.add_subparsers(dest="command")
+    add = commands.add_parser(
+        "tune", help=purpose, description=purpose, allow_abbrev=False
+    ).add_argument
+    add("--seconds", type=_positive(float), default=300, help="the time budget (default: 300)")
+    add("--tokens", type=_positive(int), default=16384, help="in a batch (default: 16384)")
+    add("--only", default="", metavar="TEXT", help="tune the choices whose names hold this")
+    add("--output", type=Path, metavar="FOLDER", help="save there, and not in the cache folder")
+    return parser
 
 
-def main() -> int:
-    argparse.ArgumentParser("python -m fastformer", description=__doc__).parse_args()
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+def _tune(args: argparse.Namespace, clock: Clock) -> int:
+    if reason := routing.triton_obstacle(torch.empty(0, device=clock.device)):
+        raise ValueError(f"there is nothing to tune, since {reason}")
+    from .diagnostics.tuning import tune  # which imports Triton
+
+    try:
+        tune(clock, args.seconds, args.tokens, args.only, args.output)
+    except KeyboardInterrupt:
+        print("\nInterrupted. Every choice that was printed is saved.", file=sys.stderr)
+        return 130
+    return 0
+
+
+def _report(args: argparse.Namespace, clock: Clock) -> int:
+    sizes = Sizes(*args.sizes or _SIZES[clock.device.type])
+    if sizes.length < 3 or sizes.width % sizes.heads:
+        raise ValueError(
+            f"--sizes needs a length from 3 on, and a width that {sizes.heads} heads divide"
+        )
+    if args.json:
+        args.json.open("a").close()  # fails now, and not after a minute
+    facts, passed = _describe(clock.device), _check(clock.device)
+    results = {"machine": facts, "correct": passed, **_compare(clock, sizes)}
+    if args.json:
+        args.json.write_text(json.dumps(results, indent=1) + "\n")
+    return 0 if passed else 1
+
+
+def main(arguments: Sequence[str] | None = None, make_clock: Callable[..., Clock] = Clock) -> int:
+    parser = _parser()
+    args = parser.parse_args(arguments)
+    if args.command and (args.sizes or args.json):
+        parser.error("--sizes and --json belong to the comparison, and not to tune")
+    device = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
     torch.manual_seed(0)
-    _describe(device)
-    return 0 if all([_check(device), _compare(device)]) else 1
+    try:
+        return (_tune if args.command else _report)(args, make_clock(device))
+    except (OSError, ValueError) as error:
+        parser.exit(2, f"{parser.prog}: error: {error}\n")
 
 
 if __name__ == "__main__":

@@ -367,6 +367,11 @@ def stop_allocating_from(pool: Any) -> None:
     torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)
 
 
+def spin_gpu(seconds: float) -> None:
+    """For at least that long, on a GPU of up to 3 GHz."""
+    torch.cuda._sleep(int(seconds * 3e9))
+
+
 def current_stream(device: int) -> int:
     """Its handle, without the cost of a `Stream` object."""
     return torch._C._cuda_getCurrentRawStream(device)

@@ -126,8 +126,9 @@ def test_a_driver_that_is_too_old_is_named_once(monkeypatch):
 
 @pytest.mark.unsimulated
 def test_the_demo_runs():
-    out = python("-m", "fastformer").stdout
-    assert "CUDA extension: loaded" in out and "WRONG" not in out and out.count("ms per step") == 3
+    out = python("-m", "fastformer", "--sizes", 8, 24, 64, 1).stdout
+    assert "CUDA extension: loaded" in out and "WRONG" not in out
+    assert out.count("ms per step") == (4 if DEVICE.type == "cuda" else 3)
 
 
 def test_the_demos_check_runs_every_kernel_and_sees_a_wrong_one(monkeypatch):

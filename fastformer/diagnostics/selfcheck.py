@@ -79,6 +79,12 @@ def _cases(device: torch.device) -> list[Case]:
             partial(attention.explicit, causal=True, padding=padding),
             [(2, 2, 150, 64)] * 3,
         ),
+        Case(
+            "short sentences",
+            partial(functional.scaled_dot_product_attention, key_padding_mask=padding[:, 45:85]),
+            partial(attention.explicit, padding=padding[:, 45:85]),
+            [(2, 2, 40, 64)] * 3,
+        ),
         Case("window + position bias", local, local_explicit, [*[(1, 2, 70, 64)] * 3, (2, 17)]),
         Case(
             "rotary positions",
@@ -144,14 +150,19 @@ def _results(function: Callable[..., Tensor], grads: bool, **inputs: Tensor) -> 
     return results
 
 
+def worst_result(
+    ours: Callable[..., Tensor], explicit: Callable[..., Tensor], tensors: list[Tensor], grads: bool
+) -> tolerance.Verdict:
+    """Of the output and the gradients, the one that comes nearest to its limit."""
+    inputs = {f"input {i}": x for i, x in enumerate(tensors)}
+    actual = _results(ours, grads, **inputs)
+    verdicts = tolerance.judge(actual, partial(_results, explicit, grads), inputs)
+    return max(verdicts, key=lambda v: v.error / v.allowed)
+
+
 def check_ops(device: torch.device, dtypes: list[torch.dtype]) -> Iterator[Outcome]:
-    """For each op and dtype, the result that comes nearest to its limit."""
     for name, ours, explicit, shapes, grads in _cases(device):
         for dtype in dtypes:
-            inputs = {
-                f"input {i}": torch.randn(shape).to(device, dtype) for i, shape in enumerate(shapes)
-            }
-            actual = _results(ours, grads, **inputs)
-            verdicts = tolerance.judge(actual, partial(_results, explicit, grads), inputs)
-            path = explain(ours, *inputs.values())[0].path
-            yield Outcome(name, dtype, path, max(verdicts, key=lambda v: v.error / v.allowed))
+            inputs = [torch.randn(shape).to(device, dtype) for shape in shapes]
+            worst = worst_result(ours, explicit, inputs, grads)
+            yield Outcome(name, dtype, explain(ours, *inputs)[0].path, worst)

@@ -181,7 +181,12 @@ def _attention_cases(arch):
 
 def cases(arch):
     yield from _attention_cases(arch)
-    for dtype, width in ((torch.bfloat16, 768), (torch.float32, 2048), (torch.half, 16384)):
+    for dtype, width in (
+        (torch.bfloat16, 768),
+        (torch.bfloat16, 1024),
+        (torch.float32, 2048),
+        (torch.half, 16384),
+    ):
         run = partial(layer_norm, dtype, width)
         yield Case(f"layer norm {dtype}, width {width}", arch, run, arch in TUNED and width < 4096)
     yield Case("RMSNorm", arch, partial(rms_norm, 1024), arch in TUNED)

@@ -55,6 +55,7 @@ TABLES: dict[str, Table] = {
     "hopper": {
         **_SENTENCES,
         **_NARROW,
+        (64, 160): Plan(Tile(64, 64, 4, 3), Tile(64, 64, 4, 3), Tile(32, 64, 4, 3)),
         (64, 512): Plan(Tile(64, 64, 4, 3), Tile(128, 64, 8, 3), Tile(32, 64, 4, 3)),
         (64, ANY): Plan(Tile(128, 64, 8, 3), Tile(128, 64, 8, 3), Tile(32, 128, 8, 3)),
         **_WIDE_SENTENCES,

@@ -1,0 +1,121 @@
+"""Contests for the shapes of the norm's and the activation's kernels."""
+
+import itertools
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...kernels import extension, tuned
+from ...kernels import layer_norm as norm_kernels
+from ...kernels.layer_norm import Shape
+from ...kernels.tuned import Choice
+from ...ops import layer_norm as norm_op
+from ...ops.activation import activate
+from ...reference import activation as activation_reference
+from ...reference import layer_norm as norm_reference
+from ..clock import Step
+from ..selfcheck import worst_result
+from .session import Contest
+
+_WIDTHS = (768, 1024, 512, 384)
+_RATE, _HALF, _FULL = 0.1, torch.bfloat16, torch.float32
+
+
+def _randn(*shape: int, dtype: torch.dtype = _HALF) -> Tensor:
+    return torch.randn(shape, dtype=dtype, device="cuda")
+
+
+def _seed() -> Tensor:
+    return torch.tensor([7], device="cuda")
+
+
+def _norm_workload(width: int, backward: bool, tokens: int) -> Step:
+    """As in a post-norm layer under autocast."""
+    x, residual = _randn(tokens, width), _randn(tokens, width, dtype=_FULL)
+    vector, seed = _randn(width, dtype=_FULL), _seed()
+    inputs = (x, residual, vector, vector, vector, seed, _RATE, 1e-5, _HALF, _FULL, True)
+    if not backward:
+        return partial(norm_op.forward, *inputs)
+    y, y_copy, total, stats = norm_op.forward(*inputs)
+    dtypes: Any = (_HALF, *[_FULL] * 4)
+    return partial(norm_op.backward, y, y_copy, None, total, stats, vector, seed, _RATE, *dtypes)
+
+
+def _norm_is_right(width: int) -> bool:
+    rows, seed = 37, _seed()
+    with tuned.trying(torch.cuda.current_device(), {}):
+        ones = torch.ones(rows, width, device="cuda")
+        kept = norm_op.add_norm(ones, None, None, dropout_p=_RATE, seed=seed)[0] != 0
+
+    def ours(x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor, x_bias: Tensor) -> Tensor:
+        norm = norm_op.Norm(weight, bias, 1e-5)
+        return norm_op.add_norm(x, residual, norm, x_bias=x_bias, dropout_p=_RATE, seed=seed)[0]
+
+    def explicit(*inputs: Any) -> Tensor:
+        return partial(norm_reference.explicit, dropout=kept.double() / (1 - _RATE))(*inputs)[0]
+
+    shapes = [(rows, width)] * 2 + [(width,)] * 3
+    # Float32 resolves the smallest fault, and half precision gives a thread other elements.
+    inputs = ([_randn(*shape, dtype=dtype) for shape in shapes] for dtype in (_FULL, _HALF))
+    return all(worst_result(ours, explicit, tensors, grads=True).ok for tensors in inputs)
+
+
+def _shapes(width: int, default: Shape, backward: bool) -> list[Choice]:
+    found = []
+    for columns, warps, per_thread in itertools.product((128, 256, 512, 1024), (2, 4, 8), (4, 8)):
+        rows, parts = 32 * warps * per_thread // columns, -(-width // columns)
+        if rows and parts * per_thread <= 32 and parts * columns < 1.5 * width:
+            # As many threads on an SM as the default has.
+            found.append(Shape(columns, rows, warps, max(1, 8 // warps)))
+    found.sort(key=lambda shape: sum(a != b for a, b in zip(shape, default)))
+    if backward:  # these need no other binary
+        found = [s._replace(programs=times * s.programs) for s in found[:8] for times in (1, 2)]
+    return [tuple(shape) for shape in found[: 16 if backward else 10]]
+
+
+def _describe_shape(backward: bool, choice: Choice) -> str:
+    columns, rows, warps, programs = choice
+    return f"{rows} rows in parts of {columns}, {warps} warps" + f", {programs} per SM" * backward
+
+
+def _activation_rows(many: bool, tokens: int) -> int:
+    return max(tokens, extension.MANY_ROWS) if many else min(tokens, 1024)
+
+
+def _activation_workload(many: bool, tokens: int) -> Step:
+    x, bias = _randn(_activation_rows(many, tokens), 3072), _randn(3072, dtype=_FULL)
+    forward = partial(extension.bias_activation, torch.empty_like(x), x, bias, None, "gelu", 0.0)
+    grads = (torch.randn_like(x), torch.empty_like(x), torch.empty_like(bias))
+    return lambda: (forward(), forward(grads))
+
+
+def _activation_is_right(many: bool) -> bool:
+    inputs = [_randn(_activation_rows(many, 700) + 3, 264), _randn(264)]
+    ours, explicit = (
+        partial(f, activation="gelu") for f in (activate, activation_reference.explicit)
+    )
+    return worst_result(ours, explicit, inputs, grads=True).ok
+
+
+def contests(device: torch.device) -> list[Contest]:
+    found = []
+    with tuned.trying(device.index, {}):
+        for width, backward in itertools.product(_WIDTHS, (False, True)):
+            default = norm_kernels.choose_shape(device, width, backward)
+            found.append(Contest(
+                norm_kernels.choice_name(width, backward), tuple(default),
+                _shapes(width, default, backward), partial(_norm_workload, width, backward),
+                partial(_norm_is_right, width), partial(_describe_shape, backward),
+            ))  # fmt: skip
+        for many in () if extension.device_error(device.index) else (False, True):
+            rows = _activation_rows(many, 1)
+            heights = [(height,) for height in (64, 32, 128, 16, 256)]
+            found.append(Contest(
+                extension.height_choice_name(rows),
+                (extension.activation_height(device.index, rows),), heights,
+                partial(_activation_workload, many), partial(_activation_is_right, many),
+                lambda choice: f"{choice[0]} rows per block",
+            ))  # fmt: skip
+    return found
