@@ -2,8 +2,11 @@
 
 from torch import Tensor, nn
 
+from .._compat import weight_and_bias
 from ..engine.fusable import LAYER_NORMS
-from ..ops.layer_norm import Norm, add_norm
+from ..ops import routing
+from ..ops.layer_norm import Norm, add_norm, hand_off
+from ..reference.layer_norm import normalize
 from .drop_in import drop_in
 
 
@@ -17,9 +20,14 @@ class LayerNorm(nn.LayerNorm):
             return super().forward(input)
         if input.shape[-len(shape) :] != shape:
             raise ValueError(f"input has shape {tuple(input.shape)}, expected it to end in {shape}")
+        weight, bias = weight_and_bias(self)
         if len(shape) == 1:
-            return add_norm(input, None, Norm(self.weight, self.bias, self.eps))[0]
-        weight, bias = (None if t is None else t.flatten() for t in (self.weight, self.bias))
+            # Ahead of the op's own checks, which cost more than torch's whole call.
+            if reason := hand_off(input, weight, bias):
+                routing.note("add_norm", "reference", reason)
+                return normalize(input, weight, bias, self.eps)
+            return add_norm(input, None, Norm(weight, bias, self.eps))[0]
+        weight, bias = (None if t is None else t.flatten() for t in (weight, bias))
         rows = input.flatten(-len(shape))
         return add_norm(rows, None, Norm(weight, bias, self.eps))[0].view(input.shape)
 

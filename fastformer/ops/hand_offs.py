@@ -45,7 +45,7 @@ PUBLISHED = (
     Rule(attention_case(64), 90, 4096, math.inf, _FLASH_3, needs_cudnn=True),
     Rule(attention_case(128), 90, 512, math.inf, _FLASH_3, needs_cudnn=True),
     # On an A100, Triton's kernel saves 7 us at 2^23 elements and 34 us at 2^24. Our launch costs
-    # the host some 20 us more than torch's.
+    # the host some 50 us more than torch's.
     Rule(LAYER_NORM, None, 0, 2**23, "Liger Kernel 0.2.1, benchmark data for layer_norm"),
 )
 
@@ -57,6 +57,8 @@ def choice_name(case: str, training: bool) -> str:
 
 def are_open(x: Tensor) -> bool:
     """Whether our kernel would take `x`, and nothing rules out giving it away."""
+    if not x.is_cuda:
+        return False
     # Under a compiler, a look at the size would tie its graph to one side of a threshold.
     if routing.current_backend() != "auto" or needs_dispatcher(x) or routing.obstacle(x):
         return False

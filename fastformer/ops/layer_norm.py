@@ -147,6 +147,15 @@ _backward_op = define(
 )
 
 
+def hand_off(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> str | None:
+    """Why torch should take this LayerNorm, which has nothing to fuse."""
+    if not hand_offs.are_open(x):
+        return None
+    learns = torch.is_grad_enabled() and any(map(trains, (x, weight, bias)))
+    rule = hand_offs.find(hand_offs.LAYER_NORM, x.numel(), x, learns)
+    return rule and hand_offs.reason(rule)
+
+
 def add_norm(
     x: Tensor,
     residual: Tensor | None,
@@ -177,10 +186,8 @@ def add_norm(
     elif any(t is not None and t.dtype == torch.float64 for t in (residual, weight, bias)):
         limit = "the kernels do not take torch.float64"
     bare = residual is None and x_bias is None and not dropout_p
-    if bare and not (limit or norm is None or rms or for_matmul) and hand_offs.are_open(x):
-        learns = torch.is_grad_enabled() and any(map(trains, (x, weight, bias)))
-        if rule := hand_offs.find(hand_offs.LAYER_NORM, x.numel(), x, learns):
-            limit = hand_offs.reason(rule)
+    if bare and not (limit or norm is None or rms or for_matmul):
+        limit = hand_off(x, weight, bias)
 
     if not routing.use_kernel("add_norm", x, limit):
         total = reference.dropout_add(x, residual, x_bias, dropout_p)
