@@ -65,7 +65,7 @@ ifdef REHEARSE
 RESULTS := build/rehearsal
 TINY := --rehearse
 TABLES := build/rehearsal/tables
-TUNING := --seconds 30 --tokens 32 --only "activation, few"
+TUNING := --seconds 6 --tokens 32 --only "length 48, forward"
 ONLY := -k "test_several_blocks and relu"
 endif
 

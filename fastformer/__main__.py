@@ -107,7 +107,7 @@ def _parser() -> argparse.ArgumentParser:
 
 def _tune(args: argparse.Namespace, clock: Clock) -> int:
     if reason := routing.triton_obstacle(torch.empty(0, device=clock.device)):
-        raise ValueError(f"there is nothing to tune, since {reason}")
+        raise argparse.ArgumentError(None, f"there is nothing to tune, since {reason}")
     from .diagnostics.tuning import tune  # which imports Triton
 
     try:
@@ -121,8 +121,8 @@ def _tune(args: argparse.Namespace, clock: Clock) -> int:
 def _report(args: argparse.Namespace, clock: Clock) -> int:
     sizes = Sizes(*args.sizes or _SIZES[clock.device.type])
     if sizes.length < 3 or sizes.width % sizes.heads:
-        raise ValueError(
-            f"--sizes needs a length from 3 on, and a width that {sizes.heads} heads divide"
+        raise argparse.ArgumentError(
+            None, f"--sizes needs a length from 3 on, and a width that {sizes.heads} heads divide"
         )
     if args.json:
         args.json.open("a").close()  # fails now, and not after a minute
@@ -142,7 +142,7 @@ def main(arguments: Sequence[str] | None = None, make_clock: Callable[..., Clock
     torch.manual_seed(0)
     try:
         return (_tune if args.command else _report)(args, make_clock(device))
-    except (OSError, ValueError) as error:
+    except (OSError, argparse.ArgumentError) as error:
         parser.exit(2, f"{parser.prog}: error: {error}\n")
 
 

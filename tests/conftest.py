@@ -1,16 +1,19 @@
 import os
+from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from fastformer.kernels import tuned
 from tests import simulator
 from tests.harness import launchers  # noqa: F401 (it must be in place before the first launch)
 from tests.harness.compare import reseed
 from tests.harness.device import ON_GPU, SIMULATED
 
-# A table that was tuned on this machine would change which kernels the tests reach.
+# A table for this GPU, tuned or shipped, would change which kernels the tests reach.
 os.environ["FASTFORMER_CACHE"] = os.devnull
+tuned.SHIPPED = Path(os.devnull)
 
 settings.register_profile(
     "seeded",

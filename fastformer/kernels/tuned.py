@@ -91,20 +91,25 @@ def read(folder: Path, made_for: Mapping[str, Any]) -> Table:
     return Table({name: tuple(choice) for name, choice in content["choices"].items()}, path)
 
 
+def _look_in(folder: Path, made_for: Mapping[str, Any]) -> tuple[Table, str | None]:
+    """Also returns why a table is ignored, if one is."""
+    if not os.path.exists(path := folder / file_name(made_for)):
+        return Table({}), None
+    try:
+        return read(folder, made_for), None
+    except (OSError, ValueError) as error:
+        return Table({}), f"{path}, which is damaged: {error}"
+
+
 def _find(made_for: Mapping[str, Any]) -> tuple[Table, str | None]:
-    """Also returns why a table of the user's is ignored, if one is."""
-    folder, complaint = cache_folder(), None
-    if os.path.exists(path := folder / file_name(made_for)):
-        try:
-            return read(folder, made_for), None
-        except (OSError, ValueError) as error:
-            complaint = f"{path}, which is damaged: {error}"
-    elif os.path.isdir(folder) and (others := sorted(folder.glob(f"{_prefix(made_for)}.*.json"))):
-        complaint = f"{others[0]}, which was tuned for other versions"
-    if not (SHIPPED / file_name(made_for)).exists():
-        return Table({}), complaint
-    choices, shipped = read(SHIPPED, made_for)
-    return Table({n: c for n, c in choices.items() if not n.endswith(TRAINING)}, shipped), complaint
+    """The user's choices, on top of any that are shipped."""
+    folder = cache_folder()
+    (own, complaint), (shipped, other) = _look_in(folder, made_for), _look_in(SHIPPED, made_for)
+    if not (own.path or complaint) and os.path.isdir(folder):
+        for stale in folder.glob(f"{_prefix(made_for)}.*.json"):
+            complaint = f"{stale}, which was tuned for other versions"
+    choices = {name: c for name, c in shipped.choices.items() if not name.endswith(TRAINING)}
+    return Table(choices | dict(own.choices), own.path or shipped.path), complaint or other
 
 
 def table(index: int) -> Table:

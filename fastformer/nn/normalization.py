@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from .._compat import weight_and_bias
 from ..engine.fusable import LAYER_NORMS
 from ..ops import routing
-from ..ops.layer_norm import Norm, add_norm, hand_off
+from ..ops.layer_norm import Norm, add_norm, hand_off_reason
 from ..reference.layer_norm import normalize
 from .drop_in import drop_in
 
@@ -23,7 +23,7 @@ class LayerNorm(nn.LayerNorm):
         weight, bias = weight_and_bias(self)
         if len(shape) == 1:
             # Ahead of the op's own checks, which cost more than torch's whole call.
-            if reason := hand_off(input, weight, bias):
+            if reason := hand_off_reason(input, weight, bias):
                 routing.note("add_norm", "reference", reason)
                 return normalize(input, weight, bias, self.eps)
             return add_norm(input, None, Norm(weight, bias, self.eps))[0]

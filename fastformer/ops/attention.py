@@ -208,7 +208,7 @@ _backward_op = define(
 )
 
 
-def _hand_off(q: Tensor, k: Tensor, v: Tensor) -> str | None:
+def _hand_off_reason(q: Tensor, k: Tensor, v: Tensor) -> str | None:
     """Why torch's SDPA should take these split heads, which have no mask and no dropout."""
     if q.dtype.itemsize != 2 or (q.shape[1], q.shape[3]) != (v.shape[1], v.shape[3]):
         return None
@@ -258,7 +258,7 @@ def attend(
     elif distances is not None and trains(mask):
         limit = "a mask that requires a gradient comes with a bias by distance"
     elif not dropout_p and visibility.is_plain() and hand_offs.are_open(q):
-        limit = _hand_off(*split_inputs(q, k, v, heads, batch_axis))
+        limit = _hand_off_reason(*split_inputs(q, k, v, heads, batch_axis))
 
     if not routing.use_kernel("attention", q, limit):
         q4, k4, v4 = split_inputs(q, k, v, heads, batch_axis)

@@ -6,6 +6,7 @@ handed off, since cuDNN can round its rate to a 16th and FlashAttention 2 rounds
 """
 
 import math
+import os
 from typing import NamedTuple
 
 import torch
@@ -78,14 +79,28 @@ def find(case: str, size: int, x: Tensor, training: bool) -> Rule | None:
     return None
 
 
+def has_flash_attention() -> bool:
+    """Where cuDNN declines a call, this stands between it and a quadratic fallback."""
+    cuda = torch.backends.cuda
+    return cuda.flash_sdp_enabled() and cuda.is_flash_attention_available()
+
+
+def _prefers_cudnn() -> bool:
+    """On sm_90, as `check_prefer_cudnn_attention` in torch's sdp_utils.cpp decides it."""
+    if (
+        not torch.backends.cuda.cudnn_sdp_enabled()
+        or (torch.backends.cudnn.version() or 0) <= 91500
+    ):
+        return False
+    return os.environ.get("TORCH_CUDNN_SDPA_DEPRIORITIZED") != "1"
+
+
 def for_attention(dim: int, length: int, x: Tensor, training: bool) -> Rule | None:
-    """`find`, unless the kernel that was measured is switched off or missing."""
-    rule, cuda = find(attention_case(dim), length, x, training), torch.backends.cuda
-    # Where cuDNN declines a call, this is what stands between it and a quadratic fallback.
-    if rule is None or not (cuda.flash_sdp_enabled() and cuda.is_flash_attention_available()):
+    """`find`, unless torch would not take the kernel that was measured."""
+    rule = find(attention_case(dim), length, x, training)
+    if rule is None or not has_flash_attention() or (rule.needs_cudnn and not _prefers_cudnn()):
         return None
-    has_cudnn = cuda.cudnn_sdp_enabled() and torch.backends.cudnn.is_available()
-    return rule if has_cudnn or not rule.needs_cudnn else None
+    return rule
 
 
 def reason(rule: Rule) -> str:

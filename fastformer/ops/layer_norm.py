@@ -147,7 +147,7 @@ _backward_op = define(
 )
 
 
-def hand_off(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> str | None:
+def hand_off_reason(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> str | None:
     """Why torch should take this LayerNorm, which has nothing to fuse."""
     if not hand_offs.are_open(x):
         return None
@@ -187,7 +187,7 @@ def add_norm(
         limit = "the kernels do not take torch.float64"
     bare = residual is None and x_bias is None and not dropout_p
     if bare and not (limit or norm is None or rms or for_matmul):
-        limit = hand_off(x, weight, bias)
+        limit = hand_off_reason(x, weight, bias)
 
     if not routing.use_kernel("add_norm", x, limit):
         total = reference.dropout_add(x, residual, x_bias, dropout_p)

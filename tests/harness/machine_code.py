@@ -104,7 +104,7 @@ def layer_scale():
     """Only a fused layer gives the kernel a scale."""
     x, run = (
         _leaf(64, 768, dtype=torch.bfloat16),
-        Run(torch.device("cuda"), torch.bfloat16, torch.float32),
+        Run(torch.empty(0).device, torch.bfloat16, torch.float32),
     )
     vector, total = _leaf(768, dtype=torch.float32), _leaf(64, 768, dtype=torch.float32)
     norm = Norm(vector, vector, 1e-6)

@@ -11,7 +11,7 @@ from fastformer.kernels import tuned
 from fastformer.kernels.attention import tiles
 from tests.harness.compare import randn
 from tests.harness.launchers import triton_launches
-from tests.harness.processes import python
+from tests.harness.processes import ROOT, python
 
 pytestmark = pytest.mark.gpu
 CHOICES = {"add and norm, width 64, forward": (64, 4, 1, 8)}
@@ -77,13 +77,13 @@ def test_a_shipped_one_hands_off_no_training_and_yields_to_the_users(cache, monk
     tuned.save(tuned.SHIPPED, 0, CHOICES | {"hand-off of lone LayerNorm, training": (0, 9)})
     assert tuned.table(0).choices == CHOICES
     tuned.save(cache, 0, {"activation, few rows": (64,)})
-    assert [*tuned.table(0).choices] == ["activation, few rows"]
+    assert tuned.table(0).choices == CHOICES | {"activation, few rows": (64,)}
 
 
 def test_every_shipped_table_is_sound_and_current():
-    for path in tuned.SHIPPED.glob("*.json"):
+    for path in ROOT.glob("fastformer/kernels/tables/*.json"):
         made_for = json.loads(path.read_text())["made_for"]
-        assert tuned.read(tuned.SHIPPED, made_for).path == path
+        assert tuned.read(path.parent, made_for).path == path
         assert made_for["kernels"] == tuned.REVISION and "Simulated" not in made_for["gpu"]
 
 

@@ -1,6 +1,8 @@
 """`python -m fastformer tune` and the comparison, on a clock whose times the tests decide."""
 
 import json
+import math
+from contextlib import closing
 from itertools import chain
 
 import pytest
@@ -67,7 +69,8 @@ def favouring(*winners):
         (FEW_ROWS, (64,), "bias_activation_backward"),
     ],
 )
-def test_the_winner_is_checked_reported_and_saved(cache, capsys, only, winner, kernel):
+def test_the_winner_is_checked_reported_and_saved(cache, capsys, monkeypatch, only, winner, kernel):
+    monkeypatch.setattr(tuning.rows, "processors", lambda device: 2)  # for a smaller check
     with launches() as counts:
         code, choices = tune(only, favouring(winner), seconds=4 if "dim" in only else 3)
     assert code == 0 and [*choices.values()] == [winner] and counts[kernel]
@@ -140,10 +143,10 @@ def test_an_interruption_keeps_what_was_decided(cache, monkeypatch):
 def test_a_hand_off_ends_where_torch_stops_winning(cache, monkeypatch, case):
     norm = case == hand_offs.LAYER_NORM
     monkeypatch.setattr(torch.backends.cuda, "flash_sdp_enabled", lambda: True)
-    ladders = tuning.hand_offs.for_layer_norm() if norm else tuning.hand_offs.for_attention(64)
+    ladders = tuning.ladders.for_layer_norm() if norm else tuning.ladders.for_attention(64)
     sizes = [1024, 2048, 4096, 8192] if norm else [32, 24, 16, 8]
     monkeypatch.setattr(tuning, "experiments", lambda _: [x._replace(sizes=sizes) for x in ladders])
-    torchs_times = iter([0.5, 0.5, 1.0, 0.5] + [1.0] * 4)  # in inference, and then in training
+    torchs_times = iter([0.5] * 4 + [1.1] * 2 + [0.99] * 2)  # in inference, and then in training
 
     def cost(choices, clock):
         return next(torchs_times) if (0, 2**62) in choices.values() else 1.0
@@ -166,14 +169,28 @@ def test_each_attention_contest_times_and_checks_the_row_that_it_names():
 
 
 @pytest.mark.gpu
-def test_workers_compile_into_the_cache_that_the_timing_reads(tmp_path, monkeypatch):
+def test_workers_compile_what_the_timing_needs_and_name_what_fails(tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     clock = Clock(torch.device("cuda", 0))
-    contest = tuning.rows.contests(clock.device)[0]
-    with Session(clock, 8, {}, workers=1) as session:
-        trials = [{contest.name: contest.default}]
-        session.compile_ahead(trials, contest.workload, clock.now() + 1000)
-    assert len([*tmp_path.glob("*/add_norm_forward.ptx")]) == 1
+    contest = tuning.attention.contests(clock.device)[0][0]
+    trials = [{contest.name: tile} for tile in ((16, 64, 1, 2), (17, 16, 1, 1))]
+    with closing(Session(clock, 96, {}, workers=1)) as session:
+        assert session.compile_ahead(trials, contest.workload, clock.now() + 1000) == [True, False]
+        made = [*tmp_path.glob("*/*.ptx")]
+        with session.trying(trials[0]), fused("attention_forward"):
+            contest.workload(session.tokens)()
+    assert len(made) == 1 and [*tmp_path.glob("*/*.ptx")] == made
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "dim, dtype", [(32, torch.bfloat16), (128, torch.bfloat16), (64, torch.float32)]
+)
+def test_the_check_of_a_tile_passes_the_default_and_sees_another_mask(dim, dtype, monkeypatch):
+    row, factors = tuning.attention.Row(dim, 40, dtype, False), tuning.attention._dropout_factors
+    assert tuning.attention._is_right(row)
+    monkeypatch.setattr(tuning.attention, "_dropout_factors", lambda *a: factors(*a).roll(1, -1))
+    assert not tuning.attention._is_right(row)
 
 
 @pytest.mark.parametrize(
@@ -211,5 +228,7 @@ def test_the_real_clock_and_the_training_check_run_on_the_device():
     clock = Clock(torch.device("cuda", 0))
     with fused(*EVERYTHING):
         assert comparison.check_training(clock.device, 2).ok
-    x = torch.ones(8, device="cuda")
-    assert clock.gpu_seconds(x.neg) >= 0 and clock.wall_seconds(x.neg) > 0
+    calls = []
+    for measure in (clock.gpu_seconds, clock.wall_seconds):
+        assert 0 <= measure(lambda: calls.append(torch.ones(8, device="cuda"))) < math.inf
+    assert len(calls) >= 14

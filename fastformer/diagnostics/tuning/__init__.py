@@ -2,7 +2,9 @@
 
 import os
 import tempfile
+from argparse import ArgumentError
 from collections.abc import Sequence
+from contextlib import closing
 from pathlib import Path
 
 import torch
@@ -11,7 +13,7 @@ from tqdm import tqdm
 from ...kernels import tuned
 from ...ops import routing
 from ..clock import Clock
-from . import attention, hand_offs, rows
+from . import attention, ladders, rows
 from .session import Experiment, Finding, Session
 
 
@@ -21,11 +23,11 @@ def experiments(device: torch.device) -> list[Experiment]:
     return [
         *common,
         *rows.contests(device),
-        *hand_offs.for_layer_norm(),
-        *hand_offs.for_attention(64),
+        *ladders.for_layer_norm(),
+        *ladders.for_attention(64),
         *rare,
-        *hand_offs.for_attention(128),
-        *hand_offs.for_attention(256),
+        *ladders.for_attention(128),
+        *ladders.for_attention(256),
     ]
 
 
@@ -51,7 +53,12 @@ def _run(session: Session, chosen: Sequence[Experiment], seconds: float, folder:
         if now >= end:
             break
         # Twice an even share, since most finish early and the first matter most.
-        finding = experiment.run(session, now + (end - now) * min(1, 2 / (len(chosen) - index)))
+        deadline = now + (end - now) * min(1, 2 / (len(chosen) - index))
+        try:
+            finding = experiment.run(session, deadline)
+        except torch.OutOfMemoryError:
+            tqdm.write(f"{experiment.name}: the GPU's memory is too small. Try fewer --tokens.")
+            continue
         if finding is not None:
             session.choices[experiment.name] = finding.choice
             tuned.save(folder, session.device.index, session.choices)
@@ -63,23 +70,20 @@ def _run(session: Session, chosen: Sequence[Experiment], seconds: float, folder:
 def tune(
     clock: Clock, seconds: float, tokens: int, only: str = "", folder: Path | None = None
 ) -> None:
-    """Raises ValueError or OSError before any timing, if the run could not be of use."""
     device, folder = clock.device, folder or tuned.cache_folder()
     with routing.backend("auto"), torch.cuda.device(device):
         known = experiments(device)
         if not (chosen := [one for one in known if only.lower() in one.name.lower()]):
             names = "".join(f"\n  {one.name}" for one in known)
-            raise ValueError(f"no choice has {only!r} in its name. These exist:{names}")
+            raise ArgumentError(None, f"no choice has {only!r} in its name. These exist:{names}")
         folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
+        tempfile.TemporaryFile(dir=folder).close()  # fails now, and not after the first contest
         print(f"Tuning {len(chosen)} choices on {torch.cuda.get_device_name(device)}.")
         print("Each line gives the default's time, the winner's, and the gain.", flush=True)
         workers = min(len(os.sched_getaffinity(0)) - 2, 8)
-        with Session(clock, tokens, _earlier_choices(folder, device), workers) as session:
+        with closing(Session(clock, tokens, _earlier_choices(folder, device), workers)) as session:
             decided = _run(session, chosen, seconds, folder)
-    if decided < len(chosen):
-        print(
-            f"{len(chosen) - decided} were left as they were. Give them more --seconds, or --only."
-        )
+    if left := len(chosen) - decided:
+        print(f"{left} were left as they were: time ran out, or no other candidate fits this GPU.")
     if decided:
         print(f"Saved {folder / tuned.file_name(tuned.identity(device.index))}")

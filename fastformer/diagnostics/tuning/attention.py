@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -20,6 +21,8 @@ from ..selfcheck import worst_result
 from .session import Contest
 
 _RATE, _REACH, _MOST_CANDIDATES = 0.1, 128, 12
+_LONG = 2048
+TWO_KERNELS: Choice = ()  # in place of a joint kernel
 
 
 class Row(NamedTuple):
@@ -38,30 +41,19 @@ def _starts(lengths: Tensor) -> Tensor:
 
 def _workload(row: Row, backward: bool, tokens: int) -> Step:
     """Packed sentences with dropout, and in the table for dense masks T5's bias."""
-    lengths, heads = row.lengths(max(2, min(128, 2 * tokens // row.length))), 768 // row.dim
+    lengths, heads = row.lengths(max(2, 2 * tokens // row.length)), 768 // row.dim
     qkv = torch.randn(int(lengths.sum()), 3 * 768, dtype=row.dtype, device="cuda")
     starts, seed = _starts(lengths), torch.tensor([1], device="cuda")
     bias = torch.randn(heads, 2 * _REACH + 1, device="cuda") if row.dense else None
-    inputs: Any = (
-        qkv,
-        None,
-        None,
-        None,
-        None,
-        starts,
-        starts,
-        seed,
-        _RATE,
-        False,
-        0.1,
-        heads,
-        0,
-        bias,
-    )
+    inputs: dict[str, Any] = {
+        **dict.fromkeys(("k", "v", "mask", "padding")),
+        "q": qkv, "query_starts": starts, "key_starts": starts, "seed": seed, "dropout_p": _RATE,
+        "causal": False, "scale": 0.1, "heads": heads, "batch_axis": 0, "distances": bias,
+    }  # fmt: skip
     if not backward:
-        return partial(op.forward, *inputs)
-    out, stats = op.forward(*inputs)
-    return partial(op.backward, torch.randn_like(out), out, stats, row.dense, *inputs)
+        return partial(op.forward, **inputs)
+    out, stats = op.forward(**inputs)
+    return partial(op.backward, torch.randn_like(out), out, stats, mask_grad=row.dense, **inputs)
 
 
 def _dropout_factors(q: Tensor, seed: Tensor) -> Tensor:
@@ -125,11 +117,30 @@ def _candidates(row: Row, kernel: str, default: tiles.Tile) -> list[Choice]:
         if own >= other or not (row.dense and kernel == "query")  # see `distances.add_diagonals`
     ]
     found.sort(key=lambda tile: sum(abs(math.log2(a / b)) for a, b in zip(tile, default)))
-    return [*[()] * (kernel == "joint"), *found[:_MOST_CANDIDATES]]
+    return [TWO_KERNELS, *found] if kernel == "joint" else [*found[:_MOST_CANDIDATES]]
 
 
 def _describe(choice: Choice) -> str:
     return "{} x {}, {} warps, {} stages".format(*choice) if choice else "two kernels"
+
+
+def _row_contests(table: str, key: tuple[int, float], row: Row) -> Iterator[Contest]:
+    name = partial(tiles.choice_name, table, key)
+    for kernel, default in tiles.TABLES[table][key]._asdict().items():
+        if default is None:
+            continue
+        backward, apart = kernel != "forward", kernel in ("query", "key_value")
+        long = partial(_workload, row._replace(length=_LONG), backward)
+        yield Contest(
+            name(kernel),
+            tuple(default),
+            _candidates(row, kernel, default),
+            partial(_workload, row, backward),
+            partial(_is_right, row),
+            _describe,
+            beside={name("joint"): TWO_KERNELS} if apart else {},
+            other_workload=long if key[1] == tiles.ANY else None,
+        )
 
 
 def contests(device: torch.device) -> tuple[list[Contest], list[Contest]]:
@@ -138,19 +149,10 @@ def contests(device: torch.device) -> tuple[list[Contest], list[Contest]]:
     rare: list[Contest] = []
     for dtype, dense in ((torch.bfloat16, False), (torch.float32, False), (torch.bfloat16, True)):
         table = tiles.table_name(architecture(device), dtype, dense)
-        for key, plan in tiles.TABLES[table].items():
-            dim, longest = key
+        for dim, longest in tiles.TABLES[table]:
+            # A row for any length is timed well beyond those of the rows before it.
             before = [n for d, n in tiles.TABLES[table] if d >= dim and n < longest]
-            length = int(min(longest, max([256, *(2 * n for n in before)])))
-            row, name = Row(dim, length, dtype, dense), partial(tiles.choice_name, table, key)
-            for kernel, default in plan._asdict().items():
-                if default is not None:
-                    contest = Contest(
-                        name(kernel), tuple(default), _candidates(row, kernel, default),
-                        partial(_workload, row, kernel != "forward"), partial(_is_right, row),
-                        _describe, {name("joint"): ()} if kernel in ("query", "key_value") else {},
-                    )  # fmt: skip
-                    (common if row[::2] == (64, torch.bfloat16) and not dense else rare).append(
-                        contest
-                    )
+            row = Row(dim, int(min(longest, max([256, *(2 * n for n in before)]))), dtype, dense)
+            is_common = dim == 64 and dtype == torch.bfloat16 and not dense
+            (common if is_common else rare).extend(_row_contests(table, (dim, longest), row))
     return common, rare

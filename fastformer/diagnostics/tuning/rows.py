@@ -10,6 +10,7 @@ from torch import Tensor
 from ...kernels import extension, tuned
 from ...kernels import layer_norm as norm_kernels
 from ...kernels.layer_norm import Shape
+from ...kernels.target import processors
 from ...kernels.tuned import Choice
 from ...ops import layer_norm as norm_op
 from ...ops.activation import activate
@@ -44,8 +45,10 @@ def _norm_workload(width: int, backward: bool, tokens: int) -> Step:
 
 
 def _norm_is_right(width: int) -> bool:
-    rows, seed = 37, _seed()
-    with tuned.trying(torch.cuda.current_device(), {}):
+    device, seed = torch.device("cuda", torch.cuda.current_device()), _seed()
+    shape = norm_kernels.choose_shape(device, width, backward=True)
+    rows = 3 * processors(device) * shape.programs * shape.rows + 5  # fills the loop's pipeline
+    with tuned.trying(device.index, {}):
         ones = torch.ones(rows, width, device="cuda")
         kept = norm_op.add_norm(ones, None, None, dropout_p=_RATE, seed=seed)[0] != 0
 
@@ -56,10 +59,13 @@ def _norm_is_right(width: int) -> bool:
     def explicit(*inputs: Any) -> Tensor:
         return partial(norm_reference.explicit, dropout=kept.double() / (1 - _RATE))(*inputs)[0]
 
-    shapes = [(rows, width)] * 2 + [(width,)] * 3
-    # Float32 resolves the smallest fault, and half precision gives a thread other elements.
-    inputs = ([_randn(*shape, dtype=dtype) for shape in shapes] for dtype in (_FULL, _HALF))
-    return all(worst_result(ours, explicit, tensors, grads=True).ok for tensors in inputs)
+    # The dtypes decide which elements a thread holds. The mixed ones are those of autocast.
+    for x_dtype, dtype in ((_FULL, _FULL), (_HALF, _HALF), (_HALF, _FULL)):
+        vectors = [_randn(width, dtype=dtype) for _ in range(3)]
+        inputs = [_randn(rows, width, dtype=x_dtype), _randn(rows, width, dtype=dtype), *vectors]
+        if not worst_result(ours, explicit, inputs, grads=True).ok:
+            return False
+    return True
 
 
 def _shapes(width: int, default: Shape, backward: bool) -> list[Choice]:
@@ -92,11 +98,15 @@ def _activation_workload(many: bool, tokens: int) -> Step:
 
 
 def _activation_is_right(many: bool) -> bool:
-    inputs = [_randn(_activation_rows(many, 700) + 3, 264), _randn(264)]
-    ours, explicit = (
-        partial(f, activation="gelu") for f in (activate, activation_reference.explicit)
+    x, ours = (
+        _randn(_activation_rows(many, 700) + 3, 264),
+        partial(activate, dropout_p=_RATE, seed=_seed()),
     )
-    return worst_result(ours, explicit, inputs, grads=True).ok
+    with tuned.trying(x.get_device(), {}):
+        kept = ours(torch.ones_like(x), None, "relu") != 0
+    explicit = partial(activation_reference.explicit, dropout=kept.double() / (1 - _RATE))
+    both = [partial(function, activation="gelu") for function in (ours, explicit)]
+    return worst_result(both[0], both[1], [x, _randn(264)], grads=True).ok
 
 
 def contests(device: torch.device) -> list[Contest]:

@@ -65,6 +65,7 @@ TABLES: dict[str, Table] = {
     # Sized for the 99 KiB of shared memory of consumer cards.
     "ampere": {
         **_SENTENCES,
+        (64, 96): _same(Tile(32, 32, 2, 1)),  # the joint kernel would spill
         (64, 256): Plan(Tile(64, 32, 4, 2), Tile(128, 32, 8, 3), Tile(16, 64, 4, 2)),
         (64, ANY): Plan(Tile(128, 32, 8, 3), Tile(128, 32, 8, 3), Tile(16, 128, 8, 3)),
         **_WIDE_SENTENCES,
