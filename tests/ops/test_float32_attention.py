@@ -61,6 +61,16 @@ def test_no_nan_or_infinity_is_rounded_away(name, bits):
         assert not ours(**inputs).isfinite().all()
 
 
+@pytest.mark.parametrize("value", [torch.finfo(torch.float32).min, -torch.inf])
+def test_a_key_at_the_end_of_the_range_gets_no_weight(value):
+    q, k, v = qkv(1, 1, 20, 20, 64, torch.float32).values()
+    k[0, 0, 3, 2] = value
+    with fused(ATTENTION[0]):
+        actual = {"output": ours(q.abs() / 10, k, v)}
+    inputs = {"q": q.abs() / 10, "k": k, "v": v}
+    assert_within_tolerance(actual, lambda **x: {"output": reference.explicit(**x)}, inputs)
+
+
 class Tf32Product(torch.autograd.Function):
     """As cuBLAS makes it, both ways: each operand is rounded to 11 bits."""
 

@@ -8,6 +8,8 @@ remainder, and three products give all but the last bit or two of float32's accu
 import triton
 import triton.language as tl
 
+_LARGEST = tl.constexpr((2 - 2**-10) * 2.0**127)  # that TF32 holds
+
 
 @triton.jit
 def _rounded(x):
@@ -18,8 +20,9 @@ def _rounded(x):
 
 @triton.jit
 def _split(x):
-    """Cheaper than `_rounded`, which guards NaN and infinity. Here the remainder carries those."""
-    high = ((x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000).to(tl.float32, bitcast=True)
+    """The clamp keeps the largest numbers finite. The remainder carries a NaN or an infinity."""
+    bits = tl.clamp(x, -_LARGEST, _LARGEST).to(tl.int32, bitcast=True)
+    high = ((bits + 0x1000) & -0x2000).to(tl.float32, bitcast=True)
     return high, x - high
 
 
