@@ -3,8 +3,18 @@
 from . import _old_names, functional, models, nn  # noqa: F401
 from .diagnostics.explanation import explain
 from .graphs import graphed
-from .integrations import accelerate, restore
+from .integrations import accelerate, freeze, restore
 from .ops.routing import backend
 
 __version__ = "0.1.0"
-__all__ = ["accelerate", "backend", "explain", "functional", "graphed", "models", "nn", "restore"]
+__all__ = [
+    "accelerate",
+    "backend",
+    "explain",
+    "freeze",
+    "functional",
+    "graphed",
+    "models",
+    "nn",
+    "restore",
+]

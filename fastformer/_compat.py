@@ -4,6 +4,7 @@ Each has a canary in tests/test_compat.py, so that a release which changes one f
 """
 
 import inspect
+import platform
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -365,6 +366,50 @@ def allocating_from(pool: Any, release: bool = False) -> Iterator[None]:
 
 def stop_allocating_from(pool: Any) -> None:
     torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)
+
+
+def version_of(tensor: Tensor) -> int:
+    """It rises with each change in place, but for those through `.data` or of an inference tensor."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def remove_load_hooks(module: Any, owner: object) -> None:
+    """Those after `load_state_dict` that are methods of `owner`. A copy of a model has no handles."""
+    hooks = module._load_state_dict_post_hooks
+    for key in [key for key, hook in hooks.items() if getattr(hook, "__self__", None) is owner]:
+        del hooks[key]
+
+
+def onednn_takes(dtype: torch.dtype) -> bool:
+    """Whether torch's oneDNN has fast products of that dtype here. They are tried on x86-64 only."""
+    if not torch.backends.mkldnn.is_available() or platform.machine() not in ("x86_64", "AMD64"):
+        return False
+    if dtype == torch.bfloat16:
+        return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+    return dtype != torch.float16 or bool(torch.ops.mkldnn._is_mkldnn_fp16_supported())
+
+
+def onednn_pack(weight: Tensor) -> Tensor:
+    """In the layout for some dozens of rows, which serves any number well. One row's does not."""
+    if weight.dtype == torch.int8:
+        return torch.ops.onednn.qlinear_prepack(weight, [64, weight.shape[1]])
+    return torch.ops.mkldnn._reorder_linear_weight(weight, 64)
+
+
+def onednn_linear(x: Tensor, packed: Tensor, bias: Any, function: str, variant: str) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise.default(x, packed, bias, function, [], variant)
+
+
+def onednn_linear_plus(x: Tensor, packed: Tensor, bias: Any, residual: Tensor) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise.binary(x, residual, packed, bias, "add")
+
+
+def onednn_int8_linear(
+    x: Tensor, packed: Tensor, scales: Tensor, zeros: Tensor, bias: Any
+) -> Tensor:
+    """Into float32. `x` is uint8: with int8, most CPUs get a loop that is 1,000 times slower."""
+    product = torch.ops.onednn.qlinear_pointwise.default
+    return product(x, 1.0, 0, packed, scales, zeros, bias, 1.0, 0, torch.float32, "none", [], "")
 
 
 def spin_gpu(seconds: float) -> None:

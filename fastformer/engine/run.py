@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -10,7 +11,8 @@ from torch import Tensor, nn
 from .._compat import FSDP_HOOKS, has_hooks
 from ..ops import routing
 from ..ops.layer_norm import Norm
-from . import fused, stepwise
+from ..ops.library import trains
+from . import frozen, frozen_cpu, fused, stepwise
 from .context import Cache, Context, Memory, Request
 from .fusable import called_layer, norm_fits
 from .layout import Batch, Layout, lay_out
@@ -30,9 +32,36 @@ def run_stack(
     cache: Cache | None = None,
 ) -> Tensor:
     """Apply a stack to `x`, which is laid out as `layout` says, and so is the result."""
+    if cache is None and (weights := frozen.weights_of(spec, x)) is not None:
+        return _run_frozen(weights, spec, x, layout, request, memory)
     if cache is None and (replay := replayer(spec)) is not None:
         return replay(spec, x, layout, request, memory)
     return run_eagerly(spec, x, layout, request, memory, cache)
+
+
+def _run_frozen(
+    weights: frozen.FrozenWeights, spec: StackSpec, x: Tensor, layout: Layout,
+    request: Request, memory: Memory | None,
+) -> Tensor:  # fmt: skip
+    trained = None
+    if torch.is_grad_enabled():
+        sources = chain([x], () if memory is None else [memory.x], spec.module.parameters())
+        trained = next(filter(trains, sources), None)
+    if memory is not None and memory.encoder is not None:
+        memory = memory._replace(encoder=weights.spec(memory.encoder, x))
+    spec = weights.spec(spec, x)
+    if x.is_cuda:
+        routing.note("weights", "frozen")
+    with torch.no_grad(), frozen.in_its_dtype(spec):
+        out = (run_stack if x.is_cuda else run_eagerly)(spec, x, layout, request, memory)
+
+    def finished(result: Tensor) -> Tensor:
+        result = result if spec.autocast is None else result.to(x.dtype)
+        return result if trained is None else frozen.NoBackward.apply(result, trained)
+
+    for results in filter(None, (request.states, request.maps)):
+        results[:] = map(finished, results)
+    return finished(out)
 
 
 def run_padded(
@@ -125,6 +154,8 @@ def _run_layers(
     x: Tensor,
 ) -> Tensor:
     steps = cut_into_steps(layers, final_norm, rows)
+    if layers[0].operands is not None and layers[0].operands.device.type == "cpu":
+        return frozen_cpu.run([step for layer in steps for step in layer], x, context)
     if (dtype := fused.product_dtype(layers[0].operands, x, context)) is not None:
         handed_off = fused.find_hand_offs(steps, x, context, dtype)
         if not (handed_off and torch.is_grad_enabled()):

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..ops.cpu_products import Product
 from ..ops.layer_norm import Norm
 
 
@@ -21,7 +22,7 @@ class Linear(NamedTuple):
     bias: Tensor | None
 
 
-Projection = Linear | Called
+Projection = Linear | Called | Product
 Dropout = float | Called  # a rate is 0 outside training
 
 
@@ -70,7 +71,7 @@ class Sublayer(NamedTuple):
 
 
 class Operands(NamedTuple):
-    """What all the tensors of a layer share, if the kernels can run it whole."""
+    """What all the tensors of a layer share, if the kernels or `frozen_cpu` can run it whole."""
 
     device: torch.device
     dtype: torch.dtype
@@ -112,6 +113,8 @@ class StackSpec(NamedTuple):
     padded_reason: str | None = None  # why it cannot run on packed tokens, if it cannot
     position_bias: PositionBias | None = None
     drops_layers: bool = False  # whether `layers` is a random choice, made anew for each call
+    frozen: bool = False  # whether its Linears have been exchanged for laid-out copies
+    autocast: torch.dtype | None = None  # that a frozen stack runs under, on a GPU
 
 
 def input_projections(branch: Attention | FeedForward) -> tuple[Any, ...]:

@@ -29,7 +29,7 @@ Unbiased = tuple[Tensor, Tensor | None]  # a product, and the bias that is still
 def project(part: Projection, x: Tensor) -> Tensor:
     if isinstance(part, Linear):
         return F.linear(x, part.weight, part.bias)
-    return _call(part, x, "linear", "projection")
+    return _call(part, x, "linear", "projection") if isinstance(part, Called) else part(x)
 
 
 def _is_ordinary(part: Projection) -> bool:

@@ -38,8 +38,8 @@ def _cast(groups: Sequence[Sequence[Any]], dtype: torch.dtype) -> list[Any]:
     targets: list[Tensor] = []
     sources: list[Tensor] = []
     for group in groups:
-        if group[0] is None:
-            joined.append(None)
+        if group[0] is None or (group[0].dtype is dtype and len(group) == 1):  # a frozen one
+            joined.append(group[0])
             continue
         count, (rows, *width) = len(group), group[0].shape
         whole = (
@@ -50,7 +50,8 @@ def _cast(groups: Sequence[Sequence[Any]], dtype: torch.dtype) -> list[Any]:
         joined.append(whole)
         targets += [whole] if count == 1 else whole.split_with_sizes([rows] * count)
         sources += group
-    copy_all(targets, sources)
+    if targets:
+        copy_all(targets, sources)
     return joined
 
 

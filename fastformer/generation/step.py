@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from .._compat import has_hooks
+from ..engine.frozen import in_its_dtype
 from ..engine.layout import Layout
 from ..engine.run import run_stack
 from ..engine.spec import Linear, Projection, StackSpec
@@ -42,13 +43,15 @@ class CachedDecoder:
         capturable: bool, known: bool, capacity: int | None = None,
     ) -> None:  # fmt: skip
         self.copies, self.io, self.capturable, self.known = Copies(), io, capturable, known
-        self.spec, (self.output,) = self.copies.spec(spec), self.copies.projections(io.output)
+        with in_its_dtype(spec):
+            self.spec, (self.output,) = self.copies.spec(spec), self.copies.projections(io.output)
         self.cache = KeyValueCache(self.spec, len(memory), beams, memory, capacity)
         self.x: Any = None
 
     def start(self, memory: Tensor, padding: Tensor | None) -> None:
         self.copies.refresh()
-        self.cache.start(memory, padding)
+        with in_its_dtype(self.spec):
+            self.cache.start(memory, padding)
 
     def reserve(self, positions: int) -> Tensor:
         self.cache.reserve(positions)
@@ -72,15 +75,18 @@ class CachedDecoder:
 
     def logits(self, latest: Tensor, step: Tensor) -> Tensor:
         x, self.cache.step = self.io.embed(latest[:, None], step) if self.known else self.x, step
-        return self._finish(run_stack(self.spec, x, Layout(len(x), 1), cache=self.cache))
+        with in_its_dtype(self.spec):
+            return self._finish(run_stack(self.spec, x, Layout(len(x), 1), cache=self.cache))
 
     def prefill(self, prompt: Tensor) -> Tensor:
         """Every row's logits after a (sentences, length) prompt, in one pass."""
         assert self.io.embed_prompt is not None
         x = self.io.embed_prompt(prompt)
-        last = run_stack(self.spec, x, Layout(*prompt.shape), cache=self.cache)[:, -1]
+        with in_its_dtype(self.spec):
+            last = run_stack(self.spec, x, Layout(*prompt.shape), cache=self.cache)[:, -1]
+            logits = self._finish(last)
         self.cache.share_prompt(prompt.shape[1])
-        return self._finish(last).repeat_interleave(self.cache.beams, 0)
+        return logits.repeat_interleave(self.cache.beams, 0)
 
 
 class UncachedDecoder:

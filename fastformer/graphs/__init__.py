@@ -75,7 +75,7 @@ def _view(model: Any, max_graphs: int) -> Any:
     return _become_view(object.__new__(_view_class(model.__class__)), model, max_graphs)
 
 
-def _stacks(model: nn.Module) -> list[Any]:
+def stacks_of(model: nn.Module) -> list[Any]:
     """The modules whose specs `run_stack` is given."""
     stacks = []
     for module in model.modules():
@@ -87,7 +87,7 @@ def _stacks(model: nn.Module) -> list[Any]:
 
 def set_graphs(model: nn.Module, on: bool) -> bool:
     """Give each stack graphs of its own, or take them away. Returns whether there is a stack."""
-    stacks = _stacks(model)
+    stacks = stacks_of(model)
     for stack in stacks:
         if not on:
             vars(stack).pop("_graphs", None)
@@ -114,7 +114,7 @@ def graphed(model: Model, *, max_graphs: int = MAX_GRAPHS) -> Model:
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
     if max_graphs < 1:
         raise ValueError(f"max_graphs must be at least 1, got {max_graphs}")
-    if not _stacks(model):
+    if not stacks_of(model):
         found = f"fastformer found no stack to graph in {type(model).__name__}"
         warnings.warn(f"{found}: call accelerate() on it first", stacklevel=2)
     return _view(unwrapped(model), max_graphs)

@@ -1,12 +1,14 @@
-"""`accelerate` and `restore`, for torch.nn and for transformers."""
+"""`accelerate`, `freeze` and `restore`, for torch.nn and for transformers."""
 
 import warnings
 from typing import Any, Literal, NamedTuple, TypeVar
 
+import torch
 from torch import nn
 
-from .._compat import has_own_forward
-from ..graphs import set_graphs, unwrapped
+from .._compat import has_own_forward, onednn_takes, remove_load_hooks
+from ..engine.frozen import ATTRIBUTE, FrozenWeights
+from ..graphs import set_graphs, stacks_of, unwrapped
 from . import huggingface, sentence_transformers, torch_nn
 from .subclassing import original_of
 
@@ -117,17 +119,72 @@ def accelerate(
             left.append(f"fused_loss has no effect here: it needs transformers' {heads}")
         if graphs and not set_graphs(model, True):
             left.append(f"graphs has no effect here: {needs}")
-    if left:
-        more = [f"{len(left) - 4} more: see fastformer.explain"] * (len(left) > 5)
-        warnings.warn(". ".join(left[:4] + more if more else left), stacklevel=2)
+    _warn(left)
     return model
 
 
+def _warn(left: list[str]) -> None:
+    if left:
+        more = [f"{len(left) - 4} more: see fastformer.explain"] * (len(left) > 5)
+        warnings.warn(". ".join(left[:4] + more if more else left), stacklevel=3)
+
+
+def freeze(model: Model, dtype: torch.dtype | None = None) -> Model:
+    """Prepare a model for serving, in place, and return it.
+
+    It is accelerated, skips padding, and is put in eval mode. Its first call lays out a copy of its
+    layers' weights for their device, and on a GPU it replays as CUDA graphs. The original weights
+    stay, so `restore` and saving are exact. Moving the model or loading weights renews the copy,
+    but a write through `.data` is not seen. Training raises an error.
+
+    Args:
+        model: What `accelerate` takes, or one of `fastformer.models`.
+        dtype: Of the layers' matrix products. None keeps the weights' own. `torch.bfloat16` and
+            `torch.float16` serve any device, and `torch.int8` the CPU. Outputs keep their dtype.
+
+    Example:
+        >>> model = fastformer.freeze(torch.nn.Transformer(), torch.int8)
+    """
+    _check(model)
+    if dtype not in (None, torch.bfloat16, torch.float16, torch.int8):
+        choices = "None, torch.bfloat16, torch.float16 or torch.int8"
+        raise ValueError(f"dtype must be {choices}, got {dtype!r}")
+    devices = {parameter.device.type for parameter in model.parameters()}
+    if dtype is not None and (wrong := devices - {"cpu", "cpu" if dtype == torch.int8 else "cuda"}):
+        raise ValueError(f"{dtype} is not for {min(wrong)}, where the model has weights")
+    left: list[str] = []
+    _convert("", model, _Options(skip_padding=True, fused_loss=False), False, left)
+    if not (stacks := stacks_of(model)):
+        left.insert(0, f"fastformer found no stack of layers to freeze in {type(model).__name__}")
+    if dtype == torch.int8 and not onednn_takes(dtype):
+        left.append("int8 needs torch's oneDNN on x86-64, so the weights keep their dtype")
+    _thaw(model)
+    weights = FrozenWeights(dtype)
+    for stack in stacks:
+        vars(stack)[ATTRIBUTE] = weights
+    # Torch does not count the changes to a tensor that was made in inference mode.
+    for module in model.modules() if stacks else ():
+        if any(parameter.is_inference() for parameter in module.parameters(recurse=False)):
+            module.register_load_state_dict_post_hook(weights.forget)
+    set_graphs(model, True)
+    _warn(left)
+    return model.eval()
+
+
+def _thaw(model: nn.Module) -> None:
+    for weights in {vars(stack).pop(ATTRIBUTE, None) for stack in model.modules()} - {None}:
+        for module in model.modules():
+            remove_load_hooks(module, weights)
+
+
 def restore(model: Model) -> Model:
-    """Undo `accelerate`, in place, and return the model.
+    """Undo `accelerate` and `freeze`, in place, and return the model.
 
     Every module has its stock class again, for tools that look modules up by exact class. The
     drop-ins of `fastformer.nn` become torch's own, however they were made.
+
+    Args:
+        model: Any module. It stays in the mode that it is in, which after `freeze` is eval.
 
     Example:
         >>> assert type(fastformer.restore(fastformer.accelerate(torch.nn.LayerNorm(8)))) is (
@@ -135,6 +192,7 @@ def restore(model: Model) -> Model:
         ... )
     """
     _check(model)
+    _thaw(model)
     set_graphs(model, False)
     stock_classes = {fast: stock for stock, fast in torch_nn.DROP_INS.items()}
     for name, module in unwrapped(model).named_modules():

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from .. import nn as drop_ins
 from ..engine import fusable
 from ..engine.context import Memory, Request
+from ..engine.frozen import for_a_search
 from ..engine.layout import Batch, Layout, lay_out, up_to_the_last
 from ..engine.run import run_padded, run_stack
 from ..engine.spec import Linear, StackSpec, called_parts
@@ -251,7 +252,10 @@ class EncoderDecoder(nn.Module):
         io = self._decoder_io(options.max_new_tokens)
         capturable = all(map(is_known, [self._head(), *called_parts(spec)]))
         known = capturable and not io.needs_all_ids and is_known(self.tgt_embed)
-        decoder = CachedDecoder(spec, io, memory, options.beams, capturable, known)
+        spec, output = for_a_search(spec, io.output, memory)
+        decoder = CachedDecoder(
+            spec, io._replace(output=output), memory, options.beams, capturable, known
+        )
         decoder.start(memory, padding)
         return decoder
 

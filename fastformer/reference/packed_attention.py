@@ -7,11 +7,13 @@ that one long sentence does not make the whole batch quadratic in its length.
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from . import attention
 
 _LENGTH_STEP = 16
+_MOST_FOR_PRODUCTS = 64  # keys, up to which two batched products beat SDPA
 
 
 class Sentences(NamedTuple):
@@ -91,3 +93,39 @@ def fallback(
     packed = outs[0].new_zeros(n_queries + 1, *outs[0].shape[1:])
     packed = packed.index_copy_(0, targets, torch.cat(outs) if len(outs) > 1 else outs[0])
     return packed[:n_queries].transpose(0, 1)[None]
+
+
+def one_by_one(
+    q: Tensor, k: Tensor, v: Tensor, sentences: Sentences, causal: bool, scale: float,
+    distances: Tensor | None, window: int | None,
+) -> Tensor:  # fmt: skip
+    """For inference on the CPU, where it takes half the time of `fallback`: nothing is gathered.
+
+    From (1, heads, tokens, dim) tensors whose sentences fill them, gives (tokens, heads * dim).
+    """
+    q_lengths, k_lengths = (starts.diff().tolist() for starts in sentences[:2])
+    # What depends on positions alone is the same for all sentences, from the top left.
+    corner = q[:, :, : max(q_lengths)], k[:, :, : max(k_lengths)]
+    mask = attention.with_window_and_distances(*corner, None, distances, window)
+    mask = attention.merge_masks(*corner, mask, None, causal)
+    if mask is not None and mask.dtype == torch.bool:
+        mask = torch.where(mask, 0.0, -torch.inf)
+    bias = q.new_zeros(()) if mask is None else mask.to(q.dtype)
+    bias = bias.expand(1, q.shape[1], max(q_lengths), max(k_lengths))[0]
+    outs = []
+    for own_q, own_k, own_v in zip(
+        q[0].split(q_lengths, 1), k[0].split(k_lengths, 1), v[0].split(k_lengths, 1)
+    ):
+        own_bias = bias[:, : own_q.shape[1], : own_k.shape[1]]
+        if own_k.shape[1] <= _MOST_FOR_PRODUCTS and q.dtype == torch.float32:
+            scores = torch.baddbmm(
+                own_bias, own_q, own_k.mT, beta=int(mask is not None), alpha=scale
+            )
+            out = scores.softmax(-1).bmm(own_v)
+        else:
+            added = None if mask is None else own_bias[None]
+            out = F.scaled_dot_product_attention(
+                own_q[None], own_k[None], own_v[None], added, scale=scale
+            )[0]
+        outs.append(out.transpose(0, 1))
+    return torch.cat(outs).flatten(1)

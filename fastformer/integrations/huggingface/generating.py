@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from ... import _compat
 from ..._compat import children, has_hooks, is_unpatched
 from ...engine import fusable
+from ...engine.frozen import for_a_search
 from ...engine.spec import Called, Linear, StackSpec
 from ...generation.cache import uncached_reason
 from ...generation.idle import IdleSearches
@@ -51,12 +52,16 @@ class _Call:
     """What one search decodes from, with each sentence once where their loop has it per beam."""
 
     def __init__(self, head: Any, spec: StackSpec, beams: int, arguments: dict[str, Any]) -> None:
-        self.head, self.spec, self.beams = head, spec, beams
+        self.head, self.beams = head, beams
         self.family: Seq2Seq = family_of(head._stock_head)
         self.memory = arguments["encoder_outputs"][0][::beams]
         mask = arguments.get("attention_mask") if self.family.masks_source else None
         self.padding = None if mask is None else upload(mask[::beams] == 0, self.memory.device)
-        self.output = fusable.linear(children(head)[self.family.output_layer])
+        output: Any = fusable.linear(children(head)[self.family.output_layer])
+        self.words = (
+            len(output.weight) if isinstance(output, Linear) else output.module.out_features
+        )
+        self.spec, self.output = for_a_search(spec, output, self.memory)
 
     def _decoder(self, capacity: int | None) -> CachedDecoder:
         """With a `capacity` it is kept on the model, which it must not keep alive in turn."""
@@ -215,10 +220,8 @@ def _our_search(
         return "there is a streamer"
     if has_hooks(call.head) or _compat.changes_loop(call.head):
         return "the model's forward, or a part of its loop, is wrapped"
-    output: Any = call.output
-    words = len(output.weight) if isinstance(output, Linear) else output.module.out_features
     options = options_for(
-        config, *_compat.special_ids(config), processors, criteria, ids.shape[1], words
+        config, *_compat.special_ids(config), processors, criteria, ids.shape[1], call.words
     )
     if isinstance(options, str):
         return options
