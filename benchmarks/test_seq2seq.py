@@ -16,7 +16,7 @@ import torch.nn.functional as F
 import fastformer as ff
 
 from . import lengths, steps
-from .measuring import DEVICE, REAL_GPU
+from .measuring import DEVICE, REAL_GPU, in_turns
 from .test_bert import BATCHES, WHOLE_STEP, training_step, wrapped
 
 transformers = pytest.importorskip("transformers")
@@ -99,7 +99,8 @@ def padded(rows, value=0):
 
 
 def search_of_transformers(name):
-    model = prepared(name, transformers.AutoModelForSeq2SeqLM.from_pretrained(T5))
+    model = transformers.AutoModelForSeq2SeqLM.from_pretrained(T5)
+    model = ff.freeze(model) if "frozen" in name else prepared(name, model)
 
     def search(sources):
         ids = padded(sources)
@@ -126,27 +127,25 @@ def search_of_ctranslate2(tokenizer, folder):
 
 @pytest.mark.cpu_only
 @needs_multi30k
-@pytest.mark.parametrize("name", ["fastformer", "transformers", "CTranslate2, float32"])
-def test_t5_beam_search(bench, name, tmp_path):
-    tokenizer, found = transformers.AutoTokenizer.from_pretrained(T5), {}
-    batches = in_batches(multi30k(tokenizer, "test_2016_flickr", 16 * BATCHES), 16, name)
+def test_t5_beam_search(bench, tmp_path):
+    """Targets: 1.5 times transformers, and frozen, within 15% of CTranslate2."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(T5)
+    batches = in_batches(multi30k(tokenizer, "test_2016_flickr", 16 * BATCHES), 16, "shuffled")
+    names = ("fastformer, frozen", "fastformer", "transformers")
+    searches = {name: search_of_transformers(name) for name in names}
+    searches["CTranslate2, float32"] = search_of_ctranslate2(tokenizer, tmp_path)
+    sums = {}
 
-    def build():
-        theirs = name.startswith("CTranslate2")
-        search = (
-            search_of_ctranslate2(tokenizer, tmp_path) if theirs else search_of_transformers(name)
+    def translate(name):
+        rows = [row for batch in batches for row in searches[name]([source for source, _ in batch])]
+        text = "\n".join(tokenizer.batch_decode(rows, skip_special_tokens=True))
+        sums[name] = f"{zlib.crc32(text.encode()):08x}"
+
+    for name, times in in_turns({name: partial(translate, name) for name in searches}, 3).items():
+        row = {"wall_ms": 1000 * min(times) / BATCHES, "translations_crc": sums[name]}
+        bench.record(
+            "generate of transformers", "t5-small, Multi30k, beam 4, batch 16", name, **row
         )
-
-        def step():
-            rows = [row for batch in batches for row in search([source for source, _ in batch])]
-            text = "\n".join(tokenizer.batch_decode(rows, skip_special_tokens=True))
-            found["translations_crc"] = f"{zlib.crc32(text.encode()):08x}"
-
-        return checked(name, step)
-
-    case = "t5-small, Multi30k, beam 4, batch 16"
-    repeats = {"rounds": 3, "warmup": 1, "per": BATCHES, "memory": False}
-    bench("generate of transformers", case, name, build, **repeats, found=found)
 
 
 @pytest.mark.cpu_only

@@ -369,19 +369,19 @@ def stop_allocating_from(pool: Any) -> None:
 
 
 def version_of(tensor: Tensor) -> int:
-    """It rises with each change in place, but for those through `.data` or of an inference tensor."""
+    """It counts changes in place, but for those through `.data` or of an inference tensor."""
     return 0 if tensor.is_inference() else tensor._version
 
 
 def remove_load_hooks(module: Any, owner: object) -> None:
-    """Those after `load_state_dict` that are methods of `owner`. A copy of a model has no handles."""
+    """Those that are methods of `owner`. Their handles would not survive a copy of the model."""
     hooks = module._load_state_dict_post_hooks
     for key in [key for key, hook in hooks.items() if getattr(hook, "__self__", None) is owner]:
         del hooks[key]
 
 
 def onednn_takes(dtype: torch.dtype) -> bool:
-    """Whether torch's oneDNN has fast products of that dtype here. They are tried on x86-64 only."""
+    """Whether torch's oneDNN has fast products of that dtype here. Only x86-64 is tested."""
     if not torch.backends.mkldnn.is_available() or platform.machine() not in ("x86_64", "AMD64"):
         return False
     if dtype == torch.bfloat16:
@@ -400,16 +400,10 @@ def onednn_linear(x: Tensor, packed: Tensor, bias: Any, function: str, variant: 
     return torch.ops.mkldnn._linear_pointwise.default(x, packed, bias, function, [], variant)
 
 
-def onednn_linear_plus(x: Tensor, packed: Tensor, bias: Any, residual: Tensor) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise.binary(x, residual, packed, bias, "add")
-
-
-def onednn_int8_linear(
-    x: Tensor, packed: Tensor, scales: Tensor, zeros: Tensor, bias: Any
-) -> Tensor:
-    """Into float32. `x` is uint8: with int8, most CPUs get a loop that is 1,000 times slower."""
+def onednn_int8_linear(x: Tensor, packed: Tensor, scales: Tensor, zeros: Tensor) -> Tensor:
+    """Into float32. `x` is uint8: with int8, oneDNN may take a loop 1,000 times as slow."""
     product = torch.ops.onednn.qlinear_pointwise.default
-    return product(x, 1.0, 0, packed, scales, zeros, bias, 1.0, 0, torch.float32, "none", [], "")
+    return product(x, 1.0, 0, packed, scales, zeros, None, 1.0, 0, torch.float32, "none", [], "")
 
 
 def spin_gpu(seconds: float) -> None:

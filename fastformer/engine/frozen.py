@@ -18,7 +18,7 @@ from ..ops import cpu_products, routing
 from ..ops.arguments import autocast_dtype
 from ..ops.host import read_obstacle
 from ..ops.library import needs_dispatcher
-from .spec import Attention, Called, Layer, Linear, Operands, StackSpec, input_projections, parts_of
+from .spec import Attention, Called, Layer, Linear, Operands, StackSpec, Sublayer, input_projections
 from .weights import without_gaps
 
 ATTRIBUTE = "_frozen"  # of a stack's module
@@ -32,20 +32,6 @@ class _Copy(NamedTuple):
     watchers: list[Any]
 
 
-def _is_stored(part: Any) -> bool:
-    """A weight that is computed for each call would be laid out for each call."""
-    if type(part) is not Linear or type(part.weight) is not nn.Parameter:
-        return False
-    plain = part.weight.dtype in routing.KERNEL_DTYPES and part.weight.numel() > 0
-    return plain and (part.bias is None or type(part.bias) is nn.Parameter)
-
-
-def _can_join(parts: Sequence[Any]) -> bool:
-    if not all(map(_is_stored, parts)):
-        return False
-    return len(parts) == 1 or len({(part.weight.shape, part.weight.dtype) for part in parts}) == 1
-
-
 def _make(parts: Sequence[Linear], thirds: tuple[int, int], dtype: torch.dtype | None) -> Any:
     def joined(tensors: Sequence[Any]) -> Any:
         if tensors[0] is None:
@@ -57,7 +43,9 @@ def _make(parts: Sequence[Linear], thirds: tuple[int, int], dtype: torch.dtype |
     if not weight.is_cuda:
         return cpu_products.lay_out(weight, bias, dtype)
     # A graph holds the addresses of Parameters only.
-    made = [x if x is None else nn.Parameter(x.to(dtype or x.dtype), False) for x in (weight, bias)]
+    made: Any = [
+        x if x is None else nn.Parameter(x.to(dtype or x.dtype), False) for x in (weight, bias)
+    ]
     torch.cuda.current_stream(weight.device).synchronize()  # other threads have other streams
     return Linear(*made)
 
@@ -77,14 +65,24 @@ class FrozenWeights:
         self.copies.clear()
 
     def _copy(self, parts: Sequence[Linear], dtype: Any, thirds: tuple[int, int] = _ALL) -> Any:
+        """One product for these Linears, or None if they cannot have one."""
         tensors = [tensor for part in parts for tensor in part if tensor is not None]
+        if {*map(type, tensors)} != {nn.Parameter}:
+            return None  # it is computed for each call, and would be laid out for each
         key, stamp = (thirds, *map(id, tensors)), [(x.data_ptr(), version_of(x)) for x in tensors]
         if (found := self.copies.get(key)) and found.stamp == stamp and found.dtype is dtype:
             return found.made
-        # Memory that was freed may come back at the same address, with other values.
+        kinds = {(part.weight.shape, part.weight.dtype) for part in parts}
+        if (
+            len(kinds) > 1
+            or tensors[0].dtype not in routing.KERNEL_DTYPES
+            or not tensors[0].numel()
+        ):
+            return None
         owner = weakref.ref(self)
 
         def drop(_: object) -> None:
+            """Memory that was freed may come back at the same address, with other values."""
             if (alive := owner()) is not None:
                 alive.copies.pop(key, None)
 
@@ -98,44 +96,43 @@ class FrozenWeights:
         return found.made
 
     def _for_gpu(self, parts: Sequence[Any], dtype: torch.dtype | None) -> Any:
-        """One Linear for them all, or None if they have to stay apart."""
-        if not _can_join(parts):
+        if Called in map(type, parts):
             return None
         if len(parts) > 1:
             return self._copy(parts, dtype)
-        if dtype in (None, parts[0].weight.dtype):
-            return parts[0]
+        ((weight, bias),) = parts
         # The kernel that follows reads a lone bias as it is stored.
-        return parts[0]._replace(weight=self._copy([Linear(parts[0].weight, None)], dtype).weight)
+        cast = None if dtype in (None, weight.dtype) else self._copy([Linear(weight, None)], dtype)
+        return Linear(weight if cast is None else cast.weight, bias)
 
     def _branch(self, branch: Any, dtype: Any, on_gpu: bool) -> Any:
+        """On the CPU, None unless each of its products can be laid out."""
         copy, parts = self._for_gpu if on_gpu else self._copy, input_projections(branch)
-        out = copy([branch.out], dtype) or branch.out
         if type(branch) is Attention and branch.cross and not on_gpu:
             inputs = [self._copy(parts, dtype, thirds) for thirds in (_QUERIES, _KEYS_AND_VALUES)]
-            return branch._replace(inputs=tuple(inputs), out=out)
-        if (joined := copy(parts, dtype)) is None:
-            return branch._replace(out=out)
+        else:
+            inputs = [copy(parts, dtype)]
+        out = copy([branch.out], dtype)
+        if inputs[0] is None or out is None:
+            return branch if on_gpu else None
         if type(branch) is Attention:
-            return branch._replace(inputs=(joined,), out=out)
-        return branch._replace(up=joined, gate=None, holds_gate=branch.gated, out=out)
+            return branch._replace(inputs=tuple(inputs), out=out)
+        return branch._replace(up=inputs[0], gate=None, holds_gate=branch.gated, out=out)
 
     def _layer(self, layer: Layer, dtype: Any, x: Tensor) -> Layer:
-        branches: list[Any] = [sublayer.branch for sublayer in layer.sublayers]
-        if layer.call is not None or Called in map(type, branches):
+        """`frozen_cpu` takes a layer whole or not at all."""
+        on_gpu, operands, sublayers = x.is_cuda, layer.operands, []
+        if reason := _obstacle(layer, on_gpu):
+            routing.note("weights", "unfrozen", reason)
             return layer
-        operands = layer.operands
-        if not x.is_cuda:
-            if reason := _cpu_obstacle(layer):
-                routing.note("weights", "unfrozen", reason)
+        for branch, *rest in layer.sublayers:
+            if (laid_out := self._branch(branch, dtype, on_gpu)) is None:
+                routing.note("weights", "unfrozen", "a weight is float64, odd in shape or computed")
                 return layer
-            like = branches[0].out.weight
-            operands = Operands(like.device, like.dtype, like.shape[0])
-        sublayers = [
-            one._replace(branch=self._branch(one.branch, dtype, x.is_cuda))
-            for one in layer.sublayers
-        ]
-        return layer._replace(sublayers=tuple(sublayers), operands=operands, checkpoint=None)
+            sublayers.append(Sublayer(laid_out, *rest))  # type: ignore[arg-type]
+        if not on_gpu:
+            operands = Operands(x.device, x.dtype, x.shape[-1])
+        return Layer(tuple(sublayers), operands, layer.padded_reason)
 
     def _dtype_for(self, x: Tensor) -> torch.dtype | None:
         if x.is_cuda and self.dtype == torch.int8:
@@ -148,33 +145,38 @@ class FrozenWeights:
     def spec(self, spec: StackSpec, x: Tensor) -> StackSpec:
         dtype = self._dtype_for(x)
         layers = tuple([self._layer(layer, dtype, x) for layer in spec.layers])
-        return spec._replace(layers=layers, frozen=True, autocast=self.dtype if x.is_cuda else None)
+        return spec._replace(
+            layers=layers, laid_out=True, autocast=self.dtype if x.is_cuda else None
+        )
 
     def output_layer(self, part: Any, x: Tensor) -> Any:
         if x.is_cuda:
             return self._for_gpu([part], self._dtype_for(x)) or part
-        return Called(self._copy([part], self.dtype)) if _is_stored(part) else part
+        made = self._copy([part], self.dtype) if type(part) is Linear else None
+        return part if made is None else Called(made)
 
 
-def _cpu_obstacle(layer: Layer) -> str | None:
-    """`frozen_cpu` takes a layer whole or not at all."""
-    if Called in map(type, parts_of(layer.sublayers)):
-        return "a part of a layer is custom or has hooks"
+def _obstacle(layer: Layer, on_gpu: bool) -> str | None:
+    if layer.call is not None:
+        return "a layer is custom, sharded or has hooks"
     for sublayer in layer.sublayers:
         branch: Any = sublayer.branch
-        if sublayer.dropout or branch.dropout:
+        if type(branch) is Called:
+            return "an attention or a feed-forward is custom or has hooks"
+        if not on_gpu and Called in map(type, (*sublayer, *branch, *input_projections(branch))):
+            return "a part of a layer is custom or has hooks"
+        if not on_gpu and (sublayer.dropout or branch.dropout):
             return "a dropout is in training mode"
-        if not (_can_join(input_projections(branch)) and _is_stored(branch.out)):
-            return "a weight is no plain Parameter, or the projections differ in shape"
     return None
+
+
+def is_frozen(spec: StackSpec) -> bool:
+    return ATTRIBUTE in getattr(spec.module, "__dict__", ())
 
 
 def weights_of(spec: StackSpec, x: Tensor) -> FrozenWeights | None:
     """Those of a frozen stack, unless this call has to run on the original weights."""
-    if torch.compiler.is_compiling() or spec.frozen:
-        return None
-    weights = getattr(spec.module, "__dict__", {}).get(ATTRIBUTE)
-    if weights is None:
+    if torch.compiler.is_compiling() or spec.laid_out or not is_frozen(spec):
         return None
     if spec.module.training:
         raise RuntimeError(
@@ -189,7 +191,7 @@ def weights_of(spec: StackSpec, x: Tensor) -> FrozenWeights | None:
         reason = f"the back end is {routing.current_backend()!r}"
     if reason:
         routing.note("weights", "unfrozen", reason)
-    return None if reason else weights
+    return None if reason else vars(spec.module)[ATTRIBUTE]
 
 
 def for_a_search(spec: StackSpec, output: Any, memory: Tensor) -> tuple[StackSpec, Any]:

@@ -4,11 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ..ops import routing
-from ..ops.attention import merge_heads, split_inputs
+from ..ops.attention import split_inputs
 from ..ops.rotary import rotate
 from ..reference import layer_norm
 from ..reference.activation import FUNCTIONS
@@ -17,6 +16,9 @@ from .context import Context
 from .spec import Attention
 from .steps import Step
 from .stepwise import attend_heads
+
+# The feed-forward takes so many at a time, so that its wide tensors stay in the cache.
+_BLOCK_ROWS = 256
 
 
 def _attend(part: Any, x: Tensor, context: Context) -> Tensor:
@@ -28,26 +30,41 @@ def _attend(part: Any, x: Tensor, context: Context) -> Tensor:
         q = rotate(q, layout.angles, part.rotation, part.heads)
     if part.window is not None:
         keys = keys._replace(window=part.window)
-    plain, packed = keys.is_plain(), keys.sentences is not None and keys.padding is None
-    if context.maps is not None or not (plain or packed) or not (part.scale or 1) > 0:
+    packed = keys.sentences is not None and keys.padding is None
+    alone = layout.sentences == 1 and keys.mask is keys.padding is None
+    if (
+        context.maps is not None
+        or not (packed or alone)
+        or (part.scale is not None and part.scale <= 0)
+    ):
         return attend_heads(part, (q, kv, None), keys, layout.batch_first, context.maps)
-    axis = 0 if layout.batch_first else 1
-    heads = split_inputs(q, kv, None, part.heads, axis)
-    if keys.sentences is None:
-        return merge_heads(
-            F.scaled_dot_product_attention(*heads, scale=part.scale), x.dim() == 3, axis
-        )
-    scale = heads[0].shape[-1] ** -0.5 if part.scale is None else part.scale
-    return one_by_one(*heads, keys.sentences, keys.causal, scale, keys.distances, keys.window)
+    projected: Any = [t if t is None else t.flatten(0, -2) for t in (q, kv)]
+    queries, k, v = split_inputs(projected[0], projected[1], None, part.heads, 0)
+    lengths = [[queries.shape[2]], [k.shape[2]]]
+    if keys.sentences is not None:
+        lengths = [starts.diff().tolist() for starts in keys.sentences[:2]]
+    scale = queries.shape[-1] ** -0.5 if part.scale is None else part.scale
+    out = one_by_one(queries, k, v, lengths, keys.causal, scale, keys.distances, keys.window)
+    return out.view(*x.shape[:-1], out.shape[1])
 
 
-def _widen(part: Any, x: Tensor) -> Tensor:
+def _add(step: Any, inner: Tensor, residual: Tensor) -> Tensor:
+    if step.scale is None:
+        return step.branch.out(inner, None, residual)
+    return torch.addcmul(residual, step.branch.out(inner), step.scale)
+
+
+def _feed_forward(step: Any, x: Tensor, residual: Tensor) -> Tensor:
+    if x.numel() > _BLOCK_ROWS * x.shape[-1]:
+        blocks = (t.flatten(0, -2).split(_BLOCK_ROWS) for t in (x, residual))
+        return torch.cat([_feed_forward(step, *pair) for pair in zip(*blocks)]).view(x.shape)
+    part = step.branch
     if part.holds_gate:
         up, gate = part.up(x).chunk(2, -1)
         hidden = FUNCTIONS[part.activation](up).mul_(gate)
     else:
         hidden = part.up(x, part.activation)
-    return hidden if part.out_dtype is None else hidden.to(part.out_dtype)
+    return _add(step, hidden if part.out_dtype is None else hidden.to(part.out_dtype), residual)
 
 
 def _note(part: Any) -> None:
@@ -64,16 +81,13 @@ def run(steps: Sequence[Step], x: Tensor, context: Context) -> Tensor:
         if branch is not None:
             if routing.observers:
                 _note(branch)
-            attends = type(branch) is Attention
-            inner = _attend(branch, hidden, context) if attends else _widen(branch, hidden)
-            if step.rows is not None:
-                inner, residual = (
-                    t.flatten(0, -2).index_select(0, step.rows) for t in (inner, residual)
-                )
-            if step.scale is None:
-                residual = branch.out(inner, None, residual)
+            if type(branch) is not Attention:
+                residual = _feed_forward(step, hidden, residual)
+            elif step.rows is None:
+                residual = _add(step, _attend(branch, hidden, context), residual)
             else:
-                residual = torch.addcmul(residual, branch.out(inner), step.scale)
+                both = _attend(branch, hidden, context), residual
+                residual = _add(step, *(t.flatten(0, -2).index_select(0, step.rows) for t in both))
             if step.clamp is not None:
                 residual = step.clamp(residual)
         hidden = residual

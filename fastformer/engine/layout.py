@@ -15,10 +15,11 @@ from ..ops import routing
 from ..ops.attention import Sentences, Visibility
 from ..ops.attention_functions import visibility
 from ..ops.host import download, read_obstacle, upload
+from .frozen import is_frozen
 from .replay import replayer
 from .spec import StackSpec
 
-# Off the GPU, attention pads the sentences again, and that costs about this share of a layer.
+# Off the GPU and unfrozen, attention pads the sentences again, at about this share of a layer.
 _LEAST_SAVING_ON_CPU = 1 / 6
 
 
@@ -272,16 +273,19 @@ def lay_out(
             reason = _mask_obstacle(batches)
         if reason is None:
             forced = batches[0].cuts is not None or _for_a_graph(spec, x)
-            return _pack_if_it_pays(x, batches, forced)
+            is_free = x.is_cuda or is_frozen(spec)
+            return _pack_if_it_pays(x, batches, forced, 0 if is_free else _LEAST_SAVING_ON_CPU)
         routing.note("packing", "padded", reason)
     return [padded(batch, x.device) for batch in batches]
 
 
-def _pack_if_it_pays(x: Tensor, batches: Sequence[Batch], forced: bool) -> list[Layout]:
+def _pack_if_it_pays(
+    x: Tensor, batches: Sequence[Batch], forced: bool, least: float
+) -> list[Layout]:
     choices = [_kept(batch) for batch in batches]
     positions = sum(kept.numel() for kept, _ in choices)
     saved = positions - sum(int(kept.sum()) for kept, _ in choices)
-    if forced or saved > (0 if x.is_cuda else _LEAST_SAVING_ON_CPU * positions):
+    if forced or saved > least * positions:
         routing.note("packing", "packed")
         return [_packed(batch, x.device, *choice) for batch, choice in zip(batches, choices)]
     routing.note(

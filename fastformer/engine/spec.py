@@ -113,7 +113,7 @@ class StackSpec(NamedTuple):
     padded_reason: str | None = None  # why it cannot run on packed tokens, if it cannot
     position_bias: PositionBias | None = None
     drops_layers: bool = False  # whether `layers` is a random choice, made anew for each call
-    frozen: bool = False  # whether its Linears have been exchanged for laid-out copies
+    laid_out: bool = False  # whether its Linears are a frozen model's copies already
     autocast: torch.dtype | None = None  # that a frozen stack runs under, on a GPU
 
 

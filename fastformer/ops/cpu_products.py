@@ -19,7 +19,7 @@ _EPILOGUES = {
     "gelu_tanh": ("gelu", "tanh"),
     "silu": ("swish", ""),
 }
-_ZERO = 128  # the uint8 that stands for an activation of 0
+_LEAST_RANGE = 1e-30  # of a row, which is divided by it
 
 
 class Product:
@@ -48,7 +48,10 @@ def _finish(y: Tensor, activation: str | None, residual: Tensor | None) -> Tenso
 
 
 class PackedProduct(Product):
-    """The bias, and the activation or the residual, are applied while a tile is in registers."""
+    """The bias and the activation are applied while a tile is in registers.
+
+    The residual is not, since oneDNN takes longer to set that up than a small add takes.
+    """
 
     library = "oneDNN"
 
@@ -58,8 +61,6 @@ class PackedProduct(Product):
 
     def _multiply(self, x: Tensor, activation: str | None, residual: Tensor | None) -> Tensor:
         x = x if x.dtype is self.dtype else x.to(self.dtype)
-        if residual is not None and activation is None and residual.dtype is self.dtype:
-            return _compat.onednn_linear_plus(x, self.weight, self.bias, residual.contiguous())
         # Its ReLU turns NaN into 0, which would hide a model that has diverged.
         inside, after = (None, activation) if activation == "relu" else (activation, None)
         y = _compat.onednn_linear(x, self.weight, self.bias, *_EPILOGUES[inside])
@@ -77,42 +78,41 @@ def largest_weight() -> int:
         torch.full((64, 64), 255, dtype=torch.uint8, device="cpu"),
         torch.ones(64, dtype=torch.float32, device="cpu"),
     )
-    sums = _compat.onednn_int8_linear(x, weight, ones, torch.zeros_like(ones).long(), None)
+    sums = _compat.onednn_int8_linear(x, weight, ones, torch.zeros_like(ones).long())
     return 127 if (sums == 64 * 255 * 127).all() else 63
 
 
 class Int8Product(Product):
-    """Each output channel's weights have a scale of their own, and so has each token.
+    """Each output channel's weights have a scale of their own, and each token its own range.
 
-    With one scale for all tokens, as in torch's dynamic quantisation, an outlier in one would
-    coarsen all the others, and a sentence's result would depend on its batch.
+    With one range for all tokens, as in torch's dynamic quantisation, an outlier in one would
+    coarsen all the others. A range that is symmetric around 0 would waste half of its steps on a
+    token with one outlier, and takes MiniLM's worst cosine from 0.994 to 0.983.
     """
 
     library = "oneDNN int8"
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         weight = weight.float()
-        scales = _largest_of_each_row(weight) / largest_weight()
-        integers = (weight / scales).round_().to(torch.int8)
-        super().__init__(weight, weight.new_zeros(len(weight)) if bias is None else bias.float())
-        self.weight, self.scales = _compat.onednn_pack(integers), scales[:, 0] / 127
-        self.zeros = torch.zeros_like(self.scales, dtype=torch.int64)
-        self.offsets = -_ZERO * integers.sum(1) * self.scales  # takes `_ZERO` out again
-        self.rounding = weight.new_tensor(_ZERO + 0.5)  # a cast rounds down
+        scales = weight.abs().amax(1).clamp_min_(_LEAST_RANGE) / largest_weight()
+        integers = (weight / scales[:, None]).round_().to(torch.int8)
+        super().__init__(weight, torch.zeros_like(scales) if bias is None else bias.float())
+        self.weight, self.scales = _compat.onednn_pack(integers), scales
+        self.zero_points = torch.zeros_like(scales, dtype=torch.int64)
+        self.sums = integers.sum(1) * scales
 
     def _multiply(self, x: Tensor, activation: str | None, residual: Tensor | None) -> Tensor:
-        largest = _largest_of_each_row(x := x.float())
-        # By way of int32, since torch's direct cast is not vectorised.
-        integers = torch.addcdiv(self.rounding, x, largest, value=127).int().byte()
-        y = _compat.onednn_int8_linear(integers, self.weight, self.scales, self.zeros, self.offsets)
+        """A NaN or an infinity reaches its token's results through `lowest` or `step`."""
+        lowest = (x := x.float()).amin(-1, keepdim=True)
+        x = x - lowest
+        step = x.amax(-1, keepdim=True).clamp_min_(_LEAST_RANGE).div_(255)
+        # Torch vectorises neither `addcdiv` of this form, nor a cast straight to uint8.
+        steps = x.div_(step).add_(0.5).int().byte()
+        y = _compat.onednn_int8_linear(steps, self.weight, self.scales, self.zero_points)
         # oneDNN knows no scale per token, so the rest cannot be its epilogue.
         assert self.bias is not None
-        return _finish(torch.addcmul(self.bias, y, largest, out=y), activation, residual)
-
-
-def _largest_of_each_row(x: Tensor) -> Tensor:
-    """Never 0. It keeps a NaN or an infinity, and through it the row's results do."""
-    return x.abs().amax(-1, keepdim=True).clamp_min_(1e-30)
+        torch.addcmul(self.bias, y, step, out=y).addcmul_(lowest, self.sums)
+        return _finish(y, activation, residual)
 
 
 def lay_out(weight: Tensor, bias: Tensor | None, dtype: torch.dtype | None) -> Product:

@@ -96,36 +96,35 @@ def fallback(
 
 
 def one_by_one(
-    q: Tensor, k: Tensor, v: Tensor, sentences: Sentences, causal: bool, scale: float,
+    q: Tensor, k: Tensor, v: Tensor, lengths: list[list[int]], causal: bool, scale: float,
     distances: Tensor | None, window: int | None,
 ) -> Tensor:  # fmt: skip
     """For inference on the CPU, where it takes half the time of `fallback`: nothing is gathered.
 
-    From (1, heads, tokens, dim) tensors whose sentences fill them, gives (tokens, heads * dim).
+    Takes (1, heads, tokens, dim) tensors, and the sentences' lengths as queries and as keys. Gives
+    (tokens, heads * dim).
     """
-    q_lengths, k_lengths = (starts.diff().tolist() for starts in sentences[:2])
-    # What depends on positions alone is the same for all sentences, from the top left.
-    corner = q[:, :, : max(q_lengths)], k[:, :, : max(k_lengths)]
-    mask = attention.with_window_and_distances(*corner, None, distances, window)
-    mask = attention.merge_masks(*corner, mask, None, causal)
-    if mask is not None and mask.dtype == torch.bool:
-        mask = torch.where(mask, 0.0, -torch.inf)
-    bias = q.new_zeros(()) if mask is None else mask.to(q.dtype)
-    bias = bias.expand(1, q.shape[1], max(q_lengths), max(k_lengths))[0]
-    outs = []
-    for own_q, own_k, own_v in zip(
-        q[0].split(q_lengths, 1), k[0].split(k_lengths, 1), v[0].split(k_lengths, 1)
-    ):
-        own_bias = bias[:, : own_q.shape[1], : own_k.shape[1]]
-        if own_k.shape[1] <= _MOST_FOR_PRODUCTS and q.dtype == torch.float32:
-            scores = torch.baddbmm(
-                own_bias, own_q, own_k.mT, beta=int(mask is not None), alpha=scale
-            )
-            out = scores.softmax(-1).bmm(own_v)
+    bias = None
+    if causal or distances is not None or window is not None:
+        # What depends on positions alone is the same for all sentences, from the top left.
+        corner = q[:, :, : max(lengths[0])], k[:, :, : max(lengths[1])]
+        bias = attention.with_window_and_distances(*corner, None, distances, window)
+        bias = attention.merge_masks(*corner, bias, None, causal)
+    if bias is not None:
+        bias = torch.where(bias, 0.0, -torch.inf) if bias.dtype == torch.bool else bias
+        bias = bias.to(q.dtype).view(-1, *bias.shape[-2:])
+    outs, unused = [], q.new_empty(())
+    cut = (x[0].split_with_sizes(own, 1) for x, own in zip((q, k, v), (*lengths, lengths[1])))
+    for queries, keys, values in zip(*cut):
+        added = None if bias is None else bias[:, : queries.shape[1], : keys.shape[1]]
+        if keys.shape[1] <= _MOST_FOR_PRODUCTS and q.dtype == torch.float32:
+            start, beta = (unused, 0) if added is None else (added, 1)
+            scores = torch.baddbmm(start, queries, keys.mT, beta=beta, alpha=scale)
+            out = scores.softmax(-1).bmm(values)
         else:
-            added = None if mask is None else own_bias[None]
+            mask = None if added is None else added[None]
             out = F.scaled_dot_product_attention(
-                own_q[None], own_k[None], own_v[None], added, scale=scale
+                queries[None], keys[None], values[None], mask, scale=scale
             )[0]
         outs.append(out.transpose(0, 1))
     return torch.cat(outs).flatten(1)

@@ -1,0 +1,68 @@
+"""The CPU's laid-out products, each against the plain one."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from fastformer import _compat
+from fastformer.ops import cpu_products
+from fastformer.reference.activation import FUNCTIONS
+from tests.harness.compare import assert_within_tolerance
+from tests.harness.processes import python
+
+pytestmark = [
+    pytest.mark.unsimulated,
+    pytest.mark.skipif(not _compat.onednn_takes(torch.float32), reason="needs oneDNN"),
+]
+
+
+@pytest.mark.parametrize("activation", [None, *FUNCTIONS])
+@pytest.mark.parametrize("rows", [1, 70])
+def test_a_packed_product_with_each_epilogue(activation, rows):
+    shapes = {"x": (2, 37, rows), "weight": (19, 37), "bias": (19,), "residual": (2, rows, 19)}
+    inputs = {name: torch.randn(shape) for name, shape in shapes.items()}
+
+    def explicit(x, weight, bias, residual):
+        y = F.linear(x.mT, weight, bias)
+        return {"y": residual + (FUNCTIONS[activation](y) if activation else y)}
+
+    x, weight, bias, residual = inputs.values()
+    product = cpu_products.lay_out(weight, bias, None)
+    assert product.weight.is_mkldnn
+    assert_within_tolerance({"y": product(x.mT, activation, residual)}, explicit, inputs)
+
+
+def check_int8():
+    """The error is within half a step of each operand, also where 16-bit sums would saturate."""
+    x = torch.randn(9, 96) * torch.logspace(-4, 4, 9)[:, None]
+    weight, bias = torch.randn(40, 96) * torch.logspace(-2, 2, 40)[:, None], torch.randn(40)
+    x[0], x[1], x[2], weight[0], weight[1] = 0, 3, 1, 1, 0
+    x[2, 0] = 0
+    product = cpu_products.lay_out(weight, bias, torch.int8)
+    error = (product(x) - F.linear(x.double(), weight.double(), bias.double())).abs()
+    x_error = (x.amax(1, True) - x.amin(1, True)) / 255 / 2
+    weight_error = weight.abs().amax(1) / cpu_products.largest_weight() / 2
+    bound = (
+        x_error * (weight.abs().sum(1) + 96 * weight_error) + x.abs().sum(1, True) * weight_error
+    )
+    assert (error <= bound + 1e-6).all()
+    assert torch.equal(product(x)[4:5], product(x[4:5]))  # no token depends on its batch
+    return cpu_products.largest_weight()
+
+
+def test_int8():
+    check_int8()
+
+
+def test_int8_on_a_cpu_without_vnni():
+    code = "from tests.serving.test_cpu_products import check_int8; print(check_int8())"
+    assert python("-c", code, ONEDNN_MAX_CPU_ISA="AVX2").stdout == "63\n"
+
+
+@pytest.mark.parametrize("dtype", [None, torch.int8])
+@pytest.mark.parametrize("activation", [None, *FUNCTIONS])
+def test_a_nan_stays_and_stays_in_its_token(dtype, activation):
+    x = torch.randn(3, 32)
+    x[1, 5] = torch.nan
+    y = cpu_products.lay_out(torch.randn(24, 32), None, dtype)(x, activation)
+    assert y[1].isnan().all() and y[::2].isfinite().all()

@@ -1,0 +1,152 @@
+"""Whatever is done to a frozen model either works, or raises and names `restore`."""
+
+import copy
+import gc
+import io
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import fastformer as ff
+from fastformer.engine import frozen as engine
+from tests.harness.device import DEVICE, ON_GPU
+from tests.integration import encoders, seq2seq
+
+from .test_frozen_results import assert_frozen, check, frozen, on_the_cpu, real_states
+
+
+def states(model):
+    return real_states(model, **encoders.INPUTS)
+
+
+def used(stock, dtype=None):
+    model = frozen(stock, dtype)
+    states(model)
+    return model
+
+
+def test_weights_are_laid_out_once_and_threads_share_them(monkeypatch):
+    made, make = [], engine._make
+    monkeypatch.setattr(engine, "_make", lambda *args: made.append(args) or make(*args))
+    model = frozen(encoders.build("Bert"), torch.bfloat16)
+    with ThreadPoolExecutor(4) as pool:
+        results = [*pool.map(torch.no_grad()(lambda _: states(model)), range(12))]
+    assert len(made) == 2 * 4 and all(torch.equal(x, results[0]) for x in results)
+
+
+CHANGES = {
+    "load": lambda model, other: model.load_state_dict(other.state_dict()),
+    "assign": lambda m, other: m.load_state_dict(copy.deepcopy(other.state_dict()), assign=True),
+    "round trip": lambda model, _: model.bfloat16().float(),
+    "one bias": lambda model, _: model.encoder.layer[1].attention.self.value.bias.detach().add_(1),
+    "one Linear": lambda model, other: setattr(
+        model.encoder.layer[0].output, "dense", other.encoder.layer[0].output.dense
+    ),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_changed_weights_are_seen(change):
+    stock, other = encoders.build("Bert"), encoders.build("Bert").eval()
+    ours = used(stock)
+    for model in (ours, stock):
+        CHANGES[change](model, other)
+    check(ours, stock, real_states, **encoders.INPUTS)
+
+
+def test_loading_into_weights_that_were_made_in_inference_mode():
+    other = encoders.build("Bert").eval()
+    with torch.inference_mode():
+        ours = used(encoders.build("Bert"))
+        ours.load_state_dict(other.state_dict())
+        assert torch.equal(states(ours), states(frozen(other)))
+        assert not any(m._load_state_dict_post_hooks for m in ff.restore(ours).modules())
+
+
+def test_a_search_that_was_kept_sees_loaded_weights():
+    ours, other = frozen(seq2seq.build("Bart")), seq2seq.build("Bart").eval()
+    options = seq2seq.source("Bart") | {"max_new_tokens": 8, "min_new_tokens": 8}
+    before = ours.generate(**options)
+    ours.load_state_dict(other.state_dict())
+    assert torch.equal(ours.generate(**options), other.generate(**options))
+    assert not torch.equal(before, other.generate(**options))
+
+
+def test_the_copies_go_with_their_originals():
+    model = used(encoders.build("Bert"))
+    weights = vars(model.encoder)[engine.ATTRIBUTE]
+    assert weights.copies
+    model.double()
+    gc.collect()
+    assert not weights.copies
+    assert states(model).dtype == torch.float64
+
+
+@pytest.mark.gpu
+def test_moving_between_devices():
+    stock = encoders.build("Bert")
+    ours, on_cpu = used(stock).cpu(), {name: x.cpu() for name, x in encoders.INPUTS.items()}
+    assert_frozen(ours, **on_cpu)
+    check(ours.to(DEVICE), stock, real_states, **encoders.INPUTS)
+    with pytest.raises(ValueError, match="int8 is not for cuda"):
+        ff.freeze(ours, torch.int8)
+    with pytest.raises(RuntimeError, match=r"int8, which is for the CPU.*restore"):
+        states(ff.freeze(ours.cpu(), torch.int8).to(DEVICE))
+
+
+def test_training_raises_and_a_head_can_still_learn_on_top():
+    model = frozen(encoders.build("Bert", "ForSequenceClassification"))
+    inputs = encoders.INPUTS | {"labels": encoders.CLASSES}
+    output = model(**inputs, output_hidden_states=True)
+    for result in (output.loss, output.hidden_states[1].sum()):
+        with pytest.raises(RuntimeError, match=r"frozen.*restore"):
+            result.backward()
+    with pytest.raises(RuntimeError, match=r"frozen.*restore"):
+        model.train()(**inputs)
+    model.bert.eval().requires_grad_(False)
+    model(**inputs).loss.backward()
+    assert model.classifier.weight.grad.any()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16] + [torch.int8] * (not ON_GPU))
+def test_saving_and_restoring_are_exact(dtype, tmp_path):
+    stock = encoders.build("Bert")
+    ours = used(stock, dtype)
+    ours.save_pretrained(tmp_path)
+    for model in (ours, type(stock).from_pretrained(tmp_path).to(DEVICE)):
+        torch.testing.assert_close(model.state_dict(), stock.state_dict(), rtol=0, atol=0)
+    torch.save(ours, file := io.BytesIO())
+    for twin in (copy.deepcopy(ours), torch.load(io.BytesIO(file.getvalue()), weights_only=False)):
+        assert torch.equal(states(twin), states(ours))
+    assert type(ff.restore(ours)) is type(stock) and torch.equal(states(ours), states(stock))
+    states(ours.train()).sum().backward()
+
+
+def test_a_hook_that_comes_later_is_called():
+    stock = encoders.build("Bert")
+    ours = used(stock)
+    for model in (ours, stock):
+        model.encoder.layer[0].output.dense.register_forward_hook(lambda _, x, y: 2 * y)
+    with torch.no_grad():
+        torch.testing.assert_close(states(ours), states(stock), rtol=1e-4, atol=1e-4)
+    assert "custom or has hooks" in str(ff.explain(ours, **encoders.INPUTS))
+
+
+@on_the_cpu
+def test_a_compiler_gets_the_original_weights():
+    stock = encoders.build("Bert")
+    program = torch.export.export(
+        used(stock, torch.int8), (), encoders.INPUTS | {"return_dict": False}
+    )
+    out = program.module()(**encoders.INPUTS, return_dict=False)[0][encoders.MASK == 1]
+    torch.testing.assert_close(out, states(stock), rtol=1e-4, atol=1e-4)
+
+
+def test_bad_arguments_change_nothing():
+    model = encoders.build("Bert")
+    with pytest.raises(ValueError, match=r"dtype must be None.* got 'int8'"):
+        ff.freeze(model, "int8")
+    assert model.training and not hasattr(model, "_skip_padding")
+    with pytest.warns(UserWarning, match="no stack of layers to freeze in Linear"):
+        ff.freeze(torch.nn.Linear(2, 2))

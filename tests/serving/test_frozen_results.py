@@ -1,0 +1,149 @@
+"""A frozen model gives stock's results, in every family and in `generate`."""
+
+import copy
+from functools import partial
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+import fastformer as ff
+from fastformer import _compat
+from fastformer.reference import tolerance
+from tests import simulator
+from tests.harness.compare import assert_within_tolerance, padding_mask, randn, randomized
+from tests.harness.device import DEVICE, ON_GPU
+from tests.integration import encoders, seq2seq
+
+on_the_cpu = pytest.mark.skipif(ON_GPU, reason="is about the CPU's products")
+needs_onednn = pytest.mark.skipif(not _compat.onednn_takes(torch.float32), reason="needs oneDNN")
+
+
+def frozen(stock, dtype=None):
+    return ff.freeze(copy.deepcopy(stock.eval()), dtype)
+
+
+def assert_frozen(function, *args, **kwargs):
+    paths = {step.path for step in ff.explain(function, *args, **kwargs)}
+    assert "frozen" in paths and not paths & {"unfrozen", "transformers", "torch", "module"}
+
+
+@torch.no_grad()
+def check(ours, stock, call, low=None, **inputs):
+    """Against stock, whose products are in `low` if that is given."""
+
+    def explicit(module, **inputs):
+        wide = next(module.parameters()).dtype == torch.float64
+        with torch.autocast(DEVICE.type, low, bool(low) and not wide), sdpa_kernel(SDPBackend.MATH):
+            out = call(module, **inputs)
+        return {"output": out if wide or not low else out.float()}
+
+    actual = {"output": call(ours, **inputs)}
+    assert_within_tolerance(actual, explicit, {"module": stock} | inputs, tolerance.MODEL)
+    assert_frozen(partial(call, ours), **inputs)
+
+
+def real_states(model, **inputs):
+    states = model(**inputs).last_hidden_state
+    return states[inputs["attention_mask"] == 1] if "attention_mask" in inputs else states
+
+
+@pytest.mark.parametrize("family", encoders.CONFIGS)
+def test_every_encoder(family):
+    stock, inputs = encoders.build(family), encoders.inputs(family)
+    ours = frozen(stock)
+    assert isinstance(ours, type(stock)) and type(ours).__name__ == type(stock).__name__
+    check(ours, stock, real_states, **inputs)
+    check(ours, stock, real_states, **{name: x[:1] for name, x in inputs.items()})
+
+
+@pytest.mark.parametrize("head", ["ForSequenceClassification", "ForQuestionAnswering"])
+def test_heads_that_read_one_position_or_all(head):
+    stock = encoders.build("Bert", head)
+    check(frozen(stock), stock, lambda model, **x: model(**x)[0], **encoders.INPUTS)
+
+
+@pytest.mark.parametrize("family", seq2seq.CONFIGS)
+def test_every_encoder_decoder_and_its_search(family):
+    stock, source = seq2seq.build(family), seq2seq.source(family)
+    ours = frozen(stock)
+    check(ours, stock, lambda model, **x: model(**x, labels=seq2seq.LABELS).loss, **source)
+    for options in ({"num_beams": 3}, {"output_scores": True, "return_dict_in_generate": True}):
+        found = [model.generate(**source, max_new_tokens=6, **options) for model in (ours, stock)]
+        assert torch.equal(*(getattr(one, "sequences", one) for one in found))
+    assert_frozen(ours.generate, **source, max_new_tokens=2)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"activation": "gelu"}, {"batch_first": True, "norm_first": True, "bias": False}],
+    ids=["post-norm", "pre-norm"],
+)
+@pytest.mark.parametrize("low", [None, torch.bfloat16])
+def test_torchs_transformer(options, low):
+    stock = randomized(nn.Transformer(16, 2, 1, 1, 32, **options))
+    src, tgt, padding = randn(3, 100, 16), randn(3, 5, 16), padding_mask([100, 70, 95], 100)
+    if not stock.batch_first:
+        src, tgt = src.transpose(0, 1), tgt.transpose(0, 1)
+    masks = {"src_key_padding_mask": padding, "memory_key_padding_mask": padding}
+    masks["tgt_mask"] = torch.ones(5, 5, dtype=torch.bool, device=DEVICE).triu(1)
+    check(frozen(stock, low), stock, lambda model, **x: model(**x, **masks), low, src=src, tgt=tgt)
+
+
+@pytest.mark.filterwarnings("error")
+def test_our_own_models():
+    stock = randomized(ff.models.make_model(23, 23, layers=1, d_model=16, d_ff=32, heads=2))
+    ours, ids = frozen(stock), encoders.IDS[:2] * encoders.MASK[:2]
+    check(ours, stock, lambda model: model.loss(ids, ids))
+    options = {"bos_id": 1, "eos_id": 2, "max_new_tokens": 5, "beams": 2}
+    assert torch.equal(ours.generate(ids, **options)[0], stock.generate(ids, **options)[0])
+    stock = randomized(ff.models.BertModel(ff.models.BertConfig(23, 16, 1, 2, 32)))
+    check(frozen(stock), stock, real_states, **encoders.INPUTS)
+
+
+@on_the_cpu
+@pytest.mark.parametrize("dtype", [None, torch.int8])
+def test_without_onednn_it_still_works(monkeypatch, recwarn, dtype):
+    monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: False)
+    stock = encoders.build("Bert")
+    ours = frozen(stock, dtype)
+    assert any("int8 needs" in str(one.message) for one in recwarn) == (dtype is not None)
+    check(ours, stock, real_states, **encoders.INPUTS)
+    assert "products by torch" in str(ff.explain(ours, **encoders.INPUTS))
+
+
+@on_the_cpu
+@needs_onednn
+@pytest.mark.parametrize("family", ["Bert", "ModernBert"])
+def test_int8_keeps_the_direction_of_each_token(family):
+    stock = encoders.build(family, hidden_size=64, initializer_range=0.05)
+    ours, theirs = (real_states(m, **encoders.INPUTS) for m in (frozen(stock, torch.int8), stock))
+    assert torch.cosine_similarity(ours, theirs).min() > 0.999 and not torch.allclose(
+        ours, theirs, atol=1e-4
+    )
+
+
+@pytest.mark.simulator
+@pytest.mark.parametrize("autocast", [False, True])
+def test_on_a_gpu_weights_are_cast_once_and_graphs_replay(autocast):
+    model = frozen(encoders.build("Bert"), None if autocast else torch.bfloat16)
+    with torch.no_grad(), torch.autocast("cuda", torch.bfloat16, autocast):
+        assert real_states(model, **encoders.INPUTS).dtype == torch.float32
+        events = simulator.trace(lambda: model(**encoders.INPUTS))
+    inside = events.names("node")
+    assert events.count_of("replay") == 1 and inside["attention_forward"] == 2
+    assert inside["aten::mm"] + inside["aten::addmm"] == 8
+    assert not {"aten::cat", "aten::_foreach_copy_"} & {*inside}
+
+
+@pytest.mark.parametrize("family", ["Bart", "T5"])
+def test_a_search_in_half_precision_scores_as_under_autocast(family):
+    stock, source = seq2seq.build(family), seq2seq.source(family)
+
+    def first_logits(model):
+        options = {"output_logits": True, "return_dict_in_generate": True, "max_new_tokens": 1}
+        logits = model.generate(**source, **options).logits[0]
+        return logits.to(next(model.parameters()).dtype)
+
+    check(frozen(stock, torch.bfloat16), stock, first_logits, torch.bfloat16)
