@@ -11,8 +11,8 @@ from .results import FOLDER, SIMULATOR
 
 HEADER = """# Results
 
-`python -m benchmarks.report` writes this page from `benchmarks/results/`. The methods and the
-targets are in [benchmarks.md](benchmarks.md). "Relative" is a row's time over that of the case's
+`python -m benchmarks.report` writes this page from `benchmarks/results/`. The methods are
+in [benchmarks.md](benchmarks.md). "Relative" is a row's time over that of the case's
 first row, so a figure above 1 is a win for fastformer and one below 1 is a loss.
 """
 SIMULATED = """\

@@ -1,4 +1,8 @@
-"""Attention, forward plus backward in bf16, at 32,768 tokens and width 768."""
+"""Attention, forward plus backward in bf16, at 32,768 tokens and width 768.
+
+Targets on an H100, at head dimension 64: with padding and dropout 0.1, 1.5 times the fastest SDPA
+back end whose rate is exact. With neither, level with SDPA's flash back end.
+"""
 
 from functools import partial
 

@@ -1,4 +1,10 @@
-"""BERT-base on real lengths. Each step starts from a batch on the CPU, as from a data loader."""
+"""BERT-base on real lengths. Each step starts from a batch on the CPU, as from a data loader.
+
+Targets on an H100: pre-training at 3 times transformers and 1.5 times compiled, in 40% of the
+activation memory. Inference on those batches at 2.5 times. With graphs, fine-tuning at 4 times
+transformers and 1.5 times compiled, and batch 1 at 5 times and ahead of compiled. On the CPU:
+DistilBERT on SST-2 at 1.7 times transformers.
+"""
 
 import os
 import zlib

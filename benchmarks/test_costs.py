@@ -1,4 +1,9 @@
-"""What the simulated GPU counts: launches, waits, saved bytes, compilations, graphs and FLOPs."""
+"""What the simulated GPU counts: launches, waits, saved bytes, compilations, graphs and FLOPs.
+
+Targets: a layer's step takes at most 28 launches, and keeps 25 bytes per token and dimension. New
+lengths compile nothing and keep no memory. 16 graphs serve 99% of batches with 10% filler. A BERT
+step does at most 1.05 times the FLOPs that its real tokens need.
+"""
 
 import gc
 from collections import Counter

@@ -1,4 +1,7 @@
-"""An encoder layer's training step: 768 wide, padding mask, dropout 0.1."""
+"""An encoder layer's training step: 768 wide, padding mask, dropout 0.1.
+
+Target on an H100, at batch 64 and length 512: 1.5 times eager, and ahead of `torch.compile`.
+"""
 
 import pytest
 import torch

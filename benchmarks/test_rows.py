@@ -1,4 +1,8 @@
-"""The kernels that are bound by memory, forward plus backward."""
+"""The kernels that are bound by memory, forward plus backward.
+
+Targets: on an H100, the norm and the activation reach 85% of the copy bandwidth at 32,768 rows. On
+any device, the loss takes a fifth of eager's memory at 16,384 tokens and 30,522 words.
+"""
 
 import pytest
 import torch

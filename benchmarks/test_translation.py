@@ -1,4 +1,9 @@
-"""The base Transformer on Multi30k lengths: beam search, and a training step."""
+"""The base Transformer on Multi30k lengths: beam search, and a training step.
+
+Targets on an H100: beam 4 at 10 times an uncached loop and 4 times BART's `generate`. Training at
+batch 256 at 2 times eager, and with graphs 4 times, and 1.5 times compiled. On the CPU: beam 4 at 4
+times an uncached loop, and level with BART.
+"""
 
 import pytest
 import torch

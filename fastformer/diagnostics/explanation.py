@@ -47,14 +47,20 @@ def _caller(frame: FrameType | None, names: dict[int, str]) -> str:
 
 
 def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
-    """Call `model(*args, **kwargs)` once, and list each step's (module, op, path, reason).
-
-    `model` may also be a method, such as `model.generate`, or a function.
+    """Call a model once, and list each step's (module, op, path, reason). It prints as a table.
 
     The path is "triton" or "cuda" for a kernel, "reference" for plain PyTorch, "module" for a
     child that was called instead of fused, and "torch" or "transformers" for the stock `forward`.
-    Other steps say whether the batch was "packed" or "padded", and a graph "replayed" or "eager".
-    A last step, "tuned", names any table from `python -m fastformer tune` that is in use.
+    Other steps say whether the batch was "packed" or "padded", a graph "replayed" or "eager", the
+    weights "frozen" or "unfrozen", and the kernels "tuned".
+
+    Args:
+        model: A module, a method such as `model.generate`, or a function.
+        *args, **kwargs: What it is called with.
+
+    Example:
+        >>> fastformer.explain(fastformer.nn.LayerNorm(8), torch.randn(2, 8))[0].op
+        'add_norm'
     """
     owner = getattr(inspect.unwrap(model), "__self__", model)
     modules = [*unwrapped(owner).named_modules()] if isinstance(owner, nn.Module) else []

@@ -108,7 +108,7 @@ def graphed(model: Model, *, max_graphs: int = MAX_GRAPHS) -> Model:
         max_graphs: A batch that would need more graphs than this runs eagerly.
 
     Example:
-        >>> fast = fastformer.graphed(fastformer.models.make_model(100, 100).cuda())
+        >>> fast = fastformer.graphed(fastformer.models.make_model(100, 100, layers=1))
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")

@@ -75,6 +75,17 @@ class EncoderDecoder(nn.Module):
     (batch, target, target). Left out, they come from `pad_id` and causality. Hidden states are
     zero at padded positions. Around torch.nn stacks with `batch_first=False`, the embeddings are
     given (length, batch) ids, as they are in such a model.
+
+    Args:
+        encoder, decoder: The two stacks. They are shared, not copied.
+        src_embed, tgt_embed: Modules from ids to vectors, with their positions added.
+        generator: The output layer, which gives logits or log-probabilities.
+        pad_id: The token that pads a batch.
+
+    Example:
+        >>> core, embed = torch.nn.Transformer(32, 2, 1, 1, 64), torch.nn.Embedding(100, 32)
+        >>> head = torch.nn.Linear(32, 100)
+        >>> model = EncoderDecoder(core.encoder, core.decoder, embed, embed, head)
     """
 
     _skip_padding = True
@@ -157,6 +168,7 @@ class EncoderDecoder(nn.Module):
         return self._relaid(run_padded(spec, x, batches)), batches[0]
 
     def encode(self, src: Tensor, src_mask: Tensor | None = None) -> Tensor:
+        """The memory that `decode` attends to, which is zero at padded positions."""
         return self._encode(stack_calls.describe(self.encoder), self.src_embed, src, src_mask)[0]
 
     def decode(
@@ -300,7 +312,8 @@ class EncoderDecoder(nn.Module):
             do_sample: Draw each token, after `temperature`, `top_k` and `top_p`, with `generator`.
 
         Example:
-            >>> model.generate(src, bos_id=1, eos_id=2, max_new_tokens=50, beams=4)
+            >>> model, src = make_model(100, 100, layers=1), torch.tensor([[11, 12, 2]])
+            >>> tokens = model.generate(src, bos_id=1, eos_id=2, max_new_tokens=5, beams=4)
         """
         words, sampling = vocabulary(self.tgt_embed), Sampling(temperature, top_k, top_p)
         if not do_sample and (sampling != Sampling() or generator is not None):
@@ -386,10 +399,20 @@ def make_model(
     tie_weights: bool = False,
     share_embeddings: bool = False,
 ) -> EncoderDecoder:
-    """The Transformer of "Attention Is All You Need", pre-norm by default.
+    """The Transformer of "Attention Is All You Need".
 
-    `tie_weights` makes the output layer use the target embeddings. `share_embeddings` makes the
-    source use them too, which needs one vocabulary for both languages.
+    Args:
+        src_vocab, tgt_vocab: The numbers of tokens in the two languages.
+        layers: In the encoder, and as many in the decoder.
+        d_model, d_ff, heads, dropout: As in the paper.
+        norm_first: Normalise before each sublayer. The paper does so after it.
+        pad_id: The token that pads a batch.
+        tie_weights: The output layer uses the target's embeddings.
+        share_embeddings: The source uses them too, which needs one vocabulary for both languages.
+
+    Example:
+        >>> model = make_model(100, 100, layers=1, d_model=32, d_ff=64, heads=2)
+        >>> model.loss(torch.tensor([[11, 12, 2]]), torch.tensor([[1, 21, 2]])).backward()
     """
     config = dict(locals())
     _check_sizes(config)

@@ -134,9 +134,15 @@ def activate(
 def bias_activation_dropout(
     x: Tensor, bias: Tensor | None, activation: str, *, dropout_p: float = 0.0
 ) -> Tensor:
-    """`dropout(activation(x + bias))`, for "relu", "gelu", "gelu_tanh" or "silu".
+    """`dropout(activation(x + bias))`, in the dtype of `x`, also under autocast.
 
-    Dropout applies whenever `dropout_p` is positive. `bias` is a Linear's bias, so the result has
-    the dtype of `x`, also under autocast.
+    Args:
+        x: (..., width).
+        bias: (width,), or None.
+        activation: "relu", "gelu", "gelu_tanh" or "silu".
+        dropout_p: It applies whenever it is positive, so pass 0 outside training.
+
+    Example:
+        >>> y = bias_activation_dropout(torch.randn(4, 8), torch.randn(8), "gelu", dropout_p=0.1)
     """
     return activate(x, bias, activation, dropout_p=dropout_p)

@@ -95,12 +95,24 @@ def scaled_dot_product_attention(
     key_padding_mask: Tensor | None = None,
     window: int | None = None,
 ) -> Tensor:
-    """Torch's function of this name, on (..., heads, length, dim) tensors, plus key padding.
+    """Torch's function of this name, plus key padding and a window.
 
-    In a boolean `attn_mask` True keeps a key. In `key_padding_mask`, of shape (batch, keys), True
-    hides it, as in `nn.MultiheadAttention`. A float mask is added to the scores. The two masks and
-    `is_causal`, which is aligned top-left, may be combined. A query that sees no key gives zeros.
-    With `window`, query i sees only the keys from i - window to i + window.
+    All masks may be combined. A float mask is added to the scores. A query that sees no key gives
+    zeros.
+
+    Args:
+        query, key, value: (..., heads, length, dim).
+        attn_mask: Broadcasts to the scores. True keeps a key.
+        dropout_p: It applies whenever it is positive, so pass 0 outside training.
+        is_causal: Query i sees the keys up to i.
+        scale: Of the scores. By default `dim ** -0.5`.
+        enable_gqa: Lets `key` and `value` have fewer heads than `query`.
+        key_padding_mask: (batch, keys). True hides a key, as in `nn.MultiheadAttention`.
+        window: Query i sees only the keys from i - window to i + window.
+
+    Example:
+        >>> x, padding = torch.randn(2, 4, 3, 16), torch.tensor([[0, 0, 0], [0, 1, 1]]).bool()
+        >>> y = scaled_dot_product_attention(x, x, x, dropout_p=0.1, key_padding_mask=padding)
     """
     _check_operands(("query", "key", "value"), query, key, value, min_dim=2)
     n_queries, n_keys = query.shape[-2], key.shape[-2]
@@ -186,12 +198,20 @@ def varlen_attention(
     scale: float | None = None,
     window: int | None = None,
 ) -> Tensor:
-    """Attention within each of many sentences that are packed into (tokens, heads, dim) tensors.
+    """Attention within each of many sentences that lie end to end.
 
-    Sentence i has rows `cu_seqlens[i]` up to `cu_seqlens[i + 1]`, and rows after the last give
-    zeros. `k` and `v` may have fewer heads than `q`. `is_causal` is aligned top-left. Offsets on
-    the CPU are checked; those on a GPU are not, since that would make the host wait. With
-    `window`, a sentence's query i sees only its keys from i - window to i + window.
+    Args:
+        q, k, v: (tokens, heads, dim). `k` and `v` may have fewer heads than `q`.
+        cu_seqlens_q, cu_seqlens_k: Sentence i has the rows from entry i up to entry i + 1, and rows
+            after the last give zeros. On a GPU they are not checked, since the host would wait. For
+            self-attention, passing one tensor twice allows a cheaper backward pass.
+        max_seqlen_q, max_seqlen_k: At least the longest sentence's length.
+        dropout_p, is_causal, scale, window: As in `scaled_dot_product_attention`, by the positions
+            within a sentence.
+
+    Example:
+        >>> x, starts = torch.randn(14, 4, 16), torch.tensor([0, 10, 14])
+        >>> y = varlen_attention(x, x, x, starts, starts, 10, 10)
     """
     _check_operands(("q", "k", "v"), q, k, v, min_dim=3)
     if not q.dim() == k.dim() == v.dim() == 3 or k.shape[:2] != v.shape[:2]:

@@ -291,9 +291,17 @@ def linear_cross_entropy(
 ) -> Tensor:
     """`F.cross_entropy(F.linear(hidden, weight, bias), target)`, without holding all the logits.
 
-    `hidden` is (..., width), `weight` (classes, width) and `target` (...). Ignored rows are not
-    projected. Finding them reads `target`, which costs no wait if it is still on the CPU.
-    `class_weight` is (classes,), and is torch's `weight`.
+    Args:
+        hidden: (..., width).
+        weight: (classes, width).
+        target: (...) class indices. It is read on the host, which costs no wait if it is there.
+        bias: (classes,), or None.
+        ignore_index: Rows with this target are neither projected nor scored.
+        label_smoothing, reduction: As in torch's loss.
+        class_weight: (classes,), which torch's loss calls `weight`.
+
+    Example:
+        >>> loss = linear_cross_entropy(torch.randn(2, 8), torch.randn(50, 8), torch.tensor([3, 7]))
     """
     options = (ignore_index, label_smoothing, reduction)
     return projected_loss(hidden, weight, target, bias, *options, True, class_weight)

@@ -237,8 +237,18 @@ def dropout_add_layer_norm(
 ) -> Tensor | tuple[Tensor, Tensor]:
     """`layer_norm(residual + dropout(x + x_bias))` over the last axis.
 
-    With `return_sum`, returns (normalised, sum), as a pre-norm stack needs. Dropout applies
-    whenever `dropout_p` is positive. `x_bias` is a Linear's bias, so it does not widen `x`.
+    Args:
+        x: (..., width).
+        residual: Of the shape of `x`, or None.
+        weight, bias: The norm's, each (width,) or None.
+        dropout_p: It applies whenever it is positive, so pass 0 outside training.
+        eps: Is added to the variance.
+        x_bias: (width,), or None. It is a Linear's bias, so it does not widen the dtype of `x`.
+        return_sum: Return (normalised, sum), as a pre-norm stack needs.
+
+    Example:
+        >>> x, residual = torch.randn(2, 4, 8)
+        >>> y = dropout_add_layer_norm(x, residual, torch.ones(8), None, dropout_p=0.1)
     """
     norm = Norm(weight, bias, eps)
     pair = add_norm(x, residual, norm, x_bias=x_bias, dropout_p=dropout_p, pre_norm=return_sum)

@@ -38,9 +38,16 @@ observers: dict[int, Callable[[str, str, str], None]] = {}
 def backend(name: Literal["auto", "fused", "reference"]) -> Iterator[None]:
     """Choose the back end for the whole process while the block runs.
 
-    `auto` uses the kernels where they apply, `fused` raises where they do not, and `reference`
-    uses torch's own ops. A backward pass follows its forward pass. Activation checkpointing runs
-    the forward again, so a checkpointed backward belongs inside the same block.
+    A backward pass follows its forward pass. Activation checkpointing runs the forward again, so a
+    checkpointed backward belongs inside the same block.
+
+    Args:
+        name: "auto" uses the kernels where they apply and torch's are not known to be faster.
+            "fused" always uses them, and raises where none applies. "reference" uses torch's ops.
+
+    Example:
+        >>> with fastformer.backend("reference"):
+        ...     y = fastformer.nn.LayerNorm(8)(torch.randn(2, 8))
     """
     global _backend
     previous, _backend = _backend, _checked(name, "backend")

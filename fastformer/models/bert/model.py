@@ -106,7 +106,16 @@ class _Encoded(NamedTuple):
 
 
 class BertModel(Pretrained):
-    """Embeddings, encoder and pooler. Hidden states are zero where `attention_mask` is 0."""
+    """Embeddings, encoder and pooler. Hidden states are zero where `attention_mask` is 0.
+
+    Args:
+        config: A `BertConfig`, a config of transformers, or the contents of a config.json.
+        add_pooling_layer: Whether there is a pooler, for `pooler_output`.
+
+    Example:
+        >>> model = BertModel(fastformer.models.BertConfig(100, 32, 1, 2, 64))
+        >>> states = model(torch.tensor([[5, 6, 7]])).last_hidden_state
+    """
 
     _skip_padding = True
     _stack_names = ("encoder",)
@@ -182,6 +191,7 @@ class BertModel(Pretrained):
         output_attentions: bool = False,
         _labels: Tensor | None = None,
     ) -> BertOutput:
+        """The arguments are those of transformers' `BertModel`, and may stay on the CPU."""
         given = {
             "input_ids": input_ids,
             "attention_mask": attention_mask,
@@ -195,7 +205,15 @@ class BertModel(Pretrained):
 
 
 class BertForPreTraining(Pretrained):
-    """BERT with its masked-language-model head and its next-sentence head."""
+    """BERT with its masked-language-model head and its next-sentence head.
+
+    Args:
+        config: A `BertConfig`, a config of transformers, or the contents of a config.json.
+
+    Example:
+        >>> model = BertForPreTraining(fastformer.models.BertConfig(100, 32, 1, 2, 64))
+        >>> loss = model(torch.tensor([[5, 4, 7]]), labels=torch.tensor([[-100, 6, -100]])).loss
+    """
 
     def __init__(self, config: Any) -> None:
         super().__init__()
