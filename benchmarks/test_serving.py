@@ -5,9 +5,12 @@ one at batch 1. int8: ahead of ONNX Runtime at batch 32, and within 30% of CTran
 at most 4 of its 794 correct answers, and every embedding keeps a cosine of 0.99 to float32's.
 """
 
+import multiprocessing
 import os
-import statistics
-from functools import cache, partial
+import time
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
+from functools import cache, lru_cache, partial
 from pathlib import Path
 
 import pytest
@@ -40,44 +43,57 @@ def in_batches(run, sentences, size):
     return torch.cat([run(sentences[i : i + size]) for i in range(0, len(sentences), size)])
 
 
-@pytest.fixture(params=[1, 2], ids=["1 thread", "2 threads"])
-def threads(request):
-    before = torch.get_num_threads()
-    torch.set_num_threads(request.param)
-    yield request.param
-    torch.set_num_threads(before)
+@lru_cache(1)
+def _built(runtime, task, int8, threads):
+    torch.set_num_threads(threads if runtime.startswith(("fastformer", "transformers")) else 1)
+    return RUNTIMES[runtime](task, int8, threads)
 
 
+def _timed(settings, sentences, size):
+    run, start = _built(*settings), time.perf_counter()
+    return in_batches(run, sentences, size).numpy(), time.perf_counter() - start
+
+
+@pytest.fixture(scope="module")
+def ask():
+    """Each runtime has a process of its own. In one, their pools of threads slow each other."""
+    spawn = multiprocessing.get_context("spawn")
+    with ExitStack() as stack:
+        workers = {name: stack.enter_context(ProcessPoolExecutor(1, spawn)) for name in RUNTIMES}
+
+        def ask(runtime, task, int8, threads, sentences, size):
+            time.sleep(0.05)  # for the last one's threads to stop spinning
+            settings = (runtime, task, int8, threads)
+            return workers[runtime].submit(_timed, settings, sentences, size).result()
+
+        yield ask
+
+
+@pytest.mark.parametrize("threads", [1, 2])
 @pytest.mark.parametrize("precision", ["float32", "int8"])
 @pytest.mark.parametrize("name", TASKS)
-def test_time_per_sentence(bench, name, precision, threads):
+def test_time_per_sentence(bench, ask, name, precision, threads):
     task, int8 = TASKS[name], precision == "int8"
     names = [runtime for runtime in RUNTIMES if not (int8 and "float32" in runtime)]
-    runs = {runtime: RUNTIMES[runtime](task, int8, threads) for runtime in names}
     some = sentences_and_labels(task)[0][:96]
     for batch, sentences, size in (
         ("batch 32", some, 32),
         ("batch 32, sorted", sorted(some, key=len), 32),
         ("batch 1", some[:24], 1),
     ):
-        works = {
-            runtime: partial(in_batches, run, sentences, size) for runtime, run in runs.items()
-        }
-        for runtime, times in in_turns(works, bench.size(4, 2)).items():
-            milliseconds = 1000 * statistics.median(times[1:]) / len(sentences)
+        works = {one: partial(ask, one, task, int8, threads, sentences, size) for one in names}
+        for runtime, times in in_turns(works, bench.size(4, 1), lambda work: work()[1]).items():
+            milliseconds = 1000 * min(times) / len(sentences)
             case = f"{name}, {precision}, {threads} thread{'s' * (threads > 1)}, {batch}"
             bench.record("serving, per sentence", case, runtime, wall_ms=milliseconds)
 
 
 @pytest.mark.parametrize("name", TASKS)
-def test_accuracy_in_int8(bench, name):
+def test_accuracy_in_int8(bench, ask, name):
     task, (sentences, labels) = TASKS[name], sentences_and_labels(TASKS[name])
     order = sorted(range(len(labels)), key=lambda index: len(sentences[index]))
     sentences, labels = [sentences[i] for i in order], torch.tensor(labels)[order]
-    results = {
-        runtime: in_batches(build(task, True, torch.get_num_threads()), sentences, 32)
-        for runtime, build in RUNTIMES.items()
-    }
+    results = {one: torch.tensor(ask(one, task, True, 2, sentences, 32)[0]) for one in RUNTIMES}
     for runtime, out in results.items():
         cosines = torch.cosine_similarity(out, results["transformers, float32"])
         row = {"correct": int((out.argmax(1) == labels).sum())}
