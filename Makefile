@@ -47,8 +47,7 @@ bench: $(VENV)/dev
 report: $(VENV)/dev
 	$(VENV)/bin/python -m benchmarks.report
 
-# Each stage runs alone, saves as it goes, and is stopped before 8 minutes. The target for the whole
-# of gpu-check is 12 minutes on an H100 with 16 cores.
+# Each stage runs alone, saves as it goes, and is stopped before 8 minutes.
 RESULTS ?= benchmarks/results
 TABLES ?= fastformer/kernels/tables
 TUNING ?= --seconds 420

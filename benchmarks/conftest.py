@@ -1,4 +1,7 @@
-"""Each benchmark is one implementation on one case, and `bench` measures and records it."""
+"""Each benchmark is one implementation on one case, and `bench` measures and records it.
+
+Target: all of `make gpu-check` takes 12 minutes on an H100 with 16 cores.
+"""
 
 import contextlib
 from pathlib import Path

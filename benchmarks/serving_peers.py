@@ -1,6 +1,7 @@
-"""One encoder under each runtime, as a function from a batch of token ids to its outputs."""
+"""A model under each runtime, as a function from a batch of token ids to its outputs."""
 
 import copy
+import zlib
 from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -12,6 +13,8 @@ import torch
 import transformers
 
 import fastformer as ff
+
+from . import test_seq2seq
 
 _FOLDER = TemporaryDirectory()
 
@@ -37,7 +40,7 @@ class Task(NamedTuple):
 
 
 def _padded(sentences):
-    ids = torch.nn.utils.rnn.pad_sequence([*map(torch.tensor, sentences)], batch_first=True)
+    ids = test_seq2seq.padded(sentences)
     return ids, (ids != 0).long()
 
 
@@ -135,3 +138,20 @@ RUNTIMES = {
     "CTranslate2": ctranslate2,
     "transformers, float32": stock,
 }
+
+
+def translator(runtime, threads):
+    """t5-small with 4 beams. Its outputs are checksums of the translations."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(test_seq2seq.T5)
+    if runtime == "CTranslate2":
+        search = test_seq2seq.search_of_ctranslate2(tokenizer, Path(_FOLDER.name, "t5"), threads)
+    else:
+        search = test_seq2seq.search_of_transformers(
+            "frozen" if runtime == "fastformer" else "stock"
+        )
+
+    def run(sentences):
+        texts = tokenizer.batch_decode(search(sentences), skip_special_tokens=True)
+        return torch.tensor([zlib.crc32(text.encode()) for text in texts])
+
+    return run

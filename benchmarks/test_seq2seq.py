@@ -16,7 +16,7 @@ import torch.nn.functional as F
 import fastformer as ff
 
 from . import lengths, steps
-from .measuring import DEVICE, REAL_GPU, in_turns
+from .measuring import DEVICE, REAL_GPU
 from .test_bert import BATCHES, WHOLE_STEP, training_step, wrapped
 
 transformers = pytest.importorskip("transformers")
@@ -100,7 +100,7 @@ def padded(rows, value=0):
 
 def search_of_transformers(name):
     model = transformers.AutoModelForSeq2SeqLM.from_pretrained(T5)
-    model = ff.freeze(model) if "frozen" in name else prepared(name, model)
+    model = ff.freeze(model) if name == "frozen" else prepared(name, model)
 
     def search(sources):
         ids = padded(sources)
@@ -110,11 +110,11 @@ def search_of_transformers(name):
     return search
 
 
-def search_of_ctranslate2(tokenizer, folder):
+def search_of_ctranslate2(tokenizer, folder, threads=None):
     import ctranslate2
 
     path = ctranslate2.converters.TransformersConverter(T5).convert(str(folder), force=True)
-    threads = torch.get_num_threads()
+    threads = threads or torch.get_num_threads()
     translator = ctranslate2.Translator(path, compute_type="float32", intra_threads=threads)
 
     def search(sources):
@@ -127,25 +127,27 @@ def search_of_ctranslate2(tokenizer, folder):
 
 @pytest.mark.cpu_only
 @needs_multi30k
-def test_t5_beam_search(bench, tmp_path):
-    """Targets: 1.5 times transformers, and frozen, within 15% of CTranslate2."""
-    tokenizer = transformers.AutoTokenizer.from_pretrained(T5)
-    batches = in_batches(multi30k(tokenizer, "test_2016_flickr", 16 * BATCHES), 16, "shuffled")
-    names = ("fastformer, frozen", "fastformer", "transformers")
-    searches = {name: search_of_transformers(name) for name in names}
-    searches["CTranslate2, float32"] = search_of_ctranslate2(tokenizer, tmp_path)
-    sums = {}
+@pytest.mark.parametrize("name", ["fastformer", "transformers", "CTranslate2, float32"])
+def test_t5_beam_search(bench, name, tmp_path):
+    tokenizer, found = transformers.AutoTokenizer.from_pretrained(T5), {}
+    batches = in_batches(multi30k(tokenizer, "test_2016_flickr", 16 * BATCHES), 16, name)
 
-    def translate(name):
-        rows = [row for batch in batches for row in searches[name]([source for source, _ in batch])]
-        text = "\n".join(tokenizer.batch_decode(rows, skip_special_tokens=True))
-        sums[name] = f"{zlib.crc32(text.encode()):08x}"
-
-    for name, times in in_turns({name: partial(translate, name) for name in searches}, 3).items():
-        row = {"wall_ms": 1000 * min(times) / BATCHES, "translations_crc": sums[name]}
-        bench.record(
-            "generate of transformers", "t5-small, Multi30k, beam 4, batch 16", name, **row
+    def build():
+        theirs = name.startswith("CTranslate2")
+        search = (
+            search_of_ctranslate2(tokenizer, tmp_path) if theirs else search_of_transformers(name)
         )
+
+        def step():
+            rows = [row for batch in batches for row in search([source for source, _ in batch])]
+            text = "\n".join(tokenizer.batch_decode(rows, skip_special_tokens=True))
+            found["translations_crc"] = f"{zlib.crc32(text.encode()):08x}"
+
+        return checked(name, step)
+
+    case = "t5-small, Multi30k, beam 4, batch 16"
+    repeats = {"rounds": 3, "warmup": 1, "per": BATCHES, "memory": False}
+    bench("generate of transformers", case, name, build, **repeats, found=found)
 
 
 @pytest.mark.cpu_only

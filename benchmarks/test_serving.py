@@ -3,11 +3,13 @@
 Targets, on one thread and on two. Float32: ahead of both at batch 32, and within 15% of the better
 one at batch 1. int8: ahead of ONNX Runtime at batch 32, and within 30% of CTranslate2. SST-2 loses
 at most 4 of its 794 correct answers, and every embedding keeps a cosine of 0.99 to float32's.
+t5-small with 4 beams, in float32: within 15% of CTranslate2.
 """
 
 import multiprocessing
 import os
 import time
+import zlib
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from functools import cache, lru_cache, partial
@@ -19,7 +21,8 @@ import transformers
 
 from . import lengths
 from .measuring import in_turns
-from .serving_peers import RUNTIMES, Task
+from .serving_peers import RUNTIMES, Task, translator
+from .test_seq2seq import T5, multi30k, needs_multi30k
 
 pytestmark = [
     pytest.mark.cpu_only,
@@ -46,7 +49,7 @@ def in_batches(run, sentences, size):
 @lru_cache(1)
 def _built(runtime, task, int8, threads):
     torch.set_num_threads(threads if runtime.startswith(("fastformer", "transformers")) else 1)
-    return RUNTIMES[runtime](task, int8, threads)
+    return RUNTIMES[runtime](task, int8, threads) if task else translator(runtime, threads)
 
 
 def _timed(settings, sentences, size):
@@ -99,3 +102,20 @@ def test_accuracy_in_int8(bench, ask, name):
         row = {"correct": int((out.argmax(1) == labels).sum())}
         row = row if task.classifies else {"least_cosine": f"{cosines.min():.4f}"}
         bench.record("accuracy in int8", f"{name}, 872 SST-2 sentences", runtime, **row)
+
+
+@needs_multi30k
+@pytest.mark.parametrize("threads", [1, 2])
+@pytest.mark.parametrize("size, count", [(8, 16), (1, 4)])
+def test_t5_per_sentence(bench, ask, size, count, threads):
+    pairs = multi30k(transformers.AutoTokenizer.from_pretrained(T5), "test_2016_flickr", count)
+    sources, names = [source for source, _ in pairs], [one for one in RUNTIMES if "ONNX" not in one]
+    works = {one: partial(ask, one, None, False, threads, sources, size) for one in names}
+    case = f"t5-small, beam 4, {threads} thread{'s' * (threads > 1)}, batch {size}"
+    for runtime, turns in in_turns(works, bench.size(3, 1), lambda work: work()).items():
+        sums, seconds = zip(*turns)
+        row = {
+            "wall_ms": 1000 * min(seconds) / count,
+            "translations_crc": f"{zlib.crc32(sums[0]):08x}",
+        }
+        bench.record("serving, per sentence", case, runtime, **row)

@@ -57,6 +57,7 @@ def test_the_links_resolve(page):
 
 PUBLIC = [getattr(one, name) for one in (ff, ff.functional, ff.models) for name in one.__all__]
 DOCUMENTED = [*filter(inspect.isfunction, PUBLIC), ff.models.EncoderDecoder.generate]
+DOCUMENTED += [ff.models.EncoderDecoder.loss]
 DOCUMENTED += [ff.models.EncoderDecoder, ff.models.BertModel, ff.models.BertForPreTraining]
 
 

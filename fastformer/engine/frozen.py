@@ -4,6 +4,7 @@ A stack is still described on every call, so hooks and replaced parts are seen a
 Linears are then exchanged for copies, which last until an original changes or goes.
 """
 
+import ctypes
 import threading
 import weakref
 from collections.abc import Sequence
@@ -30,6 +31,16 @@ class _Copy(NamedTuple):
     dtype: torch.dtype | None
     made: Any
     watchers: list[Any]
+
+
+def _stamp(x: Tensor) -> tuple[Any, ...]:
+    """The first values catch most writes that torch does not count, such as PEFT's merge.
+
+    On a GPU, reading them would make the host wait.
+    """
+    address, readable = x.data_ptr(), x.is_cpu and x.is_contiguous()
+    first = ctypes.string_at(address, min(x.nbytes, 64)) if readable else x.stride()
+    return address, version_of(x), x.shape, first
 
 
 def _make(parts: Sequence[Linear], thirds: tuple[int, int], dtype: torch.dtype | None) -> Any:
@@ -69,7 +80,7 @@ class FrozenWeights:
         tensors = [tensor for part in parts for tensor in part if tensor is not None]
         if {*map(type, tensors)} != {nn.Parameter}:
             return None  # it is computed for each call, and would be laid out for each
-        key, stamp = (thirds, *map(id, tensors)), [(x.data_ptr(), version_of(x)) for x in tensors]
+        key, stamp = (thirds, *map(id, tensors)), [*map(_stamp, tensors)]
         if (found := self.copies.get(key)) and found.stamp == stamp and found.dtype is dtype:
             return found.made
         kinds = {(part.weight.shape, part.weight.dtype) for part in parts}
@@ -171,12 +182,13 @@ def _obstacle(layer: Layer, on_gpu: bool) -> str | None:
 
 
 def is_frozen(spec: StackSpec) -> bool:
-    return ATTRIBUTE in getattr(spec.module, "__dict__", ())
+    """Never for a compiler, which has to see the original weights."""
+    return not torch.compiler.is_compiling() and ATTRIBUTE in getattr(spec.module, "__dict__", ())
 
 
 def weights_of(spec: StackSpec, x: Tensor) -> FrozenWeights | None:
     """Those of a frozen stack, unless this call has to run on the original weights."""
-    if torch.compiler.is_compiling() or spec.laid_out or not is_frozen(spec):
+    if spec.laid_out or not is_frozen(spec):
         return None
     if spec.module.training:
         raise RuntimeError(

@@ -8,14 +8,13 @@ from torch import Tensor
 
 from ..ops import routing
 from ..ops.attention import split_inputs
-from ..ops.rotary import rotate
 from ..reference import layer_norm
 from ..reference.activation import FUNCTIONS
 from ..reference.packed_attention import one_by_one
 from .context import Context
 from .spec import Attention
 from .steps import Step
-from .stepwise import attend_heads
+from .stepwise import attend_heads, with_positions
 
 # The feed-forward takes so many at a time, so that its wide tensors stay in the cache.
 _BLOCK_ROWS = 256
@@ -26,10 +25,7 @@ def _attend(part: Any, x: Tensor, context: Context) -> Tensor:
         return context.cache.attend(part, x)
     layout, keys = context.layout, context.keys(part.cross)
     q, kv = part.inputs[0](x), part.inputs[1](context.source(x, True)) if part.cross else None
-    if part.rotation is not None and layout.angles is not None:
-        q = rotate(q, layout.angles, part.rotation, part.heads)
-    if part.window is not None:
-        keys = keys._replace(window=part.window)
+    (q, kv, _), keys = with_positions(part, (q, kv, None), keys, layout)
     packed = keys.sentences is not None and keys.padding is None
     alone = layout.sentences == 1 and keys.mask is keys.padding is None
     if (

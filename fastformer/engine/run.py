@@ -32,6 +32,10 @@ def run_stack(
     cache: Cache | None = None,
 ) -> Tensor:
     """Apply a stack to `x`, which is laid out as `layout` says, and so is the result."""
+    # A frozen stack runs by itself, since the other may be frozen otherwise, or not at all.
+    if memory is not None and memory.encoder and any(map(frozen.is_frozen, (spec, memory.encoder))):
+        encoded = run_stack(memory.encoder, memory.x, memory.layout, Request(maps=request.maps))
+        memory = Memory(encoded, memory.layout)
     if cache is None and (weights := frozen.weights_of(spec, x)) is not None:
         return _run_frozen(weights, spec, x, layout, request, memory)
     if cache is None and (replay := replayer(spec)) is not None:
@@ -39,16 +43,19 @@ def run_stack(
     return run_eagerly(spec, x, layout, request, memory, cache)
 
 
+def _what_would_train(spec: StackSpec, x: Tensor, layout: Layout, memory: Memory | None) -> Any:
+    if spec.padded_reason is not None:  # foreign code may bring tensors of its own
+        return torch.empty(0, device="cpu", requires_grad=True)
+    inputs = [x, layout.keys.mask]
+    inputs += [] if memory is None else [memory.x, memory.layout.keys.mask]
+    return next(filter(trains, chain(inputs, spec.module.parameters())), None)
+
+
 def _run_frozen(
     weights: frozen.FrozenWeights, spec: StackSpec, x: Tensor, layout: Layout,
     request: Request, memory: Memory | None,
 ) -> Tensor:  # fmt: skip
-    trained = None
-    if torch.is_grad_enabled():
-        sources = chain([x], () if memory is None else [memory.x], spec.module.parameters())
-        trained = next(filter(trains, sources), None)
-    if memory is not None and memory.encoder is not None:
-        memory = memory._replace(encoder=weights.spec(memory.encoder, x))
+    trained = _what_would_train(spec, x, layout, memory) if torch.is_grad_enabled() else None
     spec = weights.spec(spec, x)
     if x.is_cuda:
         routing.note("weights", "frozen")

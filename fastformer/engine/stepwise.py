@@ -18,6 +18,7 @@ from ..reference import activation as reference_activation
 from ..reference import attention as reference_attention
 from ..reference.dropout import dropout as drop
 from .context import Context
+from .layout import Layout
 from .spec import Attention, Called, Dropout, FeedForward, Linear, Projection, input_projections
 from .steps import Seeds, Step, draw_step_seeds
 from .weights import without_gaps
@@ -84,6 +85,19 @@ def project_inputs(attention: Attention, query: Tensor, key: Tensor, value: Tens
     elif key is value and (kv := _one_product(parts[1:], key)) is not None:
         return project(parts[0], query), kv, None
     return project(parts[0], query), project(parts[1], key), project(parts[2], value)
+
+
+def with_positions(
+    attention: Attention, projected: Projected, keys: Visibility, layout: Layout
+) -> tuple[Projected, Visibility]:
+    """With Q and K turned, and the keys narrowed to a window, if the attention has those."""
+    if attention.rotation is not None and layout.angles is not None:
+        projected = (
+            rotate(projected[0], layout.angles, attention.rotation, attention.heads),
+            None,
+            None,
+        )
+    return projected, keys if attention.window is None else keys._replace(window=attention.window)
 
 
 def attend_heads(
@@ -168,12 +182,10 @@ def _branch(step: Step, x: Tensor, context: Context, seed: Any, leave_bias: bool
     else:
         source, keys = context.source(x, branch.cross), context.keys(branch.cross)
         projected = project_inputs(branch, x, source, source)
-        batch_first, angles = context.layout.batch_first, context.layout.angles
-        if branch.rotation is not None and angles is not None:
-            projected = (rotate(projected[0], angles, branch.rotation, branch.heads), None, None)
-        if branch.window is not None:
-            keys = keys._replace(window=branch.window)
-        attended = attend_heads(branch, projected, keys, batch_first, context.maps, seed)
+        projected, keys = with_positions(branch, projected, keys, context.layout)
+        attended = attend_heads(
+            branch, projected, keys, context.layout.batch_first, context.maps, seed
+        )
     if step.rows is not None:
         attended = attended.flatten(0, -2).index_select(0, step.rows)
     return _project_unbiased(branch.out, attended, leave_bias)

@@ -38,7 +38,7 @@ def _cast(groups: Sequence[Sequence[Any]], dtype: torch.dtype) -> list[Any]:
     targets: list[Tensor] = []
     sources: list[Tensor] = []
     for group in groups:
-        if group[0] is None or (group[0].dtype is dtype and len(group) == 1):  # a frozen one
+        if group[0] is None or (group[0].dtype is dtype and len(group) == 1):  # cast by `freeze`
             joined.append(group[0])
             continue
         count, (rows, *width) = len(group), group[0].shape

@@ -135,7 +135,7 @@ def freeze(model: Model, dtype: torch.dtype | None = None) -> Model:
     It is accelerated, skips padding, and is put in eval mode. Its first call lays out a copy of its
     layers' weights for their device, and on a GPU it replays as CUDA graphs. The original weights
     stay, so `restore` and saving are exact. Moving the model or loading weights renews the copy,
-    but a write through `.data` is not seen. Training raises an error.
+    but a write through `.data` may go unseen. Training raises an error.
 
     Args:
         model: What `accelerate` takes, or one of `fastformer.models`.
@@ -162,10 +162,8 @@ def freeze(model: Model, dtype: torch.dtype | None = None) -> Model:
     weights = FrozenWeights(dtype)
     for stack in stacks:
         vars(stack)[ATTRIBUTE] = weights
-    # Torch does not count the changes to a tensor that was made in inference mode.
-    for module in model.modules() if stacks else ():
-        if any(parameter.is_inference() for parameter in module.parameters(recurse=False)):
-            module.register_load_state_dict_post_hook(weights.forget)
+        # Torch does not count the changes to a tensor that was made in inference mode.
+        stack.register_load_state_dict_post_hook(weights.forget)
     set_graphs(model, True)
     _warn(left)
     return model.eval()

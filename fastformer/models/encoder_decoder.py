@@ -192,7 +192,15 @@ class EncoderDecoder(nn.Module):
     ) -> Tensor:
         """The cross entropy of each target token given those before it, as a "mean" or a "sum".
 
-        `tgt` holds whole sentences, from BOS through EOS. Padding is neither computed nor scored.
+        Args:
+            src: (batch, length) ids, padded with `pad_id`.
+            tgt: Whole sentences, from BOS through EOS. Padding is neither computed nor scored.
+            label_smoothing: As in torch's loss.
+            reduction: Over the real tokens.
+
+        Example:
+            >>> model = make_model(100, 100, layers=1)
+            >>> loss = model.loss(torch.tensor([[11, 12, 2]]), torch.tensor([[1, 21, 2]]))
         """
         if reduction not in ("mean", "sum"):
             raise ValueError(f"reduction must be 'mean' or 'sum', got {reduction!r}")

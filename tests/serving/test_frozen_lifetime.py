@@ -10,10 +10,12 @@ import torch
 
 import fastformer as ff
 from fastformer.engine import frozen as engine
+from fastformer.reference import tolerance
+from tests.harness.compare import assert_within_tolerance
 from tests.harness.device import DEVICE, ON_GPU
 from tests.integration import encoders, seq2seq
 
-from .test_frozen_results import assert_frozen, check, frozen, on_the_cpu, real_states
+from .checks import assert_frozen, check, frozen, on_the_cpu, real_states
 
 
 def states(model):
@@ -24,6 +26,13 @@ def used(stock, dtype=None):
     model = frozen(stock, dtype)
     states(model)
     return model
+
+
+def assert_is_stocks(actual, stock):
+    def explicit(model):
+        return {"states": states(model)}
+
+    assert_within_tolerance({"states": actual}, explicit, {"model": stock.eval()}, tolerance.MODEL)
 
 
 def test_weights_are_laid_out_once_and_threads_share_them(monkeypatch):
@@ -55,10 +64,23 @@ def test_changed_weights_are_seen(change):
     check(ours, stock, real_states, **encoders.INPUTS)
 
 
+@on_the_cpu
+def test_an_adapter_that_is_merged_later_is_seen():
+    peft, ours = pytest.importorskip("peft"), used(encoders.build("Bert"))
+    before, config = (
+        states(ours),
+        peft.LoraConfig(target_modules=["value"], init_lora_weights=False),
+    )
+    merged = peft.get_peft_model(ours, config).merge_and_unload().eval()
+    assert not torch.equal(states(merged), before)
+    assert_is_stocks(states(merged), ff.restore(copy.deepcopy(merged)))
+
+
 def test_loading_into_weights_that_were_made_in_inference_mode():
     other = encoders.build("Bert").eval()
     with torch.inference_mode():
-        ours = used(encoders.build("Bert"))
+        ours = copy.deepcopy(frozen(encoders.build("Bert")))
+        states(ours)
         ours.load_state_dict(other.state_dict())
         assert torch.equal(states(ours), states(frozen(other)))
         assert not any(m._load_state_dict_post_hooks for m in ff.restore(ours).modules())
@@ -128,8 +150,7 @@ def test_a_hook_that_comes_later_is_called():
     ours = used(stock)
     for model in (ours, stock):
         model.encoder.layer[0].output.dense.register_forward_hook(lambda _, x, y: 2 * y)
-    with torch.no_grad():
-        torch.testing.assert_close(states(ours), states(stock), rtol=1e-4, atol=1e-4)
+    assert_is_stocks(states(ours), stock)
     assert "custom or has hooks" in str(ff.explain(ours, **encoders.INPUTS))
 
 
@@ -140,7 +161,7 @@ def test_a_compiler_gets_the_original_weights():
         used(stock, torch.int8), (), encoders.INPUTS | {"return_dict": False}
     )
     out = program.module()(**encoders.INPUTS, return_dict=False)[0][encoders.MASK == 1]
-    torch.testing.assert_close(out, states(stock), rtol=1e-4, atol=1e-4)
+    assert_is_stocks(out, stock)
 
 
 def test_bad_arguments_change_nothing():

@@ -1,52 +1,19 @@
 """A frozen model gives stock's results, in every family and in `generate`."""
 
 import copy
-from functools import partial
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from torch import nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fastformer as ff
-from fastformer import _compat
-from fastformer.reference import tolerance
 from tests import simulator
-from tests.harness.compare import assert_within_tolerance, padding_mask, randn, randomized
-from tests.harness.device import DEVICE, ON_GPU
+from tests.harness.compare import padding_mask, randn, randomized
+from tests.harness.device import DEVICE
 from tests.integration import encoders, seq2seq
 
-on_the_cpu = pytest.mark.skipif(ON_GPU, reason="is about the CPU's products")
-needs_onednn = pytest.mark.skipif(not _compat.onednn_takes(torch.float32), reason="needs oneDNN")
-
-
-def frozen(stock, dtype=None):
-    return ff.freeze(copy.deepcopy(stock.eval()), dtype)
-
-
-def assert_frozen(function, *args, **kwargs):
-    paths = {step.path for step in ff.explain(function, *args, **kwargs)}
-    assert "frozen" in paths and not paths & {"unfrozen", "transformers", "torch", "module"}
-
-
-@torch.no_grad()
-def check(ours, stock, call, low=None, **inputs):
-    """Against stock, whose products are in `low` if that is given."""
-
-    def explicit(module, **inputs):
-        wide = next(module.parameters()).dtype == torch.float64
-        with torch.autocast(DEVICE.type, low, bool(low) and not wide), sdpa_kernel(SDPBackend.MATH):
-            out = call(module, **inputs)
-        return {"output": out if wide or not low else out.float()}
-
-    actual = {"output": call(ours, **inputs)}
-    assert_within_tolerance(actual, explicit, {"module": stock} | inputs, tolerance.MODEL)
-    assert_frozen(partial(call, ours), **inputs)
-
-
-def real_states(model, **inputs):
-    states = model(**inputs).last_hidden_state
-    return states[inputs["attention_mask"] == 1] if "attention_mask" in inputs else states
+from .checks import assert_frozen, check, frozen, needs_onednn, on_the_cpu, real_states
 
 
 @pytest.mark.parametrize("family", encoders.CONFIGS)
@@ -147,3 +114,36 @@ def test_a_search_in_half_precision_scores_as_under_autocast(family):
         return logits.to(next(model.parameters()).dtype)
 
     check(frozen(stock, torch.bfloat16), stock, first_logits, torch.bfloat16)
+
+
+def test_a_source_of_padding_alone_and_an_encoder_that_is_frozen_alone():
+    stock = randomized(ff.models.make_model(23, 23, layers=1, d_model=16, d_ff=32, heads=2))
+    tgt = encoders.IDS[:2]
+    check(frozen(stock), stock, lambda model: model(0 * tgt, tgt))
+    core, embed = nn.Transformer(16, 2, 1, 1, 32, batch_first=True), nn.Embedding(23, 16)
+    stock = ff.models.EncoderDecoder(core.encoder, core.decoder, embed, embed, nn.Linear(16, 23))
+    ours = copy.deepcopy(randomized(stock).eval())
+    ff.freeze(ours.encoder)
+    check(ours, stock, lambda model: model(tgt, tgt))
+
+
+def test_under_pipeline_and_sentence_transformers_from_several_threads(tmp_path):
+    library, transformers = pytest.importorskip("sentence_transformers"), encoders.transformers
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *"abcdef"]
+    transformers.BertTokenizer({word: i for i, word in enumerate(words)}).save_pretrained(tmp_path)
+    encoders.build("Bert", "ForSequenceClassification").save_pretrained(tmp_path)
+    texts = ["a b c d e f a", "b", "c d"]
+    embedder = library.SentenceTransformer(str(tmp_path), device=DEVICE.type)
+    classifier = transformers.pipeline("text-classification", str(tmp_path), device=DEVICE)
+
+    def answers(_=None):
+        scores = [one["score"] for one in classifier(texts, batch_size=3)]
+        return torch.tensor(scores), torch.tensor(embedder.encode(texts))
+
+    expected = answers()
+    ff.freeze(embedder), ff.freeze(classifier.model)
+    assert_frozen(embedder.encode, texts)
+    assert_frozen(classifier, texts)
+    with ThreadPoolExecutor(3) as pool:
+        for actual in pool.map(answers, range(6)):
+            torch.testing.assert_close(actual, expected)
