@@ -24,7 +24,8 @@ def test_private_names_stand_nowhere_else():
     defined = re.findall(r"(?:def |class |self\.|^\s*|\")(_[A-Za-z]\w*)(?:\(|:| =|\")", text, re.M)
     used = re.findall(r"[\w)\]]\.(_[A-Za-z]\w*)", text)
     assert (
-        len(source) > 50 and {*used} - {*defined, "_replace", "_fields", "_C", "_compat"} == set()
+        len(source) > 50
+        and {*used} - {*defined, "_replace", "_asdict", "_fields", "_C", "_compat"} == set()
     )
     assert not re.search(r"torch\._[A-Za-z]|import _[a-z]\w*(?<!_compat)(?<!_old_names)\b", text)
 
@@ -225,3 +226,20 @@ def test_what_trainer_looks_for_and_where_it_calls_from(tmp_path):
     trainer.save_model()
     assert trainer.label_names == ["labels"] and seen == [True, True]
     assert _compat.trainer_call("save_model") is None
+
+
+def test_changes_in_place_are_counted_and_a_load_hook_can_be_removed():
+    module, loaded = nn.Linear(2, 2), []
+    module.register_load_state_dict_post_hook(loaded.insert)
+    _compat.remove_load_hooks(module, loaded)
+    before = _compat.version_of(module.weight)
+    module.load_state_dict(module.state_dict())
+    assert _compat.version_of(module.weight) > before and not loaded
+
+
+@pytest.mark.skipif(not _compat.onednn_takes(torch.float32), reason="needs oneDNN")
+def test_the_products_of_onednn():
+    x, weight, ones = torch.full((1, 8), 2.0), torch.full((4, 8), 3.0), torch.ones(4)
+    assert (_compat.onednn_linear(x, _compat.onednn_pack(weight), ones, "none", "") == 49).all()
+    packed, zeros = _compat.onednn_pack(weight.to(torch.int8)), torch.zeros(4, dtype=torch.int64)
+    assert (_compat.onednn_int8_linear(x.byte(), packed, ones / 2, zeros) == 24).all()

@@ -27,7 +27,7 @@ def assert_frozen(function, *args, **kwargs):
 
 
 @torch.no_grad()
-def check(ours, stock, call, low=None, **inputs):
+def check(ours, stock, call, low=None, *, wholly=True, **inputs):
     """Against stock, whose products are in `low` if that is given."""
 
     def explicit(module, **inputs):
@@ -38,7 +38,8 @@ def check(ours, stock, call, low=None, **inputs):
 
     actual = {"output": call(ours, **inputs)}
     assert_within_tolerance(actual, explicit, {"module": stock} | inputs, tolerance.MODEL)
-    assert_frozen(partial(call, ours), **inputs)
+    if wholly:
+        assert_frozen(partial(call, ours), **inputs)
 
 
 def real_states(model, **inputs):

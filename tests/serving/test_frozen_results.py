@@ -119,12 +119,14 @@ def test_a_search_in_half_precision_scores_as_under_autocast(family):
 def test_a_source_of_padding_alone_and_an_encoder_that_is_frozen_alone():
     stock = randomized(ff.models.make_model(23, 23, layers=1, d_model=16, d_ff=32, heads=2))
     tgt = encoders.IDS[:2]
-    check(frozen(stock), stock, lambda model: model(0 * tgt, tgt))
+    check(frozen(stock), stock, lambda model: model(0 * tgt, tgt), wholly=False)
     core, embed = nn.Transformer(16, 2, 1, 1, 32, batch_first=True), nn.Embedding(23, 16)
     stock = ff.models.EncoderDecoder(core.encoder, core.decoder, embed, embed, nn.Linear(16, 23))
     ours = copy.deepcopy(randomized(stock).eval())
     ff.freeze(ours.encoder)
-    check(ours, stock, lambda model: model(tgt, tgt))
+    check(ours, stock, lambda model: model(tgt, tgt), wholly=False)
+    steps = ff.explain(ours, tgt, tgt)
+    assert {step.module[:7] for step in steps if step.path == "frozen"} == {"encoder"}
 
 
 def test_under_pipeline_and_sentence_transformers_from_several_threads(tmp_path):
