@@ -368,6 +368,13 @@ def stop_allocating_from(pool: Any) -> None:
     torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)
 
 
+def float32_modules(model: Any) -> list[str]:
+    """The names of those that transformers never loads in float16, such as T5's `wo`."""
+    return [
+        name for one in model.modules() for name in vars(one).get("_keep_in_fp32_modules") or ()
+    ]
+
+
 def version_of(tensor: Tensor) -> int:
     """It counts changes in place, but for those through `.data` or of an inference tensor."""
     return 0 if tensor.is_inference() else tensor._version

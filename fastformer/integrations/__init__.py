@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 import torch
 from torch import nn
 
-from .._compat import has_own_forward, onednn_takes, remove_load_hooks
+from .._compat import float32_modules, has_own_forward, onednn_takes, remove_load_hooks
 from ..engine.frozen import ATTRIBUTE, FrozenWeights
 from ..graphs import set_graphs, stacks_of, unwrapped
 from . import huggingface, sentence_transformers, torch_nn
@@ -158,6 +158,8 @@ def freeze(model: Model, dtype: torch.dtype | None = None) -> Model:
         left.insert(0, f"fastformer found no stack of layers to freeze in {type(model).__name__}")
     if dtype == torch.int8 and not onednn_takes(dtype):
         left.append("int8 needs torch's oneDNN on x86-64, so the weights keep their dtype")
+    if dtype == torch.float16 and (kept := float32_modules(model)):
+        left.append(f"{kept[0]} may overflow in float16, so prefer torch.bfloat16")
     _thaw(model)
     weights = FrozenWeights(dtype)
     for stack in stacks:

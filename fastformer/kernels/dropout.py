@@ -35,6 +35,16 @@ def only_stream(Seed):
 
 
 @triton.jit
+def _paired(first, second):
+    """`tl.join`, which must not feed a matrix product.
+
+    Triton takes a join for unpacked operands, and doubles the run that a thread holds of each. If a
+    boolean mask feeds the product too, that run outgrows a tile of 16, and 3.6 computes it wrongly.
+    """
+    return tl.where(tl.arange(0, 2) == 0, tl.expand_dims(first, -1), tl.expand_dims(second, -1))
+
+
+@triton.jit
 def _draw(stream, rows, columns, threshold):
     """Four keep flags for each (row, column) counter, on two new trailing axes of size 2."""
     key, row_offset, column_offset = stream
@@ -47,7 +57,8 @@ def _draw(stream, rows, columns, threshold):
         b = product.to(tl.uint32)
         key += 0x9E3779B9
     # Comparing whole words tests their upper halves without extracting them.
-    words = tl.join(tl.join(a, b), tl.join(a << 16, b << 16))
+    words = _paired(a, b)
+    words = _paired(words, words << 16)
     return words >= (tl.cast(threshold, tl.uint32) << 16)
 
 

@@ -37,7 +37,9 @@ class Product:
         self, x: Tensor, activation: str | None = None, residual: Tensor | None = None
     ) -> Tensor:
         y = self._multiply(x, activation, residual)
-        return y if y.dtype is x.dtype else y.to(x.dtype)
+        # A float16 T5 carries its residual in float32, which it needs.
+        dtype = x.dtype if residual is None else torch.promote_types(x.dtype, residual.dtype)
+        return y if y.dtype is dtype else y.to(dtype)
 
 
 def _finish(y: Tensor, activation: str | None, residual: Tensor | None) -> Tensor:

@@ -45,6 +45,14 @@ def test_padded_sentences_with_dropout(length, dim, dtype, causal, window):
     )
 
 
+@pytest.mark.parametrize("dtype", [torch.half, torch.float32])
+def test_a_boolean_mask_with_dropout(dtype):
+    mask, dropout = randn(27, 27) > -0.5, factors(seeded(attention_mask)(1, 1, 27, 27))
+    ours = seeded(lambda q, k, v: sdpa(q, k, v, mask, P))
+    inputs = qkv(1, 1, 27, 27, 64, dtype)
+    check_op(ours, partial(reference.explicit, mask=mask, dropout=dropout), inputs, JOINED)
+
+
 @pytest.mark.sanitize
 @pytest.mark.parametrize("causal", [False, True])
 def test_packed_sentences_of_any_length_and_the_rows_after_them(causal):

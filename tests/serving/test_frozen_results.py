@@ -149,3 +149,14 @@ def test_under_pipeline_and_sentence_transformers_from_several_threads(tmp_path)
     with ThreadPoolExecutor(3) as pool:
         for actual in pool.map(answers, range(6)):
             torch.testing.assert_close(actual, expected)
+
+
+@on_the_cpu
+def test_a_float16_t5_keeps_its_float32_residual():
+    stock = seq2seq.build("MT5", "EncoderModel").eval().requires_grad_(False)
+    stock.encoder.block[0].layer[1].DenseReluDense.wo.weight.mul_(5e4)
+    with pytest.warns(UserWarning, match="wo may overflow in float16"):
+        frozen(stock, torch.float16)
+    for name, weight in stock.named_parameters():  # as `from_pretrained` leaves it
+        weight.data = weight.data if ".wo." in name else weight.data.half()
+    check(frozen(stock), stock, real_states, input_ids=seq2seq.SOURCE[:1])
