@@ -6,6 +6,7 @@ autocast's dtype, and has a gradient of its own, which the norm's backward kerne
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -59,12 +60,15 @@ def find_hand_offs(
     if True not in plain or dtype.itemsize != 2 or not hand_offs.are_open(x):
         return {}
     rows = [context.source(x, cross).shape[:-1].numel() for cross in (False, True)]
-    found, training = {}, torch.is_grad_enabled()
+    found, rule_for = {}, partial(hand_offs.for_attention, x=x, training=torch.is_grad_enabled())
+    rules: dict[tuple[int, int], hand_offs.Rule | None] = {}  # layers are mostly alike
+    lengths = [min(rows[0], keys) // context.layout.sentences for keys in rows]
     for part in [step.branch for layer in layers for step in layer]:
         if type(part) is Attention and plain[part.cross] and not part.dropout:
-            length = min(rows[0], rows[part.cross]) // context.layout.sentences
-            dim = cast(Linear, part.out).weight.shape[1] // part.heads
-            if part.window is None and (rule := hand_offs.for_attention(dim, length, x, training)):
+            size = cast(Linear, part.out).weight.shape[1] // part.heads, lengths[part.cross]
+            if size not in rules:
+                rules[size] = rule_for(*size)
+            if part.window is None and (rule := rules[size]):
                 found[id(part)] = rule
     return found
 

@@ -77,8 +77,8 @@ def _launch(
     programs = batch * heads * -(-rows // block)
     if problem.sentences is not None:
         programs = heads * (rows // block + problem.sentences + 1)
-    # Left alone, ptxas aims small tiles at 168 registers, and these variants then spill a few.
-    heavy = problem.window is not None or problem.reach or (owns_keys and problem.causal)
+    # Left alone, ptxas aims small tiles at 128 or 168 registers, and these variants then spill a few.
+    heavy = problem.window is not None or problem.reach or problem.causal
     options = {"registers": 255} if heavy and tile.queries == 16 and tile.warps <= 4 else {}
     return Launch(
         kernel, (programs, 1), *scalars, *tile[:2], warps=tile.warps, stages=tile.stages, **options
