@@ -77,7 +77,7 @@ def _launch(
     programs = batch * heads * -(-rows // block)
     if problem.sentences is not None:
         programs = heads * (rows // block + problem.sentences + 1)
-    # Left alone, ptxas aims small tiles at 128 or 168 registers, and these variants then spill a few.
+    # Left alone, ptxas aims small tiles at 128 or 168 registers, and these variants then spill.
     heavy = problem.window is not None or problem.reach or problem.causal
     options = {"registers": 255} if heavy and tile.queries == 16 and tile.warps <= 4 else {}
     return Launch(
