@@ -206,7 +206,7 @@ SAMPLE = {
     86: "[ampere] dim 128, length 1024",
     89: "layer norm torch.float32",
     90: "[hopper] dim 64, length 512: padded dropout",
-    100: "layer norm torch.bfloat16",
+    100: "layer norm torch.bfloat16, width 768",
     120: "[dense mask] dim 64, length 1024: bias",
 }
 
