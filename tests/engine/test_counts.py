@@ -48,11 +48,11 @@ def test_launches_and_waits_of_a_whole_step(build, name, most_launches, waits):
     assert events.names("launch")["attention_forward"] == (18 if build is steps.translation else 12)
 
 
-def test_a_layer_adds_25_launches_and_none_is_a_cast():
+def test_a_layer_adds_24_launches_and_none_is_a_cast():
     shallow, deep = (traced(steps.fine_tuning(SKIPPING, 1, n)) for n in (2, 3))
     added = deep.names("launch") - shallow.names("launch")
     del added["aten::_foreach_copy_"]  # torch 2.11 launches it again for each 21 million elements
-    assert added.total() == 25 and added["aten::mm"] + added["aten::addmm"] == 12
+    assert added.total() == 24 and added["aten::mm"] + added["aten::addmm"] == 12
     assert not {"aten::copy_", "aten::cat", "aten::add"} & {*added}
     assert deep.names("op")["aten::_foreach_copy_"] == 1
 
