@@ -98,9 +98,3 @@ def matrix_flops_per_ms() -> float:
     size = 8192 if REAL_GPU else 64
     square = torch.randn(size, size, dtype=torch.bfloat16, device=DEVICE)
     return 2 * size**3 / _best_ms(lambda: square @ square)
-
-
-def forward_backward(forward: Callable[[], torch.Tensor], leaves: list[torch.Tensor]) -> Step:
-    """A training step without the accumulation into `.grad`."""
-    incoming = torch.randn_like(forward())
-    return lambda: torch.autograd.grad(forward(), leaves, incoming)

@@ -12,9 +12,10 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fastformer import functional
+from fastformer.diagnostics.clock import forward_backward
 from fastformer.reference import attention as reference
 
-from .measuring import DEVICE, forward_backward
+from .measuring import DEVICE
 
 # (head dimension, length, padded, dropout). At 0.125 cuDNN's sixteenths are exact.
 CASES = [(64, length, True, 0.1) for length in (32, 128, 512, 2048)]

@@ -12,13 +12,14 @@ import pytest
 import torch
 
 import fastformer as ff
+from fastformer.diagnostics.clock import forward_backward
 from fastformer.diagnostics.memory import saved_bytes
 from fastformer.graphs.buckets import bucket
 from tests import simulator
 from tests.harness.launchers import triton_launches
 
 from . import lengths
-from .measuring import DEVICE, forward_backward
+from .measuring import DEVICE
 from .test_layer import layer_step
 
 pytestmark = pytest.mark.simulator

@@ -8,8 +8,9 @@ import torch
 from torch import nn
 
 import fastformer as ff
+from fastformer.diagnostics.clock import forward_backward
 
-from .measuring import DEVICE, forward_backward
+from .measuring import DEVICE
 
 
 def layer_step(name, batch, length, width, autocast=False, compile=None, dtype=torch.bfloat16):

@@ -9,8 +9,9 @@ import torch
 import torch.nn.functional as F
 
 from fastformer import functional
+from fastformer.diagnostics.clock import forward_backward
 
-from .measuring import DEVICE, ON_GPU, forward_backward
+from .measuring import DEVICE, ON_GPU
 
 
 def leaves(*shapes, dtype=torch.bfloat16):

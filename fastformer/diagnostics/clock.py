@@ -12,6 +12,12 @@ Step = Callable[[], object]
 _ROUNDS = 5
 
 
+def forward_backward(forward: Callable[[], torch.Tensor], leaves: list[torch.Tensor]) -> Step:
+    """A training step without the accumulation into `.grad`."""
+    incoming = torch.randn_like(forward())
+    return lambda: torch.autograd.grad(forward(), leaves, incoming)
+
+
 class Clock:
     def __init__(self, device: torch.device) -> None:
         self.device = device

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from .. import functional
 from ..integrations import accelerate
 from ..reference import tolerance
-from .clock import Clock, Step
+from .clock import Clock, forward_backward
 from .memory import saved_bytes
 
 RATE = 0.1
@@ -134,11 +134,6 @@ class KernelCost(NamedTuple):
     ms: float
 
 
-def _both_ways(function: Callable[..., Tensor], leaves: list[Tensor]) -> Step:
-    incoming = torch.randn_like(function(*leaves))
-    return lambda: torch.autograd.grad(function(*leaves), leaves, incoming)
-
-
 def kernels(clock: Clock, sizes: Sizes) -> Iterator[KernelCost]:
     """Each op forward and backward in bfloat16, beside the torch ops that it replaces."""
     batch, length, width, _ = sizes
@@ -180,5 +175,9 @@ def kernels(clock: Clock, sizes: Sizes) -> Iterator[KernelCost]:
             for shape in shapes
         ]
         yield KernelCost(
-            name, *(1000 * clock.wall_seconds(_both_ways(f, leaves)) for f in (stock, ours))
+            name,
+            *(
+                1000 * clock.wall_seconds(forward_backward(partial(f, *leaves), leaves))
+                for f in (stock, ours)
+            ),
         )

@@ -68,8 +68,9 @@ def file_name(made_for: Mapping[str, Any]) -> str:
 
 
 def save(folder: Path, index: int, choices: Choices) -> Path:
-    content = {"made_for": identity(index), "choices": dict(choices)}
-    path = folder / file_name(identity(index))
+    made_for = identity(index)
+    content = {"made_for": made_for, "choices": dict(choices)}
+    path = folder / file_name(made_for)
     # Through a rename, so that a process that starts meanwhile never reads half of it.
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         draft = Path(scratch, path.name)
@@ -91,7 +92,7 @@ def read(folder: Path, made_for: Mapping[str, Any]) -> Table:
     return Table({name: tuple(choice) for name, choice in content["choices"].items()}, path)
 
 
-def _look_in(folder: Path, made_for: Mapping[str, Any]) -> tuple[Table, str | None]:
+def look_in(folder: Path, made_for: Mapping[str, Any]) -> tuple[Table, str | None]:
     """Also returns why a table is ignored, if one is."""
     if not os.path.exists(path := folder / file_name(made_for)):
         return Table({}), None
@@ -104,7 +105,7 @@ def _look_in(folder: Path, made_for: Mapping[str, Any]) -> tuple[Table, str | No
 def _find(made_for: Mapping[str, Any]) -> tuple[Table, str | None]:
     """The user's choices, on top of any that are shipped."""
     folder = cache_folder()
-    (own, complaint), (shipped, other) = _look_in(folder, made_for), _look_in(SHIPPED, made_for)
+    (own, complaint), (shipped, other) = look_in(folder, made_for), look_in(SHIPPED, made_for)
     if not (own.path or complaint) and os.path.isdir(folder):
         for stale in folder.glob(f"{_prefix(made_for)}.*.json"):
             complaint = f"{stale}, which was tuned for other versions"

@@ -8,8 +8,8 @@ import torch
 
 import fastformer as ff
 from benchmarks import lengths, steps
-from benchmarks.measuring import forward_backward
 from benchmarks.test_layer import layer_step
+from fastformer.diagnostics.clock import forward_backward
 from fastformer.diagnostics.memory import saved_bytes
 from fastformer.integrations.huggingface import relative_positions
 from tests import simulator

@@ -33,10 +33,8 @@ def experiments(device: torch.device) -> list[Experiment]:
 
 def _earlier_choices(folder: Path, device: torch.device) -> dict[str, tuned.Choice]:
     """A run that is short, or narrowed by `only`, adds to the table that is there."""
-    try:
-        return dict(tuned.read(folder, tuned.identity(device.index)).choices)
-    except (OSError, ValueError):
-        return {}
+    table, _ = tuned.look_in(folder, tuned.identity(device.index))
+    return dict(table.choices)
 
 
 def _line(name: str, finding: Finding) -> str:
