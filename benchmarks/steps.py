@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import fastformer as ff
+from fastformer.generation.search import Search
 from tests import simulator
 
 from . import lengths
@@ -185,12 +186,16 @@ def bart_training(name, count, layers=6):
 
 
 def bart_search(name, tokens, layers=6, **options):
-    """A whole call of `generate` for 16 sentences, in bf16, that makes exactly so many tokens."""
+    """A whole call of `generate` for 16 sentences, in bf16, that makes exactly so many tokens.
+
+    Without values a score is whatever its memory held before. Both searches still pay for reading
+    their scores, but neither may act on them.
+    """
     with torch.device("cuda"):
         model = _prepared(bart_base(layers).bfloat16().eval(), name)
     src = lengths.translation_batches(16, 1, WORDS)[0][0].cuda()
     options |= {"attention_mask": src != 0, "min_new_tokens": tokens, "max_new_tokens": tokens}
-    if name == "stock":  # without values, its beam search would decide from noise when to stop
+    if name == "stock":  # its beam search would stop early
         theirs, made = model._beam_search_has_unfinished_sequences, itertools.count(1)
 
         def goes_on(*state):
@@ -198,7 +203,18 @@ def bart_search(name, tokens, layers=6, **options):
             return next(made) % tokens != 0
 
         model._beam_search_has_unfinished_sequences = goes_on
-    return lambda: model.generate(src, **options)
+        return lambda: model.generate(src, **options)
+
+    run, finite = Search.run, torch.zeros(len(src), 1).cuda()  # a copy does carry its values
+
+    def run_to_finite_scores(*arguments):  # after a NaN, the loop of transformers would start over
+        return run(*arguments)._replace(scores=finite)
+
+    def search():
+        with mock.patch.object(Search, "run", run_to_finite_scores):
+            return model.generate(src, **options)
+
+    return search
 
 
 def reserved_mib(build, count):
