@@ -338,3 +338,11 @@ def test_without_a_cache_the_loop_reads_the_padded_end_of_a_prompt():
         "output_logits": True,
     }  # fmt: skip
     torch.testing.assert_close(*(model.eval().generate(**options).logits for model in pair("Bart")))
+
+
+def test_after_a_nan_the_loop_of_transformers_chooses_the_tokens():
+    models = searching("Bart")
+    for model in models:
+        model.final_logits_bias[0, 9] = torch.nan
+    tokens, _ = check(models, source("Bart"), "cached", max_new_tokens=3)
+    assert (tokens[:, 1] == 9).all()  # torch's argmax takes a NaN for the largest
