@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from ..ops import routing
-from ..ops.attention import split_inputs
+from ..ops.attention import Visibility
+from ..ops.cpu_attention import SentenceAttention
 from ..reference import layer_norm
 from ..reference.activation import FUNCTIONS
-from ..reference.packed_attention import one_by_one
 from .context import Context
 from .spec import Attention
 from .steps import Step
@@ -20,28 +20,33 @@ from .stepwise import attend_heads, with_positions
 _BLOCK_ROWS = 256
 
 
-def _attend(part: Any, x: Tensor, context: Context) -> Tensor:
-    if context.cache is not None:
-        return context.cache.attend(part, x)
-    layout, keys = context.layout, context.keys(part.cross)
-    q, kv = part.inputs[0](x), part.inputs[1](context.source(x, True)) if part.cross else None
-    (q, kv, _), keys = with_positions(part, (q, kv, None), keys, layout)
-    packed = keys.sentences is not None and keys.padding is None
-    alone = layout.sentences == 1 and keys.mask is keys.padding is None
-    if (
-        context.maps is not None
-        or not (packed or alone)
-        or (part.scale is not None and part.scale <= 0)
-    ):
-        return attend_heads(part, (q, kv, None), keys, layout.batch_first, context.maps)
-    projected: Any = [t if t is None else t.flatten(0, -2) for t in (q, kv)]
-    queries, k, v = split_inputs(projected[0], projected[1], None, part.heads, 0)
-    lengths = [[queries.shape[2]], [k.shape[2]]]
+def _by_sentence(
+    keys: Visibility, x: Tensor, source: Tensor, context: Context
+) -> SentenceAttention | None:
+    """None if a mask has to be applied, or the attention weights are wanted."""
+    if context.maps is not None or keys.padding is not None:
+        return None
     if keys.sentences is not None:
         lengths = [starts.diff().tolist() for starts in keys.sentences[:2]]
-    scale = queries.shape[-1] ** -0.5 if part.scale is None else part.scale
-    out = one_by_one(queries, k, v, lengths, keys.causal, scale, keys.distances, keys.window)
-    return out.view(*x.shape[:-1], out.shape[1])
+    elif context.layout.sentences == 1 and keys.mask is None:
+        lengths = [[x.shape[:-1].numel()], [source.shape[:-1].numel()]]
+    else:
+        return None
+    return SentenceAttention(lengths[0], lengths[1], keys.causal, keys.distances, keys.window)
+
+
+def _attend(part: Any, x: Tensor, context: Context, shared: dict[Any, Any]) -> Tensor:
+    """`shared` keeps what the layers of this call have in common."""
+    if context.cache is not None:
+        return context.cache.attend(part, x)
+    layout, source = context.layout, context.source(x, part.cross)
+    q, kv = part.inputs[0](x), part.inputs[1](source) if part.cross else None
+    (q, kv, _), keys = with_positions(part, (q, kv, None), context.keys(part.cross), layout)
+    if (kind := (part.cross, part.window)) not in shared:
+        shared[kind] = _by_sentence(keys, x, source, context)
+    if shared[kind] is None or (part.scale is not None and part.scale <= 0):
+        return attend_heads(part, (q, kv, None), keys, layout.batch_first, context.maps)
+    return shared[kind](q, kv, part.heads, part.scale)
 
 
 def _add(step: Any, inner: Tensor, residual: Tensor) -> Tensor:
@@ -71,6 +76,7 @@ def _note(part: Any) -> None:
 
 def run(steps: Sequence[Step], x: Tensor, context: Context) -> Tensor:
     hidden = residual = x
+    shared: dict[Any, Any] = {}
     for step in steps:
         branch: Any = step.branch
         norm: Any = step.norm
@@ -80,9 +86,9 @@ def run(steps: Sequence[Step], x: Tensor, context: Context) -> Tensor:
             if type(branch) is not Attention:
                 residual = _feed_forward(step, hidden, residual)
             elif step.rows is None:
-                residual = _add(step, _attend(branch, hidden, context), residual)
+                residual = _add(step, _attend(branch, hidden, context, shared), residual)
             else:
-                both = _attend(branch, hidden, context), residual
+                both = _attend(branch, hidden, context, shared), residual
                 residual = _add(step, *(t.flatten(0, -2).index_select(0, step.rows) for t in both))
             if step.clamp is not None:
                 residual = step.clamp(residual)

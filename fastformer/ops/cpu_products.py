@@ -20,6 +20,8 @@ _EPILOGUES = {
     "silu": ("swish", ""),
 }
 _LEAST_RANGE = 1e-30  # of a row, which is divided by it
+# A Python number would be made into a tensor, and cast, by each op that takes it.
+_LEAST_STEP = torch.tensor(_LEAST_RANGE / 255, dtype=torch.float32, device="cpu")
 
 
 class Product:
@@ -107,9 +109,8 @@ class Int8Product(Product):
         """A NaN or an infinity reaches its token's results through `lowest` or `step`."""
         lowest = (x := x.float()).amin(-1, keepdim=True)
         x = x - lowest
-        step = x.amax(-1, keepdim=True).clamp_min_(_LEAST_RANGE).div_(255)
-        # Torch vectorises neither `addcdiv` of this form, nor a cast straight to uint8.
-        steps = x.div_(step).add_(0.5).int().byte()
+        step = torch.add(_LEAST_STEP, x.amax(-1, keepdim=True), alpha=1 / 255)
+        steps = x.div_(step).round_().int().byte()  # a cast straight to uint8 is not vectorised
         y = _compat.onednn_int8_linear(steps, self.weight, self.scales, self.zero_points)
         # oneDNN knows no scale per token, so the rest cannot be its epilogue.
         assert self.bias is not None

@@ -7,13 +7,11 @@ that one long sentence does not make the whole batch quadratic in its length.
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from . import attention
 
 _LENGTH_STEP = 16
-_MOST_FOR_PRODUCTS = 64  # keys, up to which two batched products beat SDPA
 
 
 class Sentences(NamedTuple):
@@ -93,38 +91,3 @@ def fallback(
     packed = outs[0].new_zeros(n_queries + 1, *outs[0].shape[1:])
     packed = packed.index_copy_(0, targets, torch.cat(outs) if len(outs) > 1 else outs[0])
     return packed[:n_queries].transpose(0, 1)[None]
-
-
-def one_by_one(
-    q: Tensor, k: Tensor, v: Tensor, lengths: list[list[int]], causal: bool, scale: float,
-    distances: Tensor | None, window: int | None,
-) -> Tensor:  # fmt: skip
-    """For inference on the CPU, where it takes half the time of `fallback`: nothing is gathered.
-
-    Takes (1, heads, tokens, dim) tensors, and the sentences' lengths as queries and as keys. Gives
-    (tokens, heads * dim).
-    """
-    bias = None
-    if causal or distances is not None or window is not None:
-        # What depends on positions alone is the same for all sentences, from the top left.
-        corner = q[:, :, : max(lengths[0])], k[:, :, : max(lengths[1])]
-        bias = attention.with_window_and_distances(*corner, None, distances, window)
-        bias = attention.merge_masks(*corner, bias, None, causal)
-    if bias is not None:
-        bias = torch.where(bias, 0.0, -torch.inf) if bias.dtype == torch.bool else bias
-        bias = bias.to(q.dtype).view(-1, *bias.shape[-2:])
-    outs, unused = [], q.new_empty(())
-    cut = (x[0].split_with_sizes(own, 1) for x, own in zip((q, k, v), (*lengths, lengths[1])))
-    for queries, keys, values in zip(*cut):
-        added = None if bias is None else bias[:, : queries.shape[1], : keys.shape[1]]
-        if keys.shape[1] <= _MOST_FOR_PRODUCTS and q.dtype == torch.float32:
-            start, beta = (unused, 0) if added is None else (added, 1)
-            scores = torch.baddbmm(start, queries, keys.mT, beta=beta, alpha=scale)
-            out = scores.softmax(-1).bmm(values)
-        else:
-            mask = None if added is None else added[None]
-            out = F.scaled_dot_product_attention(
-                queries[None], keys[None], values[None], mask, scale=scale
-            )[0]
-        outs.append(out.transpose(0, 1))
-    return torch.cat(outs).flatten(1)

@@ -1,0 +1,61 @@
+"""Attention for inference on the CPU, a sentence at a time.
+
+It takes half the time of padding the sentences again, since nothing is gathered. A short sentence's
+time goes to the ops' set-up, so each head's view is one op, and the layers share all else.
+"""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..reference.attention import merge_masks, with_window_and_distances
+
+_MOST_FOR_PRODUCTS = 64  # keys, up to which two batched products beat SDPA
+_UNREAD = torch.empty((), dtype=torch.float32, device="cpu")  # `baddbmm` wants it even at beta=0
+
+
+class SentenceAttention:
+    """Serves all the layers of one call that see the same keys."""
+
+    def __init__(
+        self, query_lengths: Sequence[int], key_lengths: Sequence[int], causal: bool,
+        distances: Tensor | None, window: int | None,
+    ) -> None:  # fmt: skip
+        self.lengths, self.bias = [*zip(query_lengths, key_lengths)], None
+        if causal or distances is not None or window is not None:
+            # What depends on positions alone is the same for all sentences, from the top left.
+            q, k = (torch.empty(max(own), 0, device="cpu") for own in (query_lengths, key_lengths))
+            bias = with_window_and_distances(q, k, None, distances, window)
+            if (bias := merge_masks(q, k, bias, None, causal)) is not None:
+                bias = torch.where(bias, 0.0, -torch.inf) if bias.dtype == torch.bool else bias
+                self.bias = bias.view(bias.shape[:-2].numel(), *bias.shape[-2:])
+
+    def __call__(self, q: Tensor, kv: Tensor | None, heads: int, scale: float | None) -> Tensor:
+        """Without `kv`, `q` holds Q, K and V side by side. The result has the rows of `q`."""
+        q = q.contiguous()
+        parts, kv = (3, q) if kv is None else (1, kv.contiguous())
+        q_width, kv_width = q.shape[-1], kv.shape[-1]
+        dim, rest = divmod(q_width, parts * heads)
+        if rest:
+            raise ValueError(f"a width of {q_width // parts} does not divide into {heads} heads")
+        inner, scale = heads * dim, dim**-0.5 if scale is None else scale
+        bias = None if self.bias is None else self.bias.to(q.dtype)
+        q_at, k_at, outs = q.storage_offset(), kv.storage_offset() + kv_width - 2 * inner, []
+        for n, m in self.lengths:
+            queries = q.as_strided((heads, n, dim), (dim, q_width, 1), q_at)
+            turned_keys = kv.as_strided((heads, dim, m), (dim, 1, kv_width), k_at)
+            values = kv.as_strided((heads, m, dim), (dim, kv_width, 1), k_at + inner)
+            added = None if bias is None else bias[:, :n, :m]
+            outs.append(_attend(queries, turned_keys, values, added, scale).transpose(0, 1))
+            q_at, k_at = q_at + n * q_width, k_at + m * kv_width
+        return (torch.cat(outs) if len(outs) > 1 else outs[0]).reshape(*q.shape[:-1], inner)
+
+
+def _attend(q: Tensor, turned_k: Tensor, v: Tensor, bias: Tensor | None, scale: float) -> Tensor:
+    if v.shape[1] <= _MOST_FOR_PRODUCTS and q.dtype is torch.float32:
+        start, beta = (_UNREAD, 0) if bias is None else (bias, 1)
+        return torch.baddbmm(start, q, turned_k, beta=beta, alpha=scale).softmax(-1).bmm(v)
+    mask = None if bias is None else bias[None]
+    return F.scaled_dot_product_attention(q[None], turned_k.mT[None], v[None], mask, scale=scale)[0]
