@@ -87,9 +87,20 @@ def plot(groups: dict, device: str, path: Path) -> bool:
     return True
 
 
-def describe(environment: dict) -> str:
-    versions = ", ".join(f"{name} {version}" for name, version in environment["versions"].items())
-    return f"{environment['threads']} CPU threads, {versions}, commit {environment['commit']}."
+def describe(case: str, environment: dict) -> str:
+    parts = [f"{name} {version}" for name, version in environment["versions"].items()]
+    if "thread" not in case:  # or else the case has chosen its own number
+        threads = environment["threads"]
+        parts.insert(0, f"{threads} CPU thread{'s' * (threads != 1)}")
+    return f"{', '.join(parts)}, commit {environment['commit']}."
+
+
+def tables(cases: dict) -> list[str]:
+    """One for each environment, which stands below it."""
+    alike: dict[str, dict] = {}
+    for case, entry in cases.items():
+        alike.setdefault(describe(case, entry["environment"]), {})[case] = entry
+    return [line for footer, own in alike.items() for line in (*table(own), "", footer, "")]
 
 
 def main() -> None:
@@ -108,8 +119,7 @@ def main() -> None:
         elif plot(groups, device, args.docs / f"{path.stem}.png"):
             lines += [f"![Times on {device}]({path.stem}.png)", ""]
         for group, cases in groups.items():
-            settings = dict.fromkeys(describe(entry["environment"]) for entry in cases.values())
-            lines += [f"### {group}", "", *table(cases), "", *settings, ""]
+            lines += [f"### {group}", "", *tables(cases)]
     (args.docs / "results.md").write_text("\n".join(lines))
 
 

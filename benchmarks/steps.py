@@ -188,8 +188,8 @@ def bart_training(name, count, layers=6):
 def bart_search(name, tokens, layers=6, **options):
     """A whole call of `generate` for 16 sentences, in bf16, that makes exactly so many tokens.
 
-    Without values a score is whatever its memory held before. Both searches still pay for reading
-    their scores, but neither may act on them.
+    Without values a score is whatever its memory held before. Where that would likely change the
+    work, the search still pays for reading it, and then goes on regardless.
     """
     with torch.device("cuda"):
         model = _prepared(bart_base(layers).bfloat16().eval(), name)
@@ -205,7 +205,7 @@ def bart_search(name, tokens, layers=6, **options):
         model._beam_search_has_unfinished_sequences = goes_on
         return lambda: model.generate(src, **options)
 
-    run, finite = Search.run, torch.zeros(len(src), 1).cuda()  # a copy does carry its values
+    run, finite = Search.run, torch.zeros(len(src), 1).cuda()  # a small copy does carry its values
 
     def run_to_finite_scores(*arguments):  # after a NaN, the loop of transformers would start over
         return run(*arguments)._replace(scores=finite)

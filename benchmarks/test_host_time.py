@@ -9,6 +9,7 @@ from functools import partial
 
 import pytest
 
+from fastformer.integrations.huggingface import relative_positions
 from tests import simulator
 
 from . import steps
@@ -51,7 +52,8 @@ def record_costs(bench, group, case, works, count):
 
 @pytest.mark.simulator
 @pytest.mark.parametrize("case", [*CASES, *ENCODERS])
-def test_a_step_on_the_simulator(bench, case):
+def test_a_step_on_the_simulator(bench, case, monkeypatch):
+    monkeypatch.setattr(relative_positions, "_buckets", {})  # what is made here holds no values
     count, sizes = bench.size((8, {}), (1, {"layers": 1}))
 
     def all_batches(step):

@@ -24,12 +24,10 @@ from .measuring import in_turns
 from .serving_peers import RUNTIMES, Task, translator
 from .test_seq2seq import T5, multi30k, needs_multi30k
 
-pytestmark = [
-    pytest.mark.cpu_only,
-    pytest.mark.skipif(
-        "SST2_DATA" not in os.environ, reason="set SST2_DATA to the folder of sst2/"
-    ),
-]
+pytestmark = pytest.mark.cpu_only
+needs_sst2 = pytest.mark.skipif(
+    "SST2_DATA" not in os.environ, reason="set SST2_DATA to the folder of sst2/"
+)
 TASKS = {
     "MiniLM": Task("sentence-transformers/all-MiniLM-L6-v2", False),
     "DistilBERT": Task("distilbert/distilbert-base-uncased-finetuned-sst-2-english", True),
@@ -72,6 +70,7 @@ def ask():
         yield ask
 
 
+@needs_sst2
 @pytest.mark.parametrize("threads", [1, 2])
 @pytest.mark.parametrize("precision", ["float32", "int8"])
 @pytest.mark.parametrize("name", TASKS)
@@ -85,12 +84,13 @@ def test_time_per_sentence(bench, ask, name, precision, threads):
         ("batch 1", some[:24], 1),
     ):
         works = {one: partial(ask, one, task, int8, threads, sentences, size) for one in names}
-        for runtime, times in in_turns(works, bench.size(4, 1), lambda work: work()[1]).items():
+        for runtime, times in in_turns(works, bench.size(8, 1), lambda work: work()[1]).items():
             milliseconds = 1000 * min(times) / len(sentences)
             case = f"{name}, {precision}, {threads} thread{'s' * (threads > 1)}, {batch}"
             bench.record("serving, per sentence", case, runtime, wall_ms=milliseconds)
 
 
+@needs_sst2
 @pytest.mark.parametrize("name", TASKS)
 def test_accuracy_in_int8(bench, ask, name):
     task, (sentences, labels) = TASKS[name], sentences_and_labels(TASKS[name])
@@ -112,7 +112,7 @@ def test_t5_per_sentence(bench, ask, size, count, threads):
     sources, names = [source for source, _ in pairs], [one for one in RUNTIMES if "ONNX" not in one]
     works = {one: partial(ask, one, None, False, threads, sources, size) for one in names}
     case = f"t5-small, beam 4, {threads} thread{'s' * (threads > 1)}, batch {size}"
-    for runtime, turns in in_turns(works, bench.size(3, 1), lambda work: work()).items():
+    for runtime, turns in in_turns(works, bench.size(5, 1), lambda work: work()).items():
         sums, seconds = zip(*turns)
         row = {
             "wall_ms": 1000 * min(seconds) / count,

@@ -18,6 +18,8 @@ from .stepwise import attend_heads, with_positions
 
 # The feed-forward takes so many at a time, so that its wide tensors stay in the cache.
 _BLOCK_ROWS = 256
+# Within a call, which keys a query sees depends on an attention's `cross` and `window` alone.
+_Shared = dict[tuple[bool, int | None], SentenceAttention | None]
 
 
 def _by_sentence(
@@ -35,8 +37,7 @@ def _by_sentence(
     return SentenceAttention(lengths[0], lengths[1], keys.causal, keys.distances, keys.window)
 
 
-def _attend(part: Any, x: Tensor, context: Context, shared: dict[Any, Any]) -> Tensor:
-    """`shared` keeps what the layers of this call have in common."""
+def _attend(part: Any, x: Tensor, context: Context, shared: _Shared) -> Tensor:
     if context.cache is not None:
         return context.cache.attend(part, x)
     layout, source = context.layout, context.source(x, part.cross)
@@ -44,9 +45,9 @@ def _attend(part: Any, x: Tensor, context: Context, shared: dict[Any, Any]) -> T
     (q, kv, _), keys = with_positions(part, (q, kv, None), context.keys(part.cross), layout)
     if (kind := (part.cross, part.window)) not in shared:
         shared[kind] = _by_sentence(keys, x, source, context)
-    if shared[kind] is None or (part.scale is not None and part.scale <= 0):
+    if (by_sentence := shared[kind]) is None or (part.scale is not None and part.scale <= 0):
         return attend_heads(part, (q, kv, None), keys, layout.batch_first, context.maps)
-    return shared[kind](q, kv, part.heads, part.scale)
+    return by_sentence(q, kv, part.heads, part.scale)
 
 
 def _add(step: Any, inner: Tensor, residual: Tensor) -> Tensor:
@@ -76,7 +77,7 @@ def _note(part: Any) -> None:
 
 def run(steps: Sequence[Step], x: Tensor, context: Context) -> Tensor:
     hidden = residual = x
-    shared: dict[Any, Any] = {}
+    shared: _Shared = {}
     for step in steps:
         branch: Any = step.branch
         norm: Any = step.norm

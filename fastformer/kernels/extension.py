@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from .. import _compat
+from ..reference.rates import dropout_constants
 from . import tuned
-from .rates import dropout_constants
 
 ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu")  # in the order of csrc/api.h
 MANY_ROWS = 8192

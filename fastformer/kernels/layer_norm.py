@@ -15,11 +15,11 @@ import torch
 import triton
 import triton.language as tl
 
+from ..reference.rates import dropout_constants
 from . import row_parts as parts
 from . import tuned
 from .dropout import only_stream
 from .launching import Launch
-from .rates import dropout_constants
 from .target import processors
 
 SUMS = 4  # the gradients of the weight, the bias, x_bias and x_scale

@@ -1,7 +1,7 @@
 """Attention for inference on the CPU, a sentence at a time.
 
 It takes half the time of padding the sentences again, since nothing is gathered. A short sentence's
-time goes to the ops' set-up, so each head's view is one op, and the layers share all else.
+time goes to the ops' set-up, so its Q, K and V take one view each, and the layers share the bias.
 """
 
 from collections.abc import Sequence
@@ -23,7 +23,8 @@ class SentenceAttention:
         self, query_lengths: Sequence[int], key_lengths: Sequence[int], causal: bool,
         distances: Tensor | None, window: int | None,
     ) -> None:  # fmt: skip
-        self.lengths, self.bias = [*zip(query_lengths, key_lengths)], None
+        self.lengths, self.bias = [*zip(query_lengths, key_lengths, strict=True)], None
+        self.rows = sum(query_lengths), sum(key_lengths)
         if causal or distances is not None or window is not None:
             # What depends on positions alone is the same for all sentences, from the top left.
             q, k = (torch.empty(max(own), 0, device="cpu") for own in (query_lengths, key_lengths))
@@ -40,22 +41,32 @@ class SentenceAttention:
         dim, rest = divmod(q_width, parts * heads)
         if rest:
             raise ValueError(f"a width of {q_width // parts} does not divide into {heads} heads")
+        # `as_strided` would read on beyond a tensor's end, as far as its storage goes.
+        if (rows := (q.numel() // q_width, kv.numel() // kv_width)) != self.rows:
+            raise ValueError(
+                f"the sentences have {self.rows} queries and keys, but there are {rows}"
+            )
         inner, scale = heads * dim, dim**-0.5 if scale is None else scale
         bias = None if self.bias is None else self.bias.to(q.dtype)
+        # K and V end a row, whether or not Q comes before them.
         q_at, k_at, outs = q.storage_offset(), kv.storage_offset() + kv_width - 2 * inner, []
         for n, m in self.lengths:
             queries = q.as_strided((heads, n, dim), (dim, q_width, 1), q_at)
-            turned_keys = kv.as_strided((heads, dim, m), (dim, 1, kv_width), k_at)
+            transposed_keys = kv.as_strided((heads, dim, m), (dim, 1, kv_width), k_at)
             values = kv.as_strided((heads, m, dim), (dim, kv_width, 1), k_at + inner)
             added = None if bias is None else bias[:, :n, :m]
-            outs.append(_attend(queries, turned_keys, values, added, scale).transpose(0, 1))
+            outs.append(_attend(queries, transposed_keys, values, added, scale).transpose(0, 1))
             q_at, k_at = q_at + n * q_width, k_at + m * kv_width
         return (torch.cat(outs) if len(outs) > 1 else outs[0]).reshape(*q.shape[:-1], inner)
 
 
-def _attend(q: Tensor, turned_k: Tensor, v: Tensor, bias: Tensor | None, scale: float) -> Tensor:
+def _attend(
+    q: Tensor, transposed_k: Tensor, v: Tensor, bias: Tensor | None, scale: float
+) -> Tensor:
     if v.shape[1] <= _MOST_FOR_PRODUCTS and q.dtype is torch.float32:
         start, beta = (_UNREAD, 0) if bias is None else (bias, 1)
-        return torch.baddbmm(start, q, turned_k, beta=beta, alpha=scale).softmax(-1).bmm(v)
+        return torch.baddbmm(start, q, transposed_k, beta=beta, alpha=scale).softmax(-1).bmm(v)
     mask = None if bias is None else bias[None]
-    return F.scaled_dot_product_attention(q[None], turned_k.mT[None], v[None], mask, scale=scale)[0]
+    return F.scaled_dot_product_attention(
+        q[None], transposed_k.mT[None], v[None], mask, scale=scale
+    )[0]

@@ -19,7 +19,7 @@ _EPILOGUES = {
     "gelu_tanh": ("gelu", "tanh"),
     "silu": ("swish", ""),
 }
-_LEAST_RANGE = 1e-30  # of a row, which is divided by it
+_LEAST_RANGE = 1e-30  # so that a constant row is not divided by 0
 # A Python number would be made into a tensor, and cast, by each op that takes it.
 _LEAST_STEP = torch.tensor(_LEAST_RANGE / 255, dtype=torch.float32, device="cpu")
 

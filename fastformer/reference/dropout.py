@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .. import _compat
-from ..kernels.rates import dropout_constants
+from .rates import dropout_constants
 
 
 def draws_cheaply(x: Tensor) -> bool:

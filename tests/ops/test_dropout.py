@@ -10,9 +10,9 @@ from torch.utils.checkpoint import checkpoint
 import fastformer as ff
 from fastformer import functional
 from fastformer.kernels.attention import tiles
-from fastformer.kernels.rates import dropout_constants
 from fastformer.ops.activation import activate
 from fastformer.reference import activation, attention, layer_norm
+from fastformer.reference.rates import dropout_constants
 from tests.harness.compare import ACTIVATION, ATTENTION, DTYPES, NORM, check_op, padding_mask, randn
 from tests.harness.device import DEVICE
 from tests.harness.kernels import fused

@@ -58,3 +58,9 @@ def test_a_nan_stays_in_its_sentence():
 def test_heads_that_do_not_divide_the_width_are_refused():
     with pytest.raises(ValueError, match="24 does not divide into 5 heads"):
         SentenceAttention([2], [2], False, None, None)(torch.randn(2, 3 * INNER), None, 5, None)
+
+
+def test_lengths_that_reach_beyond_the_keys_are_refused():
+    q, kv = torch.randn(4, INNER), torch.randn(9, 2 * INNER)[:2]
+    with pytest.raises(ValueError, match=r"\(4, 4\) queries and keys, but there are \(4, 2\)"):
+        SentenceAttention([4], [4], False, None, None)(q, kv, HEADS, None)

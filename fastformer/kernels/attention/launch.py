@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from ..._compat import empty_vector
+from ...reference.rates import dropout_constants
 from ..launching import Launch
-from ..rates import dropout_constants
 from ..target import dot_precision
 from . import tiles
 from .backward_joint import attention_backward_joint

@@ -1,4 +1,4 @@
-"""A dropout rate as the kernels take it."""
+"""A dropout rate as the kernels and the CPU's draws take it."""
 
 from functools import lru_cache
 
