@@ -133,7 +133,7 @@ class FrozenWeights:
     def _layer(self, layer: Layer, dtype: Any, x: Tensor) -> Layer:
         """`frozen_cpu` takes a layer whole or not at all."""
         on_gpu, operands, sublayers = x.is_cuda, layer.operands, []
-        if reason := _obstacle(layer, on_gpu):
+        if reason := _obstacle(layer, x):
             routing.note("weights", "unfrozen", reason)
             return layer
         for branch, *rest in layer.sublayers:
@@ -167,7 +167,8 @@ class FrozenWeights:
         return part if made is None else Called(made)
 
 
-def _obstacle(layer: Layer, on_gpu: bool) -> str | None:
+def _obstacle(layer: Layer, x: Tensor) -> str | None:
+    on_gpu = x.is_cuda
     if layer.call is not None:
         return "a layer is custom, sharded or has hooks"
     for sublayer in layer.sublayers:
@@ -178,6 +179,8 @@ def _obstacle(layer: Layer, on_gpu: bool) -> str | None:
             return "a part of a layer is custom or has hooks"
         if not on_gpu and (sublayer.dropout or branch.dropout):
             return "a dropout is in training mode"
+        if not on_gpu and input_projections(branch)[0].weight.dtype is not x.dtype:
+            return "the input and the weights differ in dtype"  # which stock refuses
     return None
 
 

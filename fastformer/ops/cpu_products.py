@@ -107,6 +107,8 @@ class Int8Product(Product):
 
     def _multiply(self, x: Tensor, activation: str | None, residual: Tensor | None) -> Tensor:
         """A NaN or an infinity reaches its token's results through `lowest` or `step`."""
+        if not x.numel():  # oneDNN would drop an axis of the result
+            return x.new_empty(*x.shape[:-1], len(self.scales))
         lowest = (x := x.float()).amin(-1, keepdim=True)
         x = x - lowest
         step = torch.add(_LEAST_STEP, x.amax(-1, keepdim=True), alpha=1 / 255)

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .._compat import in_forward_mode
 from .dropout import draws_cheaply
 from .dropout import dropout as drop
 
@@ -118,6 +119,9 @@ def fallback(
         with torch.autocast("cpu", enabled=False):
             attended = drop(weights(wide[0], wide[1], mask, padding, causal, scale), dropout_p)
             return (attended @ _ungroup(wide[2], q.shape[1])).to(q.dtype)
+    if not torch.compiler.is_compiling() and in_forward_mode():  # SDPA's fused kernels have none
+        attended = drop(weights(q, k, mask, padding, causal, scale), dropout_p)
+        return attended @ _ungroup(v, q.shape[1])
     blind = None
     if mask is not None or padding is not None:
         mask, causal = merge_masks(q, k, mask, padding, causal), False

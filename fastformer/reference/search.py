@@ -61,7 +61,8 @@ def score_words(
         repeats = (runs[..., :-1] == tail[:, None]).all(2) & (positions[size:] <= step)
         scores.scatter_(1, torch.where(repeats, runs[..., -1], words), -torch.inf)
     barred = BANNED + BANNED_FIRST * (made == 0) + ENDS * (made < rules.min_new_tokens)
-    scores = scores[:, :words] + torch.where(flags & barred != 0, -torch.inf, 0.0)
+    zero = scores.new_zeros(())  # between two Python numbers, `where` gives the default dtype
+    scores = scores[:, :words] + torch.where(flags & barred != 0, -torch.inf, zero)
     if prefix is None and max(rules.first_word, rules.last_word) < 0:
         return scores
     forced = torch.where(made == 0, rules.first_word, -1)
@@ -71,7 +72,7 @@ def score_words(
         forced = F.pad(prefix, (0, 1), value=-1)[:, made.clamp(max=prefix.shape[1])]
         forced = forced.repeat_interleave(beams, 0)
     chosen = torch.arange(words, device=step.device) == forced
-    only = torch.where(chosen, plain if prefix is not None else 0.0, -torch.inf)
+    only = torch.where(chosen, plain if prefix is not None else zero, -torch.inf)
     return torch.where(forced < 0, scores, only)
 
 

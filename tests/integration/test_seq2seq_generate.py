@@ -346,3 +346,12 @@ def test_after_a_nan_the_loop_of_transformers_chooses_the_tokens():
         model.final_logits_bias[0, 9] = torch.nan
     tokens, _ = check(models, source("Bart"), "cached", max_new_tokens=3)
     assert (tokens[:, 1] == 9).all()  # torch's argmax takes a NaN for the largest
+
+
+def test_a_float32_model_searches_while_the_default_dtype_is_float64():
+    models = searching("Bart")
+    torch.set_default_dtype(torch.float64)
+    try:
+        check(models, source("Bart"), "fused", max_new_tokens=4, min_new_tokens=2, num_beams=2)
+    finally:
+        torch.set_default_dtype(torch.float32)

@@ -66,3 +66,9 @@ def test_a_nan_stays_and_stays_in_its_token(dtype, activation):
     x[1, 5] = torch.nan
     y = cpu_products.lay_out(torch.randn(24, 32), None, dtype)(x, activation)
     assert y[1].isnan().all() and y[::2].isfinite().all()
+
+
+@pytest.mark.parametrize("dtype", [None, torch.int8])
+def test_no_rows_keep_their_shape(dtype):
+    product = cpu_products.lay_out(torch.randn(24, 32), None, dtype)
+    assert product(torch.randn(3, 0, 32)).shape == (3, 0, 24)

@@ -160,3 +160,12 @@ def test_a_float16_t5_keeps_its_float32_residual():
     for name, weight in stock.named_parameters():  # as `from_pretrained` leaves it
         weight.data = weight.data if ".wo." in name else weight.data.half()
     check(frozen(stock), stock, real_states, input_ids=seq2seq.SOURCE[:1])
+
+
+@on_the_cpu
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
+def test_an_input_of_another_dtype_is_refused_as_by_stock(dtype):
+    stock = nn.TransformerEncoder(nn.TransformerEncoderLayer(16, 2, 32, batch_first=True), 1)
+    for model in (stock, frozen(stock)):
+        with pytest.raises(RuntimeError, match="same dtype"):
+            model(randn(1, 4, 16, dtype=dtype))
