@@ -72,8 +72,8 @@ class PackedProduct(Product):
 
 
 @cache
-def largest_weight() -> int:
-    """Without VNNI, a CPU adds pairs of products in 16 bits, so weights must keep to 7.
+def pairs_saturate() -> bool:
+    """Without VNNI, a CPU adds each two neighbouring products in 16 bits.
 
     That is tried and not looked up, since oneDNN may be told to use less than the CPU has.
     """
@@ -83,7 +83,19 @@ def largest_weight() -> int:
         torch.ones(64, dtype=torch.float32, device="cpu"),
     )
     sums = _compat.onednn_int8_linear(x, weight, ones, torch.zeros_like(ones).long())
-    return 127 if (sums == 64 * 255 * 127).all() else 63
+    return bool((sums != 64 * 255 * 127).any())
+
+
+def _channel_scales(weight: Tensor) -> Tensor:
+    """Where pairs saturate, the sum of two neighbours has to fit into int8 as well.
+
+    Rounded, it is then 128 at most, and 255 * 128 fits into 16 bits. That costs half a bit of
+    precision or less on usual weights, where keeping all of them to 7 bits would cost a whole one.
+    """
+    largest = weight.abs().amax(1)
+    if pairs_saturate():
+        largest = largest.maximum((weight + weight.roll(1, 1)).abs().amax(1))
+    return largest.clamp_min_(_LEAST_RANGE) / 127
 
 
 class Int8Product(Product):
@@ -98,7 +110,7 @@ class Int8Product(Product):
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         weight = weight.float()
-        scales = weight.abs().amax(1).clamp_min_(_LEAST_RANGE) / largest_weight()
+        scales = _channel_scales(weight)
         integers = (weight / scales[:, None]).round_().to(torch.int8)
         super().__init__(weight, torch.zeros_like(scales) if bias is None else bias.float())
         self.weight, self.scales = _compat.onednn_pack(integers), scales

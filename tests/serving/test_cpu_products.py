@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from fastformer import _compat
 from fastformer.ops import cpu_products
 from fastformer.reference.activation import FUNCTIONS
-from tests.harness.compare import assert_within_tolerance
+from tests.harness.compare import assert_within_tolerance, reseed
 from tests.harness.processes import python
 
 pytestmark = [
@@ -39,24 +39,46 @@ def check_int8():
     x[0], x[1], x[2], weight[0], weight[1] = 0, 3, 1, 1, 0
     x[2, 0] = 0
     product = cpu_products.lay_out(weight, bias, torch.int8)
+    saturating = cpu_products.pairs_saturate()
     error = (product(x) - F.linear(x.double(), weight.double(), bias.double())).abs()
     x_error = (x.amax(1, True) - x.amin(1, True)) / 255 / 2
-    weight_error = weight.abs().amax(1) / cpu_products.largest_weight() / 2
+    weight_error = weight.abs().amax(1) / (63 if saturating else 127) / 2
     bound = (
         x_error * (weight.abs().sum(1) + 96 * weight_error) + x.abs().sum(1, True) * weight_error
     )
     assert (error <= bound + 1e-6).all()
     assert torch.equal(product(x)[4:5], product(x[4:5]))  # no token depends on its batch
-    return cpu_products.largest_weight()
+    return saturating
+
+
+def check_the_largest_sums():
+    """Inputs of 255 give the largest sum that any pair can have, and it must come out exact."""
+    for rows, width, channels in [(1, 384, 384), (25, 1536, 384), (300, 77, 50), (2, 1, 3)]:
+        weight = torch.randn(channels, width)
+        weight[::2] = weight[::2].abs()
+        product = cpu_products.lay_out(weight, None, torch.int8)
+        x, ones = torch.full((rows, width), 255, dtype=torch.uint8), torch.ones(channels)
+        sums = _compat.onednn_int8_linear(x, product.weight, ones, product.zero_points)
+        integers = (weight / product.scales[:, None]).round().long()
+        assert torch.equal(sums, (255 * integers.sum(1)).float().expand_as(sums))
+        assert width == 1 or integers.abs().max() > 63
 
 
 def test_int8():
     check_int8()
+    check_the_largest_sums()
 
 
-def test_int8_on_a_cpu_without_vnni():
-    code = "from tests.serving.test_cpu_products import check_int8; print(check_int8())"
-    assert python("-c", code, ONEDNN_MAX_CPU_ISA="AVX2").stdout == "63\n"
+def check_int8_alone():
+    reseed()
+    check_the_largest_sums()
+    print(check_int8())
+
+
+@pytest.mark.parametrize("instructions", ["AVX2", "AVX512_CORE"])
+def test_int8_on_a_cpu_without_vnni(instructions):
+    code = "from tests.serving.test_cpu_products import check_int8_alone; check_int8_alone()"
+    assert python("-c", code, ONEDNN_MAX_CPU_ISA=instructions).stdout == "True\n"
 
 
 @pytest.mark.parametrize("dtype", [None, torch.int8])
