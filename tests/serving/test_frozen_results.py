@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 import fastformer as ff
+from fastformer.engine import frozen_cpu
 from tests import simulator
 from tests.harness.compare import padding_mask, randn, randomized
 from tests.harness.device import DEVICE
@@ -23,6 +24,22 @@ def test_every_encoder(family):
     assert isinstance(ours, type(stock)) and type(ours).__name__ == type(stock).__name__
     check(ours, stock, real_states, **inputs)
     check(ours, stock, real_states, **{name: x[:1] for name, x in inputs.items()})
+
+
+@on_the_cpu
+@pytest.mark.parametrize("family", ["Bert", "T5"])
+@pytest.mark.parametrize("sentences", [1, 2])
+def test_attention_goes_by_sentence_alone_and_packed(family, sentences, monkeypatch):
+    """The general attention gives the same results, so only its absence shows the route."""
+    monkeypatch.delattr(frozen_cpu, "attend_heads")
+    models = encoders if family == "Bert" else seq2seq
+    stock, ids = models.build(family), seq2seq.SOURCE[:sentences]
+    inputs = {"input_ids": ids, "attention_mask": (ids != seq2seq.PAD).long()}
+    if family == "Bert":
+        check(frozen(stock), stock, real_states, **inputs)
+    else:
+        labels = seq2seq.LABELS[1:][:sentences]
+        check(frozen(stock), stock, lambda model, **x: model(**x, labels=labels).loss, **inputs)
 
 
 @pytest.mark.parametrize("head", ["ForSequenceClassification", "ForQuestionAnswering"])
