@@ -29,6 +29,9 @@ TINY = {
     "intermediate_size": 16,
 }
 BATCHES = 8
+needs_sst2 = pytest.mark.skipif(
+    "SST2_DATA" not in os.environ, reason="SST2_DATA names the folder that holds sst2/dev.tsv"
+)
 
 
 def build_model(bench, name, head, native=False):
@@ -168,9 +171,7 @@ def test_one_sentence(bench, name):
 
 
 @pytest.mark.cpu_only
-@pytest.mark.skipif(
-    "SST2_DATA" not in os.environ, reason="SST2_DATA names the folder that holds sst2/dev.tsv"
-)
+@needs_sst2
 @pytest.mark.parametrize("name", ["fastformer", "transformers", "transformers, sorted"])
 def test_sst2(bench, name):
     """The real checkpoint on the real sentences. It downloads the checkpoint."""

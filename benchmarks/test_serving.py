@@ -22,12 +22,10 @@ import transformers
 from . import lengths
 from .measuring import in_turns
 from .serving_peers import RUNTIMES, Task, translator
+from .test_bert import needs_sst2
 from .test_seq2seq import T5, multi30k, needs_multi30k
 
 pytestmark = pytest.mark.cpu_only
-needs_sst2 = pytest.mark.skipif(
-    "SST2_DATA" not in os.environ, reason="set SST2_DATA to the folder of sst2/"
-)
 TASKS = {
     "MiniLM": Task("sentence-transformers/all-MiniLM-L6-v2", False),
     "DistilBERT": Task("distilbert/distilbert-base-uncased-finetuned-sst-2-english", True),

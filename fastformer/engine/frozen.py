@@ -168,18 +168,19 @@ class FrozenWeights:
 
 
 def _obstacle(layer: Layer, x: Tensor) -> str | None:
-    on_gpu = x.is_cuda
     if layer.call is not None:
         return "a layer is custom, sharded or has hooks"
     for sublayer in layer.sublayers:
         branch: Any = sublayer.branch
         if type(branch) is Called:
             return "an attention or a feed-forward is custom or has hooks"
-        if not on_gpu and Called in map(type, (*sublayer, *branch, *input_projections(branch))):
+        if x.is_cuda:
+            continue
+        if Called in map(type, (*sublayer, *branch, *input_projections(branch))):
             return "a part of a layer is custom or has hooks"
-        if not on_gpu and (sublayer.dropout or branch.dropout):
+        if sublayer.dropout or branch.dropout:
             return "a dropout is in training mode"
-        if not on_gpu and input_projections(branch)[0].weight.dtype is not x.dtype:
+        if input_projections(branch)[0].weight.dtype is not x.dtype:
             return "the input and the weights differ in dtype"  # which stock refuses
     return None
 

@@ -163,7 +163,7 @@ def scaled_dot_product_attention(
     return out if rank == 4 else out.reshape(*rows, value.shape[-1])
 
 
-def _checked_starts(name: str, starts: Tensor, longest: int, tokens: Tensor) -> Tensor:
+def _check_starts(name: str, starts: Tensor, longest: int, tokens: Tensor) -> None:
     check_tensor(f"cu_seqlens_{name}", starts)
     if starts.dtype not in (torch.int32, torch.int64):
         raise TypeError(f"cu_seqlens_{name} must be int32 or int64, got {starts.dtype}")
@@ -181,7 +181,6 @@ def _checked_starts(name: str, starts: Tensor, longest: int, tokens: Tensor) -> 
             )
         if lengths.max() > longest:
             raise ValueError(f"max_seqlen_{name} is {longest}, but one length is {lengths.max()}")
-    return upload(starts, tokens.device).int().contiguous()
 
 
 def varlen_attention(
@@ -219,10 +218,11 @@ def varlen_attention(
         raise ValueError(f"q, k and v must be (tokens, heads, dim), with k like v, got {shapes}")
     if k.shape[1] == 0 or q.shape[1] % k.shape[1]:
         raise ValueError(f"the {k.shape[1]} heads of k must divide the {q.shape[1]} heads of q")
-    query_starts = _checked_starts("q", cu_seqlens_q, max_seqlen_q, q)
-    key_starts = _checked_starts("k", cu_seqlens_k, max_seqlen_k, k)
-    if cu_seqlens_k is cu_seqlens_q:  # which is how the kernels know self-attention
-        key_starts = query_starts
+    _check_starts("q", cu_seqlens_q, max_seqlen_q, q)
+    _check_starts("k", cu_seqlens_k, max_seqlen_k, k)
+    query_starts = key_starts = upload(cu_seqlens_q, q.device).int().contiguous()
+    if cu_seqlens_k is not cu_seqlens_q:  # one tensor is how the kernels know self-attention
+        key_starts = upload(cu_seqlens_k, k.device).int().contiguous()
     sentences = Sentences(query_starts, key_starts, max_seqlen_q, max_seqlen_k)
     if len(cu_seqlens_q) != len(cu_seqlens_k):
         raise ValueError(

@@ -113,15 +113,14 @@ def fallback(
     scale: float,
     dropout_p: float,
 ) -> Tensor:
-    if dropout_p and draws_cheaply(q):
-        # With dropout, torch's CPU path is the explicit maths too, in float32.
+    # With dropout, torch's CPU path is the explicit maths too, in float32. Of SDPA's back ends,
+    # that one alone has a forward mode.
+    forward_mode = not torch.compiler.is_compiling() and in_forward_mode()
+    if forward_mode or (dropout_p and draws_cheaply(q)):
         wide = [x.to(torch.promote_types(x.dtype, torch.float32)) for x in (q, k, v)]
         with torch.autocast("cpu", enabled=False):
             attended = drop(weights(wide[0], wide[1], mask, padding, causal, scale), dropout_p)
             return (attended @ _ungroup(wide[2], q.shape[1])).to(q.dtype)
-    if not torch.compiler.is_compiling() and in_forward_mode():  # SDPA's fused kernels have none
-        attended = drop(weights(q, k, mask, padding, causal, scale), dropout_p)
-        return attended @ _ungroup(v, q.shape[1])
     blind = None
     if mask is not None or padding is not None:
         mask, causal = merge_masks(q, k, mask, padding, causal), False

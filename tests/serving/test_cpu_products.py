@@ -10,10 +10,9 @@ from fastformer.reference.activation import FUNCTIONS
 from tests.harness.compare import assert_within_tolerance, reseed
 from tests.harness.processes import python
 
-pytestmark = [
-    pytest.mark.unsimulated,
-    pytest.mark.skipif(not _compat.onednn_takes(torch.float32), reason="needs oneDNN"),
-]
+from .checks import needs_onednn
+
+pytestmark = [pytest.mark.unsimulated, needs_onednn]
 
 
 @pytest.mark.parametrize("activation", [None, *FUNCTIONS])

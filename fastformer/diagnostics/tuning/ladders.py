@@ -11,7 +11,7 @@ from ... import functional, nn
 from ...kernels import tuned
 from ...ops import hand_offs
 from ...reference import attention, layer_norm
-from ..clock import Step
+from ..clock import Step, forward_backward
 from ..selfcheck import worst_result
 from .session import MARGIN, Finding, Session
 
@@ -42,7 +42,7 @@ class Ladder(NamedTuple):
         for size in self.sizes:
             with tuned.trying(session.device.index, {}):
                 by_default = hand_offs.find(self.case, size, probe, self.training) is not None
-            step = self.workload(self.training, size, session.tokens)
+                step = self.workload(self.training, size, session.tokens)
             turns = [self._seconds(session, step, choice) for choice in (_NEVER, _ALWAYS) * 2]
             ours, torchs = min(turns[::2]), min(turns[1::2])
             wins = MARGIN * torchs < ours if by_default else torchs < MARGIN * ours
@@ -64,8 +64,7 @@ class Ladder(NamedTuple):
 def _step(module: torch.nn.Module, x: Tensor, training: bool) -> Step:
     if not training:
         return torch.no_grad()(lambda: module(x))
-    leaves, incoming = [x.requires_grad_(), *module.parameters()], torch.randn_like(x)
-    return lambda: torch.autograd.grad(module(x), leaves, incoming)
+    return forward_backward(partial(module, x), [x.requires_grad_(), *module.parameters()])
 
 
 def _attention_workload(dim: int, training: bool, length: int, tokens: int) -> Step:
