@@ -72,13 +72,14 @@ def _launch(
     kernel: Any, problem: Problem, tile: tiles.Tile, owns_keys: bool, *scalars: Any
 ) -> Launch:
     """The grid has one axis, as the other two stop at 65,535. `addressing.locate` inverts it."""
-    batch, heads, rows, _ = problem.v_shape if owns_keys else problem.q_shape
+    batch, heads, rows, dim = problem.v_shape if owns_keys else problem.q_shape
     block = tile.keys if owns_keys else tile.queries
     programs = batch * heads * -(-rows // block)
     if problem.sentences is not None:
         programs = heads * (rows // block + problem.sentences + 1)
     # Left alone, ptxas aims small tiles at 128 or 168 registers, and these variants then spill.
     heavy = problem.window is not None or problem.reach or problem.causal
+    heavy = heavy or (owns_keys and dim > 64)
     options = {"registers": 255} if heavy and tile.queries == 16 and tile.warps <= 4 else {}
     return Launch(
         kernel, (programs, 1), *scalars, *tile[:2], warps=tile.warps, stages=tile.stages, **options
