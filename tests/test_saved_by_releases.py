@@ -1,6 +1,7 @@
 """Whole pickled models, and exported programs, name parts of the package that are private."""
 
 import io
+import pickle
 from pathlib import Path
 
 import pytest
@@ -8,7 +9,9 @@ import torch
 import torch.nn.functional as F
 
 import fastformer as ff
-from tests.harness.device import DEVICE
+from fastformer.reference import tolerance
+from tests.harness.device import DEVICE, ON_GPU
+from tests.models.pickles_945e79a.make import result
 
 FOLDER = Path(__file__).parent / "models/pickles_32dc983"
 NAMES = ["transformer", "subclass", "classic", "graphed", "bert"]
@@ -24,6 +27,43 @@ def test_a_pickled_model_opens_runs_on_the_engine_and_pickles_again(name):
         torch.testing.assert_close(out if torch.is_tensor(out) else out[0], expected)
         paths = {step.path for step in ff.explain(loaded, **inputs)}
         assert paths and not paths & {"torch", "transformers", "module"}
+
+
+LATER = Path(__file__).parent / "models/pickles_945e79a"
+
+
+def later(name):
+    """The model, its inputs, its result, and its result on the original weights."""
+    return torch.load(LATER / f"{name}.pt", "cpu" if "int8" in name else DEVICE, weights_only=False)
+
+
+@pytest.mark.parametrize("name", sorted(path.stem for path in LATER.glob("*.pt")))
+def test_a_model_pickled_with_its_options_keeps_them_and_its_weights(name):
+    model, inputs, expected, exact = later(name)
+    torch.save(model, again := io.BytesIO())
+    for loaded in (model, torch.load(io.BytesIO(again.getvalue()), weights_only=False)):
+        actual, rounds = result(loaded, inputs), "float16" in name or "int8" in name
+        if rounds:  # devices round in their own ways, and int8's rounding may improve
+            assert (
+                0 < (actual - exact).abs().max() <= tolerance.MODEL * (expected - exact).abs().max()
+            )
+        else:
+            torch.testing.assert_close(actual, expected)
+        paths = {step.path for step in ff.explain(loaded, **inputs)}
+        assert paths and not paths & {"torch", "transformers", "module", "unfrozen"}
+        assert ("frozen" in paths) == (rounds or "frozen" in name)
+        if "graphs" in name or name == "view":
+            assert ("replayed" if ON_GPU else "uncaptured") in paths
+    if "fused_loss" in name:
+        assert model.train()(**inputs | {"labels": inputs["input_ids"]}).logits is None
+    if "always" not in name and name != "view":
+        thawed = ff.accelerate(ff.restore(model), skip_padding=True)
+        torch.testing.assert_close(result(thawed, inputs), exact)
+
+
+@pytest.mark.parametrize("name", ["encoder_int8", "seq2seq_frozen", "torch_graphs"])
+def test_restoring_a_pickled_model_leaves_no_trace(name):
+    assert b"fastformer" not in pickle.dumps(ff.restore(later(name)[0]))
 
 
 def test_the_ops_keep_the_schemas_that_exported_programs_hold():

@@ -13,7 +13,7 @@ import torch
 import translate
 from common import state
 
-from .runs_32dc983.make import COMMANDS, HERE
+from .runs_32dc983.make import COMMANDS
 from .scripts import (
     assert_same_training,
     before_step,
@@ -47,15 +47,16 @@ def resume(text, folder, *extra):
 
 
 @both_scripts
-def test_a_run_of_the_released_scripts_resumes(module, tmp_path, capsys):
-    name = module.__name__
-    shutil.copytree(HERE / name, tmp_path, dirs_exist_ok=True)
+@pytest.mark.parametrize("commit, warnings", [("32dc983", 1), ("945e79a", 0)])
+def test_a_run_of_the_released_scripts_resumes(module, commit, warnings, tmp_path, capsys):
+    name, saved = module.__name__, Path(__file__).with_name(f"runs_{commit}")
+    shutil.copytree(saved / name, tmp_path, dirs_exist_ok=True)
     arguments = [*COMMANDS[name], "--out", tmp_path, "--resume"]
     if module is pretrain_bert:  # twice, since it must keep its old documents after a new save
         run_until(5, module, *arguments)
     run(module, *arguments)
-    assert capsys.readouterr().err.count("no record of --learning-rate") == 1
-    expected = safetensors.torch.load_file(HERE / f"{name}.finished.safetensors")
+    assert capsys.readouterr().err.count("no record of --learning-rate") == warnings
+    expected = safetensors.torch.load_file(saved / f"{name}.finished.safetensors")
     assert_same_training(weights(tmp_path), expected)
 
 
@@ -122,7 +123,9 @@ def test_a_kill_at_any_write_can_be_resumed(text, tmp_path):
 
 
 def test_a_released_run_that_died_in_its_first_save_starts_again(tmp_path):
-    shutil.copytree(HERE / "translate", tmp_path, dirs_exist_ok=True)
+    shutil.copytree(
+        Path(__file__).with_name("runs_32dc983") / "translate", tmp_path, dirs_exist_ok=True
+    )
     (tmp_path / STATE).rename(tmp_path / f"{STATE}.partial")
     run(translate, *COMMANDS["translate"], "--out", tmp_path, "--resume")
     record = state.read_record(tmp_path / STATE)
