@@ -5,7 +5,7 @@ PYTHON ?= python3
 VENV ?= .venv
 JOBS ?= $(shell $(PYTHON) -c "import os; print(min(os.cpu_count(), 12))")
 SIMULATED := $(VENV)/bin/python -m tests.simulator
-BUILD_INPUTS := pyproject.toml setup.py constraints.txt $(wildcard csrc/*)
+BUILD_INPUTS := pyproject.toml setup.py constraints.txt $(wildcard csrc/*/*)
 
 .PHONY: demo test lint compile-check bench report
 .PHONY: gpu-check gpu-build gpu-tests gpu-sanitize gpu-bench gpu-bench-models gpu-bench-seq2seq

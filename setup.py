@@ -24,7 +24,7 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
 SOURCES = sorted(
-    path.as_posix() for path in Path("csrc").iterdir() if path.suffix in (".cu", ".cpp")
+    path.as_posix() for path in Path("csrc/cuda").iterdir() if path.suffix in (".cu", ".cpp")
 )
 # Code for sm_80 also runs on sm_86 and sm_89. The PTX needs a driver as new as the compiler, so
 # every known family gets machine code, Jetson's sm_110 included.
@@ -152,7 +152,7 @@ def ninja_script(tools: Toolchain, sources: list[Path], target: Path, folder: Pa
         return shlex.join(map(str, words)).replace("$", "$$")
 
     nvcc = [tools.nvcc, "-ccbin", as_one_program(tools.compiler, folder)]
-    flags = ["-std=c++20", "-O3", f"-I{Path('csrc').resolve()}"]
+    flags = ["-std=c++20", "-O3", f"-I{Path('csrc/cuda').resolve()}"]
     cuda = command(
         *nvcc, *flags, *gencode_flags(tools.nvcc), "-Xcompiler=-fPIC,-fvisibility=hidden"
     )

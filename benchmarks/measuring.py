@@ -8,7 +8,7 @@ from functools import cache
 
 import torch
 
-from fastformer._compat import spin_gpu
+from fastformer.compat import spin_gpu
 from tests.harness.device import DEVICE, ON_GPU, SIMULATED
 
 REAL_GPU = ON_GPU and not SIMULATED

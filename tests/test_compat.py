@@ -11,7 +11,7 @@ from torch.autograd import forward_ad
 from torch.utils.flop_counter import FlopCounterMode
 
 import fastformer as ff
-from fastformer import _compat
+from fastformer import compat
 from tests.harness.compare import NORM, randn
 from tests.harness.device import DEVICE
 from tests.harness.kernels import fused
@@ -19,25 +19,24 @@ from tests.harness.processes import ROOT
 
 
 def test_private_names_stand_nowhere_else():
-    source = [path for path in ROOT.glob("fastformer/**/*.py") if path.name != "_compat.py"]
+    source = [path for path in ROOT.glob("fastformer/**/*.py") if path.parent.name != "compat"]
     text = "\n".join(path.read_text() for path in source)
     defined = re.findall(r"(?:def |class |self\.|^\s*|\")(_[A-Za-z]\w*)(?:\(|:| =|\")", text, re.M)
     used = re.findall(r"[\w)\]]\.(_[A-Za-z]\w*)", text)
     assert (
-        len(source) > 50
-        and {*used} - {*defined, "_replace", "_asdict", "_fields", "_C", "_compat"} == set()
+        len(source) > 50 and {*used} - {*defined, "_replace", "_asdict", "_fields", "_C"} == set()
     )
-    assert not re.search(r"torch\._[A-Za-z]|import _[a-z]\w*(?<!_compat)(?<!_old_names)\b", text)
+    assert not re.search(r"torch\._[A-Za-z]|import _[a-z]\w*(?<!_old_names)\b", text)
 
 
 def test_a_modules_entries():
     module = nn.Sequential(nn.Linear(2, 2), nn.LayerNorm(2, bias=False))
-    assert _compat.children(module) == dict(module.named_children())
+    assert compat.children(module) == dict(module.named_children())
     for child in module:
-        assert [*map(id, _compat.weight_and_bias(child))] == [id(child.weight), id(child.bias)]
+        assert [*map(id, compat.weight_and_bias(child))] == [id(child.weight), id(child.bias)]
     vars(module[0])["weight"] = shadow = torch.ones(2, 2)
-    assert _compat.weight_and_bias(module[0])[0] is shadow
-    assert type(nn.MultiheadAttention(2, 1).out_proj) in _compat._PLAIN
+    assert compat.weight_and_bias(module[0])[0] is shadow
+    assert type(nn.MultiheadAttention(2, 1).out_proj) in compat._PLAIN
 
 
 @pytest.mark.parametrize("kind", ["forward", "forward_pre", "full_backward", "full_backward_pre"])
@@ -47,8 +46,8 @@ def test_every_kind_of_hook_is_seen(kind, monkeypatch):
     on_all = getattr(nn.modules.module, f"register_module_{kind}_hook")
     for register in (getattr(module, f"register_{kind}_hook"), on_all):
         with register(lambda *args: None):
-            assert _compat.has_hooks(module) and _compat.has_hooks(module, _compat.FSDP_HOOKS)
-        assert not _compat.has_hooks(module)
+            assert compat.has_hooks(module) and compat.has_hooks(module, compat.FSDP_HOOKS)
+        assert not compat.has_hooks(module)
 
 
 def test_the_idle_hooks_and_the_checkpoints_of_transformers():
@@ -57,33 +56,33 @@ def test_the_idle_hooks_and_the_checkpoints_of_transformers():
     model = build("Bert", "Model")
     layer = model.encoder.layer[0]
     model(IDS, output_hidden_states=True)
-    assert layer._forward_hooks and not _compat.has_hooks(layer)
-    assert _compat.checkpoint_function(layer) is None
+    assert layer._forward_hooks and not compat.has_hooks(layer)
+    assert compat.checkpoint_function(layer) is None
     model.gradient_checkpointing_enable()
-    assert _compat.checkpoint_function(layer)(torch.neg, torch.ones(1, requires_grad=True)) == -1
+    assert compat.checkpoint_function(layer)(torch.neg, torch.ones(1, requires_grad=True)) == -1
 
 
 @pytest.mark.parametrize("base", [nn.TransformerEncoderLayer, nn.TransformerDecoderLayer])
 def test_the_steps_of_torchs_layers(base):
     steps = [name for name, value in vars(base).items() if re.match("_[a-z]", name) and value]
-    assert len(steps) >= 2 and not _compat.overrides_blocks(base(2, 1, 2), base)
+    assert len(steps) >= 2 and not compat.overrides_blocks(base(2, 1, 2), base)
     for name in steps:
-        assert _compat.overrides_blocks(type("Own", (base,), {name: print})(2, 1, 2), base)
+        assert compat.overrides_blocks(type("Own", (base,), {name: print})(2, 1, 2), base)
 
 
 def test_replicas():
     module = nn.Sequential(nn.Linear(2, 2))
-    assert _compat.is_replica(module._replicate_for_data_parallel()) and not _compat.is_replica(
+    assert compat.is_replica(module._replicate_for_data_parallel()) and not compat.is_replica(
         module
     )
     weight, zeros = module[0].weight, torch.zeros(2, 2)
-    assert torch.equal(_compat.replica(module, {id(weight): zeros})(torch.ones(2)), module[0].bias)
+    assert torch.equal(compat.replica(module, {id(weight): zeros})(torch.ones(2)), module[0].bias)
     assert module[0].weight is weight
 
 
 def test_the_constant_mark_is_dynamos():
     marked = torch.compiler.assume_constant_result(lambda: 0)
-    assert vars(_compat.constant_when_compiled(lambda: 0)) == vars(marked)
+    assert vars(compat.constant_when_compiled(lambda: 0)) == vars(marked)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -91,7 +90,7 @@ def test_both_runs_of_a_checkpoint_are_seen_and_inference_is_not(reentrant):
     seen = []
 
     def work(x):
-        seen.append(_compat.may_be_recomputed())
+        seen.append(compat.may_be_recomputed())
         return x.sin()
 
     x = torch.ones(1, requires_grad=True)
@@ -103,31 +102,31 @@ def test_both_runs_of_a_checkpoint_are_seen_and_inference_is_not(reentrant):
 
 def test_modes_and_transforms_are_seen():
     blocks = {
-        _compat.in_dispatch_mode: FlopCounterMode(display=False),
-        _compat.in_forward_mode: forward_ad.dual_level(),
-        _compat.may_be_recomputed: torch.autograd.graph.save_on_cpu(),
+        compat.in_dispatch_mode: FlopCounterMode(display=False),
+        compat.in_forward_mode: forward_ad.dual_level(),
+        compat.may_be_recomputed: torch.autograd.graph.save_on_cpu(),
     }
     for active, block in blocks.items():
         with block:
             assert active()
         assert not active()
-    assert torch.vmap(lambda x: x * _compat.in_func_transform())(torch.ones(1))
-    assert not _compat.in_func_transform() and not _compat.is_tracer_tensor(torch.ones(1))
+    assert torch.vmap(lambda x: x * compat.in_func_transform())(torch.ones(1))
+    assert not compat.in_func_transform() and not compat.is_tracer_tensor(torch.ones(1))
     with FakeTensorMode():
-        assert _compat.is_tracer_tensor(torch.ones(1))
+        assert compat.is_tracer_tensor(torch.ones(1))
 
 
 def test_a_copy_of_many_tensors():
     sources = [randn(2, 3), randn(4)]
     flat = torch.zeros(10, dtype=torch.bfloat16, device=DEVICE)
-    _compat.copy_all([*(flat[:6].view(2, 3), flat[6:])], sources)
+    compat.copy_all([*(flat[:6].view(2, 3), flat[6:])], sources)
     assert torch.equal(flat, torch.cat([x.flatten() for x in sources]).bfloat16())
 
 
 @pytest.mark.gpu
 def test_below_autograd_nothing_is_recorded_or_cast():
     x = randn(2, 2).requires_grad_()
-    with torch.autocast("cuda"), _compat.below_autograd():
+    with torch.autocast("cuda"), compat.below_autograd():
         product, view = x @ x, x.view(4)
     assert (product.dtype, product.grad_fn, view._base) == (torch.float32, None, None)
 
@@ -136,17 +135,17 @@ def test_below_autograd_nothing_is_recorded_or_cast():
 def test_allocations_and_streams_follow_the_current_device():
     last, stream = torch.cuda.device_count() - 1, torch.cuda.Stream()
     with torch.cuda.device(last):
-        made = _compat.empty_matrix(2, 3, torch.half), _compat.empty_vector(5, torch.half)
+        made = compat.empty_matrix(2, 3, torch.half), compat.empty_vector(5, torch.half)
     assert [(x.shape, x.stride()) for x in made] == [((2, 3), (3, 1)), ((5,), (1,))]
     assert {(x.device.index, x.dtype) for x in made} == {(last, torch.half)}
     with torch.cuda.stream(stream):
-        assert _compat.current_stream(0) == stream.cuda_stream
+        assert compat.current_stream(0) == stream.cuda_stream
 
 
 @pytest.mark.gpu
 def test_memory_can_come_from_a_pool_that_outlives_its_tensors():
     pool = torch.cuda.graph_pool_handle()
-    with _compat.allocating_from(pool):
+    with compat.allocating_from(pool):
         address = torch.empty(8, device="cuda").data_ptr()
     torch.cuda.empty_cache()
     kept = [segment["address"] for segment in torch.cuda.memory_snapshot()]
@@ -171,53 +170,53 @@ def test_the_parts_of_generate_and_of_t5():
     from tests.integration.seq2seq import EOS, PAD, SOURCE, build
 
     model, seen = build("T5").eval(), []
-    assert not _compat.changes_search(model, type(model)) and not _compat.changes_loop(model)
+    assert not compat.changes_search(model, type(model)) and not compat.changes_loop(model)
     attention = model.encoder.block[0].layer[0].SelfAttention
-    assert _compat.t5_buckets(attention)(torch.tensor([-9, 0, 9]), True, 8, 6).tolist() == [3, 0, 7]
-    assert torch.equal(_compat.t5_shift(model, SOURCE)[:, 1:], SOURCE[:, :-1])
+    assert compat.t5_buckets(attention)(torch.tensor([-9, 0, 9]), True, 8, 6).tolist() == [3, 0, 7]
+    assert torch.equal(compat.t5_shift(model, SOURCE)[:, 1:], SOURCE[:, :-1])
 
     def search(model, input_ids, logits_processor, stopping_criteria, generation_config, **given):
         cache = given.get("cache", given.get("past_key_values"))
-        pad, ends = _compat.special_ids(generation_config)
-        seen.append((pad, ends.tolist(), _compat.is_users_cache(cache)))
+        pad, ends = compat.special_ids(generation_config)
+        seen.append((pad, ends.tolist(), compat.is_users_cache(cache)))
 
-    model.__class__ = type("Own", (type(model),), dict.fromkeys(_compat.SEARCH_METHODS, search))
+    model.__class__ = type("Own", (type(model),), dict.fromkeys(compat.SEARCH_METHODS, search))
     caches = sys.modules["transformers.cache_utils"]
     given = caches.EncoderDecoderCache(caches.DynamicCache(), caches.DynamicCache())
     model.generate(SOURCE, num_beams=2), model.generate(SOURCE, past_key_values=given)
     assert seen == [(PAD, [EOS], False), (PAD, [EOS], True)]
-    assert _compat.changes_search(model, type(model))
+    assert compat.changes_search(model, type(model))
 
 
 def test_the_parts_of_the_encoders():
     from tests.integration.encoders import build, transformers
 
     bert, modern = build("Bert"), build("ModernBert")
-    assert not _compat.changes_masks(bert, type(bert)) and hasattr(bert, _compat._MASK_METHOD)
-    assert not _compat.parts_packed_sentences(transformers.DistilBertModel)
-    assert _compat.is_unpatched(type(modern.layers[0].attn))
-    assert _compat.is_own_function(type(modern).__module__, "apply_rotary_pos_emb")
-    buckets = _compat.mpnet_buckets(build("MPNet").encoder)
+    assert not compat.changes_masks(bert, type(bert)) and hasattr(bert, compat._MASK_METHOD)
+    assert not compat.parts_packed_sequences(transformers.DistilBertModel)
+    assert compat.is_unpatched(type(modern.layers[0].attn))
+    assert compat.is_own_function(type(modern).__module__, "apply_rotary_pos_emb")
+    buckets = compat.mpnet_buckets(build("MPNet").encoder)
     assert buckets(torch.tensor([-128, 0, 128]), 32, 128).tolist() == [15, 0, 31]
     modern.config._attn_implementation = "flash_attention_2"
-    assert _compat.uses_flash_attention(modern.config)
+    assert compat.uses_flash_attention(modern.config)
     assert not (
-        _compat.uses_flash_attention(bert.config) or _compat.uses_eager_attention(bert.config)
+        compat.uses_flash_attention(bert.config) or compat.uses_eager_attention(bert.config)
     )
-    assert _compat.uses_eager_attention(build("MPNet").config)
+    assert compat.uses_eager_attention(build("MPNet").config)
 
 
 def test_what_trainer_looks_for_and_where_it_calls_from(tmp_path):
     transformers, seen = pytest.importorskip("transformers"), []
 
     class Model(torch.nn.Linear):
-        @_compat.optional_label("other_label")
+        @compat.optional_label("other_label")
         def forward(self, labels, other_label=None):
-            seen.append(_compat.trainer_call("prediction_step")["prediction_loss_only"])
+            seen.append(compat.trainer_call("prediction_step")["prediction_loss_only"])
             return (other_label.sum(),)
 
         def state_dict(self):
-            seen.append(_compat.trainer_call("save_model") is not None)
+            seen.append(compat.trainer_call("save_model") is not None)
             return super().state_dict()
 
     arguments = transformers.TrainingArguments(tmp_path, report_to=[], disable_tqdm=True)
@@ -225,21 +224,21 @@ def test_what_trainer_looks_for_and_where_it_calls_from(tmp_path):
     assert trainer.evaluate([{"labels": 1, "other_label": 2.0}])["eval_loss"] == 2
     trainer.save_model()
     assert trainer.label_names == ["labels"] and seen == [True, True]
-    assert _compat.trainer_call("save_model") is None
+    assert compat.trainer_call("save_model") is None
 
 
 def test_changes_in_place_are_counted_and_a_load_hook_can_be_removed():
     module, loaded = nn.Linear(2, 2), []
     module.register_load_state_dict_post_hook(loaded.insert)
-    _compat.remove_load_hooks(module, loaded)
-    before = _compat.version_of(module.weight)
+    compat.remove_load_hooks(module, loaded)
+    before = compat.version_of(module.weight)
     module.load_state_dict(module.state_dict())
-    assert _compat.version_of(module.weight) > before and not loaded
+    assert compat.version_of(module.weight) > before and not loaded
 
 
-@pytest.mark.skipif(not _compat.onednn_takes(torch.float32), reason="needs oneDNN")
+@pytest.mark.skipif(not compat.onednn_takes(torch.float32), reason="needs oneDNN")
 def test_the_products_of_onednn():
     x, weight, ones = torch.full((1, 8), 2.0), torch.full((4, 8), 3.0), torch.ones(4)
-    assert (_compat.onednn_linear(x, _compat.onednn_pack(weight), ones, "none", "") == 49).all()
-    packed, zeros = _compat.onednn_pack(weight.to(torch.int8)), torch.zeros(4, dtype=torch.int64)
-    assert (_compat.onednn_int8_linear(x.byte(), packed, ones / 2, zeros) == 24).all()
+    assert (compat.onednn_linear(x, compat.onednn_pack(weight), ones, "none", "") == 49).all()
+    packed, zeros = compat.onednn_pack(weight.to(torch.int8)), torch.zeros(4, dtype=torch.int64)
+    assert (compat.onednn_int8_linear(x.byte(), packed, ones / 2, zeros) == 24).all()

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import fastformer as ff
-from fastformer import _compat
+from fastformer import compat
 from tests.harness.processes import ROOT
 
 pytestmark = pytest.mark.unsimulated
@@ -35,7 +35,7 @@ def test_the_snippets_run(page, tmp_path, monkeypatch, capsys):
 
 
 @pytest.mark.offline  # which keeps its download out of the checks on a GPU
-@pytest.mark.skipif(not _compat.onednn_takes(torch.float32), reason="it shows oneDNN at work")
+@pytest.mark.skipif(not compat.onednn_takes(torch.float32), reason="it shows oneDNN at work")
 def test_the_readmes_example_prints_what_it_shows(capsys):
     try:
         check_snippets(README, capsys)

@@ -74,7 +74,7 @@ def project(tmp_path):
     for folder in ("csrc", "fastformer"):
         (tmp_path / folder).mkdir()
     (tmp_path / "fastformer/__init__.py").touch()
-    (tmp_path / "csrc/broken.cpp").write_text("#error a fault of ours\n")
+    (tmp_path / "csrc/cuda/broken.cpp").write_text("#error a fault of ours\n")
     return tmp_path
 
 

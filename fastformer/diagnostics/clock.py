@@ -6,7 +6,7 @@ from statistics import median
 
 import torch
 
-from .. import _compat
+from .. import compat
 
 Step = Callable[[], object]
 _ROUNDS = 5
@@ -53,7 +53,7 @@ class Clock:
         (calls, seconds), times = self._calls(step), []
         for _ in range(_ROUNDS):
             start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-            _compat.spin_gpu(2 * calls * min(seconds, 0.001))
+            compat.spin_gpu(2 * calls * min(seconds, 0.001))
             start.record()
             for _ in range(calls):
                 step()

@@ -32,7 +32,7 @@ class Sizes(NamedTuple):
 
 
 class _Reverser(nn.Module):
-    """A stock Transformer that learns to reverse sentences. Id 0 is padding."""
+    """A stock Transformer that learns to reverse sequences. Id 0 is padding."""
 
     def __init__(self, sizes: Sizes, dropout: float) -> None:
         super().__init__()

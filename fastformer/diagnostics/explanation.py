@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from .._compat import has_own_forward
+from ..compat import has_own_forward
 from ..graphs import unwrapped
 from ..integrations import huggingface, torch_nn
 from ..kernels import tuned

@@ -80,7 +80,7 @@ def _cases(device: torch.device) -> list[Case]:
             [(2, 2, 150, 64)] * 3,
         ),
         Case(
-            "short sentences",
+            "short sequences",
             partial(functional.scaled_dot_product_attention, key_padding_mask=padding[:, 45:85]),
             partial(attention.explicit, padding=padding[:, 45:85]),
             [(2, 2, 40, 64)] * 3,

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .._compat import is_replica, version_of
+from ..compat import is_replica, version_of
 from ..ops import cpu_products, routing
 from ..ops.arguments import autocast_dtype
 from ..ops.host import read_obstacle

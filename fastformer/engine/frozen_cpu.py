@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..ops import routing
 from ..ops.attention import Visibility
-from ..ops.cpu_attention import SentenceAttention
+from ..ops.cpu_attention import SequenceAttention
 from ..reference import layer_norm
 from ..reference.activation import FUNCTIONS
 from .context import Context
@@ -19,22 +19,22 @@ from .stepwise import attend_heads, with_positions
 # The feed-forward takes so many at a time, so that its wide tensors stay in the cache.
 _BLOCK_ROWS = 256
 # Within a call, which keys a query sees depends on an attention's `cross` and `window` alone.
-_Shared = dict[tuple[bool, int | None], SentenceAttention | None]
+_Shared = dict[tuple[bool, int | None], SequenceAttention | None]
 
 
-def _by_sentence(
+def _by_sequence(
     keys: Visibility, x: Tensor, source: Tensor, context: Context
-) -> SentenceAttention | None:
+) -> SequenceAttention | None:
     """None if a mask has to be applied, or the attention weights are wanted."""
     if context.maps is not None or keys.padding is not None:
         return None
-    if keys.sentences is not None:
-        lengths = [starts.diff().tolist() for starts in keys.sentences[:2]]
-    elif context.layout.sentences == 1 and keys.mask is None:
+    if keys.sequences is not None:
+        lengths = [starts.diff().tolist() for starts in keys.sequences[:2]]
+    elif context.layout.sequences == 1 and keys.mask is None:
         lengths = [[x.shape[:-1].numel()], [source.shape[:-1].numel()]]
     else:
         return None
-    return SentenceAttention(lengths[0], lengths[1], keys.causal, keys.distances, keys.window)
+    return SequenceAttention(lengths[0], lengths[1], keys.causal, keys.distances, keys.window)
 
 
 def _attend(part: Any, x: Tensor, context: Context, shared: _Shared) -> Tensor:
@@ -44,10 +44,10 @@ def _attend(part: Any, x: Tensor, context: Context, shared: _Shared) -> Tensor:
     q, kv = part.inputs[0](x), part.inputs[1](source) if part.cross else None
     (q, kv, _), keys = with_positions(part, (q, kv, None), context.keys(part.cross), layout)
     if (kind := (part.cross, part.window)) not in shared:
-        shared[kind] = _by_sentence(keys, x, source, context)
-    if (by_sentence := shared[kind]) is None or (part.scale is not None and part.scale <= 0):
+        shared[kind] = _by_sequence(keys, x, source, context)
+    if (by_sequence := shared[kind]) is None or (part.scale is not None and part.scale <= 0):
         return attend_heads(part, (q, kv, None), keys, layout.batch_first, context.maps)
-    return by_sentence(q, kv, part.heads, part.scale)
+    return by_sequence(q, kv, part.heads, part.scale)
 
 
 def _add(step: Any, inner: Tensor, residual: Tensor) -> Tensor:

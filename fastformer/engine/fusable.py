@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import is_parametrized
 
-from .._compat import has_hooks, is_unpatched, weight_and_bias
+from ..compat import has_hooks, is_unpatched, weight_and_bias
 from ..ops.attention import MAX_HEAD_DIM
 from ..ops.layer_norm import MAX_WIDTH, NO_NORM, Norm
 from ..ops.routing import KERNEL_DTYPES

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor
 
-from .._compat import below_autograd
+from ..compat import below_autograd
 from ..ops import hand_offs, routing
 from ..ops.arguments import autocast_dtype
 from ..ops.attention import MAX_REACH, reach_of
@@ -62,7 +62,7 @@ def find_hand_offs(
     rows = [context.source(x, cross).shape[:-1].numel() for cross in (False, True)]
     found, rule_for = {}, partial(hand_offs.for_attention, x=x, training=torch.is_grad_enabled())
     rules: dict[tuple[int, int], hand_offs.Rule | None] = {}  # layers are mostly alike
-    lengths = [min(rows[0], keys) // context.layout.sentences for keys in rows]
+    lengths = [min(rows[0], keys) // context.layout.sequences for keys in rows]
     for part in [step.branch for layer in layers for step in layer]:
         if type(part) is Attention and plain[part.cross] and not part.dropout:
             size = cast(Linear, part.out).weight.shape[1] // part.heads, lengths[part.cross]

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .. import kernels
-from .._compat import empty_matrix, empty_vector
+from ..compat import empty_matrix, empty_vector
 from ..kernels import extension
 from ..ops.attention import Visibility, mask_strides, merge_heads, reach_of, split_inputs
 from .layout import Layout
@@ -38,7 +38,7 @@ class Run:
 class Keys(NamedTuple):
     """A `Visibility` without its tensors."""
 
-    sentences: int
+    sequences: int
     packed: bool
     batch_first: bool
     causal: bool
@@ -49,11 +49,11 @@ class Keys(NamedTuple):
 def split_visibility(keys: Visibility, layout: Layout) -> tuple[Keys, Any]:
     """Also returns the tensors, in the kernels' order, and then the layout's angles."""
     padding = None if keys.padding is None else keys.padding.contiguous()
-    starts = (None, None) if keys.sentences is None else keys.sentences[:2]
+    starts = (None, None) if keys.sequences is None else keys.sequences[:2]
     stride = 0 if padding is None else padding.shape[1]
-    sentences = layout.sentences if starts[0] is None else starts[0].shape[0] - 1
-    packed, reach = keys.sentences is not None, reach_of(keys.distances)
-    plain = Keys(sentences, packed, layout.batch_first, keys.causal, stride, reach)
+    sequences = layout.sequences if starts[0] is None else starts[0].shape[0] - 1
+    packed, reach = keys.sequences is not None, reach_of(keys.distances)
+    plain = Keys(sequences, packed, layout.batch_first, keys.causal, stride, reach)
     return plain, (*starts, padding, keys.mask, keys.distances, layout.angles)
 
 
@@ -63,7 +63,7 @@ def _attention_launches(
     window: int | None,
 ) -> Any:  # fmt: skip
     """`q_shape` is that of Q, K and V side by side, unless there is a `kv_shape`."""
-    batch = 1 if keys.packed else keys.sentences
+    batch = 1 if keys.packed else keys.sequences
     inner = q_shape[1] // 3 if kv_shape is None else q_shape[1]
     same_tokens, kv_shape, dim = kv_shape is None, kv_shape or q_shape, inner // heads
 
@@ -78,7 +78,7 @@ def _attention_launches(
     shapes = [(batch, heads, rows // batch, dim) for rows, _ in (q_shape, kv_shape)]
     problem = kernels.attention.Problem(
         device, dtype, shapes[0], shapes[1], (q, kv, kv),
-        keys.sentences if keys.packed else None, keys.padding_stride, mask_steps,
+        keys.sequences if keys.packed else None, keys.padding_stride, mask_steps,
         dropout_p, keys.causal, dim**-0.5 if scale is None else float(scale), keys.reach,
         window, same_tokens,
     )  # fmt: skip
@@ -119,7 +119,7 @@ def _qkv(q: Tensor, kv: Tensor | None, inner: int) -> tuple[Any, ...]:
 
 
 def _torchs_attention(part: Attention, keys: Keys, q: Tensor, kv: Tensor | None) -> Tensor:
-    axis, sizes = (0, (keys.sentences, -1)) if keys.batch_first else (1, (-1, keys.sentences))
+    axis, sizes = (0, (keys.sequences, -1)) if keys.batch_first else (1, (-1, keys.sequences))
     q, kv = q.unflatten(0, sizes), None if kv is None else kv.unflatten(0, sizes)
     heads = split_inputs(q, kv, None, part.heads, axis)
     out = F.scaled_dot_product_attention(*heads, scale=part.scale)
@@ -238,7 +238,7 @@ def attention_backward(
     dq, dkv = torch.empty_like(q), None if kv is None else torch.empty_like(kv)
     launch = _launches(False, run, part, keys, q, kv, saved.mask)
     if wanted.distances and saved.distances is not None:
-        sums = launch.distance_sums(saved.distances, 1 if keys.packed else keys.sentences)
+        sums = launch.distance_sums(saved.distances, 1 if keys.packed else keys.sequences)
     grads = _qkv(dq, dkv, inner)
     launch(*grads, None, sums, attended, stats, d_attended, *_qkv(q, kv, inner), *shared)
     if part.rotation is not None and angles is not None:

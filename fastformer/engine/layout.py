@@ -10,16 +10,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._compat import may_be_recomputed
+from ..compat import may_be_recomputed
 from ..ops import routing
-from ..ops.attention import Sentences, Visibility
+from ..ops.attention import PackedSequences, Visibility
 from ..ops.attention_functions import visibility
 from ..ops.host import download, read_obstacle, upload
 from .frozen import is_frozen
 from .replay import replayer
 from .spec import StackSpec
 
-# Off the GPU and unfrozen, attention pads the sentences again, at about this share of a layer.
+# Off the GPU and unfrozen, attention pads the sequences again, at about this share of a layer.
 _LEAST_SAVING_ON_CPU = 1 / 6
 
 
@@ -29,33 +29,33 @@ class Batch(NamedTuple):
     In a mask True hides, and a float is added to the scores. Masks may be on the CPU.
     """
 
-    sentences: int
+    sequences: int
     length: int
     batch_first: bool = True
-    padding: Tensor | None = None  # (sentences, length)
-    mask: Tensor | None = None  # broadcasts to (sentences, heads, queries, length)
+    padding: Tensor | None = None  # (sequences, length)
+    mask: Tensor | None = None  # broadcasts to (sequences, heads, queries, length)
     causal: bool = False
     read: Tensor | bool = False  # the padding that someone reads; the rest comes out as zeros
     pooled: bool = False  # whether a pooler needs position 0, even where that is unread padding
-    spaced: bool = False  # whether distances count, so that packing may close no gap in a sentence
-    # (sentences, length), in place of any padding: where a row goes on with a sentence of its own
+    spaced: bool = False  # whether distances count, so that packing may close no gap in a sequence
+    # (sequences, length), in place of any padding: where a row goes on with a sequence of its own
     cuts: Tensor | None = None
 
 
 class Layout(NamedTuple):
     """Everything that changes with the batch, on the device. Packed, tensors are (tokens, ...)."""
 
-    sentences: int
+    sequences: int
     length: int
     batch_first: bool = True
     keys: Visibility = Visibility()  # which of these tokens a query sees
-    zeros: Tensor | None = None  # (sentences, length): what is computed and comes out as zeros
+    zeros: Tensor | None = None  # (sequences, length): what is computed and comes out as zeros
     rows: Tensor | None = None  # each packed token's index into the two leading axes, flattened
-    starts: Tensor | None = None  # int32: each sentence's first packed token, and the total
+    starts: Tensor | None = None  # int32: each sequence's first packed token, and the total
     longest: int = 0
-    kept: Tensor | None = None  # (sentences, length) on the CPU: which positions are packed
+    kept: Tensor | None = None  # (sequences, length) on the CPU: which positions are packed
     static: bool = False  # in a graph's buffers, whose values nothing may read
-    blank: Tensor | None = None  # (sentences, length): padding that goes in as zeros
+    blank: Tensor | None = None  # (sequences, length): padding that goes in as zeros
     angles: Tensor | None = None  # (..., kinds, dim): each token's rotary cosines and sines
 
     def pack(self, x: Tensor) -> Tensor:
@@ -65,8 +65,8 @@ class Layout(NamedTuple):
 
     def unpack(self, x: Tensor) -> Tensor:
         if self.rows is not None:
-            shape = (self.sentences, self.length)
-            padded = x.new_zeros(self.sentences * self.length, *x.shape[1:])
+            shape = (self.sequences, self.length)
+            padded = x.new_zeros(self.sequences * self.length, *x.shape[1:])
             x = padded.index_copy_(0, self.rows, x)
             x = x.unflatten(0, shape if self.batch_first else shape[::-1])
         return x
@@ -83,37 +83,37 @@ class Layout(NamedTuple):
         return torch.where(self._along(self.zeros, output), self.unpack(x), output)
 
     def _along(self, mask: Tensor, x: Tensor) -> Tensor:
-        """A (sentences, length) mask in the shape of a padded `x`."""
+        """A (sequences, length) mask in the shape of a padded `x`."""
         return (mask if self.batch_first else mask.T).reshape(*x.shape[:-1], 1)
 
     def pack_labels(self, labels: Tensor) -> Tensor:
-        """`pack` for a (sentences, length) tensor on the CPU."""
+        """`pack` for a (sequences, length) tensor on the CPU."""
         return labels if self.kept is None else labels[self.kept]
 
     def first_rows(self, device: torch.device) -> Tensor:
-        """The row of each sentence's position 0, if the batch was `pooled`."""
-        if self.starts is not None and len(self.starts) == self.sentences + 1:  # no row is cut
+        """The row of each sequence's position 0, if the batch was `pooled`."""
+        if self.starts is not None and len(self.starts) == self.sequences + 1:  # no row is cut
             return self.starts[:-1].long()
         step = self.length if self.batch_first else 1
-        return torch.arange(0, self.sentences * step, step, device=device)
+        return torch.arange(0, self.sequences * step, step, device=device)
 
     def with_angles(self, angles: Tensor) -> "Layout":
-        """From (sentences or 1, length, kinds, dim)."""
-        angles = angles.expand(self.sentences, *angles.shape[1:])
+        """From (sequences or 1, length, kinds, dim)."""
+        angles = angles.expand(self.sequences, *angles.shape[1:])
         packed = self.rows is not None
         return self._replace(angles=self.pack(angles) if packed else angles.contiguous())
 
     def rows_of(self, positions: Tensor) -> Tensor:
-        """On the CPU, the rows of computed positions of the flattened (sentences, length)."""
+        """On the CPU, the rows of computed positions of the flattened (sequences, length)."""
         return positions if self.kept is None else self.kept.flatten().cumsum(0)[positions] - 1
 
     def visibility(self, queries: "Layout") -> Visibility:
         if self.starts is None or queries.starts is None:
             return self.keys
-        sentences = Sentences(
+        sequences = PackedSequences(
             queries.starts, self.starts, queries.longest, self.longest, self.static
         )
-        return Visibility(None, self.keys.padding, self.keys.causal, sentences)
+        return Visibility(None, self.keys.padding, self.keys.causal, sequences)
 
 
 def hidden_by(padding: Tensor) -> Tensor:
@@ -145,8 +145,8 @@ def padded(batch: Batch, device: torch.device) -> Layout:
         mask = upload(mask, device)
         mask = ~mask if mask.dtype == torch.bool else _saveable(mask)
     if batch.cuts is not None:
-        sentence = upload(batch.cuts, device).cumsum(1)[:, None]
-        mask = sentence[..., None] == sentence[..., None, :]
+        sequence = upload(batch.cuts, device).cumsum(1)[:, None]
+        mask = sequence[..., None] == sequence[..., None, :]
     if padding is not None:
         padding = upload(padding, device)
         # Torch makes a copy, so a caller may refill its buffer before the backward pass.
@@ -156,13 +156,13 @@ def padded(batch: Batch, device: torch.device) -> Layout:
         if zeros is not None and isinstance(batch.read, Tensor):
             zeros = zeros & ~upload(batch.read, device)
     keys = visibility(mask, padding, batch.causal)
-    return Layout(batch.sentences, batch.length, batch.batch_first, keys, zeros)
+    return Layout(batch.sequences, batch.length, batch.batch_first, keys, zeros)
 
 
 def _packed(batch: Batch, device: torch.device, kept: Tensor, zeros: Tensor | None) -> Layout:
-    sentences, length, batch_first = batch.sentences, batch.length, batch.batch_first
-    sentence, position = kept.nonzero().unbind(1)
-    rows = sentence * length + position if batch_first else position * sentences + sentence
+    sequences, length, batch_first = batch.sequences, batch.length, batch.batch_first
+    sequence, position = kept.nonzero().unbind(1)
+    rows = sequence * length + position if batch_first else position * sequences + sequence
     lengths = kept.sum(1)
     if batch.cuts is not None:
         firsts = (batch.cuts | (position == 0).view_as(kept)).flatten().nonzero()[:, 0]
@@ -171,17 +171,17 @@ def _packed(batch: Batch, device: torch.device, kept: Tensor, zeros: Tensor | No
     if batch.padding is not None and (batch.padding & kept).any():
         hidden = upload(batch.padding[kept][None], device)
     return Layout(
-        sentences, length, batch_first, Visibility(None, hidden, batch.causal),
+        sequences, length, batch_first, Visibility(None, hidden, batch.causal),
         None if zeros is None else upload(zeros, device),
         upload(rows, device), upload(F.pad(lengths.cumsum(0), (1, 0)).int(), device),
-        int(lengths.max()) if sentences else 0, kept,
+        int(lengths.max()) if sequences else 0, kept,
     )  # fmt: skip
 
 
 def _kept(batch: Batch) -> tuple[Tensor, Tensor | None]:
     """The positions to compute, and the padding that comes out as zeros if some of it is."""
     if batch.padding is None or batch.read is True:
-        return torch.ones(batch.sentences, batch.length, dtype=torch.bool, device="cpu"), None
+        return torch.ones(batch.sequences, batch.length, dtype=torch.bool, device="cpu"), None
     kept = ~batch.padding if batch.read is False else ~batch.padding | batch.read
     if not (batch.pooled or batch.spaced):
         return kept, None

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from .._compat import FSDP_HOOKS, children, has_hooks, is_unpatched
+from ..compat import FSDP_HOOKS, children, has_hooks, is_unpatched
 
 _FUNCTIONS = (torch.tanh, torch.sigmoid, F.elu, F.leaky_relu, F.mish, F.softplus, F.hardswish)
 _CLASSES = (

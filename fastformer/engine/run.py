@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._compat import FSDP_HOOKS, has_hooks
+from ..compat import FSDP_HOOKS, has_hooks
 from ..ops import routing
 from ..ops.layer_norm import Norm
 from ..ops.library import trains

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._compat import copy_all, empty_matrix, empty_vector
+from ..compat import copy_all, empty_matrix, empty_vector
 
 
 @torch.no_grad()

@@ -44,10 +44,10 @@ class KeyValueCache:
     """
 
     def __init__(
-        self, spec: StackSpec, sentences: int, beams: int, like: Tensor, capacity: int | None
+        self, spec: StackSpec, sequences: int, beams: int, like: Tensor, capacity: int | None
     ) -> None:
         self.spec, self.beams, self.capacity = spec, beams, capacity
-        self.origins = like.new_zeros((sentences * beams, 0), dtype=torch.int32)
+        self.origins = like.new_zeros((sequences * beams, 0), dtype=torch.int32)
         self.step = like.new_zeros(1, dtype=torch.int64)
         self.padding: Any = None
         self.distances: Any = None
@@ -60,12 +60,12 @@ class KeyValueCache:
         return torch.arange(rows, dtype=torch.int32, device=self.origins.device)[:, None]
 
     def start(self, memory: Tensor, padding: Tensor | None) -> None:
-        """Cross-attention's keys and values, once for all of a sentence's beams."""
+        """Cross-attention's keys and values, once for all of a sequence's beams."""
         self.origins.copy_(self._own_rows(len(self.origins)))
         if self.spec.position_bias is not None:
             new = self.spec.position_bias.by_distance()
             self.distances = new if self.distances is None else self.distances.copy_(new)
-        (sentences, length, _), before = memory.shape, self._source_length
+        (sequences, length, _), before = memory.shape, self._source_length
         self._source_length = length
         for attention in filter(lambda attention: attention.cross, _attentions(self.spec)):
             key, new = id(attention), _side_by_side(attention.inputs[1:], memory)
@@ -73,7 +73,7 @@ class KeyValueCache:
                 self._source[key] = new
                 continue
             if key not in self._source:
-                self._source[key] = new.new_zeros(sentences, self.capacity, new.shape[2])
+                self._source[key] = new.new_zeros(sequences, self.capacity, new.shape[2])
             self._source[key][:, :length] = new
             if length < before:  # a NaN left there would survive its weight of zero
                 self._source[key][:, length:before].zero_()
@@ -81,7 +81,7 @@ class KeyValueCache:
             self.padding = padding
             return
         if self.padding is None:
-            self.padding = memory.new_empty(sentences, self.capacity, dtype=torch.bool)
+            self.padding = memory.new_empty(sequences, self.capacity, dtype=torch.bool)
         used = self.padding.fill_(True)[:, :length]
         used.zero_() if padding is None else used.copy_(padding)
 
@@ -94,19 +94,19 @@ class KeyValueCache:
             self._past[key] = old.new_empty((rows, positions, *old.shape[2:]))
             self._past[key][:, :used] = old
 
-    def select(self, sentences: Tensor) -> None:
-        rows = self._own_rows(len(self.origins)).view(-1, self.beams)[sentences].flatten()
+    def select(self, sequences: Tensor) -> None:
+        rows = self._own_rows(len(self.origins)).view(-1, self.beams)[sequences].flatten()
         self.origins = self.origins[rows] + (self._own_rows(len(rows)) - rows[:, None])
-        for tensors, chosen in ((self._past, rows), (self._source, sentences)):
+        for tensors, chosen in ((self._past, rows), (self._source, sequences)):
             for key in tensors:
                 tensors[key] = tensors[key].index_select(0, chosen)
-        self.padding = None if self.padding is None else self.padding[sentences]
+        self.padding = None if self.padding is None else self.padding[sequences]
 
     def attend(self, attention: Attention, x: Tensor) -> Tensor:
-        """`x` is one position of every row, or (sentences, length, width) for a whole prompt."""
+        """`x` is one position of every row, or (sequences, length, width) for a whole prompt."""
         key, heads, scale = id(attention), attention.heads, attention.scale
         if attention.cross:
-            # A sentence's beams are the queries of one attention, so they share its keys.
+            # A sequence's beams are the queries of one attention, so they share its keys.
             source, q = self._source[key], project(attention.inputs[0], x)
             keys, queries = Visibility(padding=self.padding), q.view(len(source), -1, q.shape[-1])
             return attend(queries, source, None, keys, heads=heads, scale=scale).view_as(q)
@@ -122,7 +122,7 @@ class KeyValueCache:
         return attend(qkv, None, None, keys, heads=heads, scale=scale)
 
     def share_prompt(self, length: int) -> None:
-        """Each sentence's first beam holds it for all."""
+        """Each sequence's first beam holds it for all."""
         self.origins[:, :length] = self._own_rows(len(self.origins)) // self.beams * self.beams
 
     def reorder(self, parents: Tensor, length: int) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._compat import copy_all
+from ..compat import copy_all
 from ..engine.spec import Attention, Linear, StackSpec
 from ..ops.arguments import autocast_dtype
 from ..ops.routing import is_ordinary

@@ -61,7 +61,7 @@ class Options(NamedTuple):
     last_word: int = -1
     renormalize: bool = False  # whether what the rules leave is made a distribution again
     sampling: Sampling | None = None
-    prompt_length: int = 1  # how many tokens each sentence starts with
+    prompt_length: int = 1  # how many tokens each sequence starts with
 
     def check(self) -> None:
         check_integer("max_new_tokens", self.max_new_tokens, 1, MAX_NEW_TOKENS)

@@ -1,8 +1,8 @@
 """Greedy search, beam search and sampling, as one step of fixed shapes that never waits.
 
 The step updates its state in place, so on a GPU it is captured and replayed. The state has room for
-a few positions at first, and doubles when they run out, so memory and time follow the sentences and
-not `max_new_tokens`. On the CPU, where shapes are free to change, sentences leave as they finish.
+a few positions at first, and doubles when they run out, so memory and time follow the sequences and
+not `max_new_tokens`. On the CPU, where shapes are free to change, sequences leave as they finish.
 """
 
 from typing import Any, NamedTuple, Protocol
@@ -21,7 +21,7 @@ from .sampling import draw
 
 _FIRST_POSITIONS = 16  # torch's attention pays for the unused ones too
 _FIRST_POSITIONS_ON_GPU = 128  # our kernel does not, and each growth costs a capture
-_STEPS_PER_CHECK = 4  # on a GPU, how often the host asks whether every sentence is done
+_STEPS_PER_CHECK = 4  # on a GPU, how often the host asks whether every sequence is done
 
 
 class StepDecoder(Protocol):
@@ -37,13 +37,13 @@ class StepDecoder(Protocol):
     def logits(self, latest: Tensor, step: Tensor) -> Tensor:
         """(rows, words) for what follows."""
 
-    def select(self, sentences: Tensor) -> Tensor | None:
+    def select(self, sequences: Tensor) -> Tensor | None:
         """Go on with these alone, if the decoder is `known`. Returns what `reserve` does."""
 
 
 class Found(NamedTuple):
-    tokens: Tensor  # (sentences, n_best, length), from the prompt on
-    scores: Tensor  # (sentences, n_best); NaN if the model gave any
+    tokens: Tensor  # (sequences, n_best, length), from the prompt on
+    scores: Tensor  # (sequences, n_best); NaN if the model gave any
 
 
 def room_for(needed: int, present: int, device: torch.device) -> int:
@@ -56,7 +56,7 @@ def room_for(needed: int, present: int, device: torch.device) -> int:
 
 
 class Search:
-    """On a GPU it can be run again on other sentences of the same number, with the same graph."""
+    """On a GPU it can be run again on other sequences of the same number, with the same graph."""
 
     def __init__(self, decoder: StepDecoder, options: Options, memory: Tensor) -> None:
         self.decoder, self.options, self.rules = decoder, options, options.rules()
@@ -144,21 +144,21 @@ class Search:
     def advance(self) -> None:
         self.choose(self.decoder.logits(self.state.latest, self.state.step))
 
-    def _part(self, sentences: Tensor | slice) -> tuple[Tensor, Tensor, Tensor]:
-        """The tokens, scores and lengths that some sentences have found."""
+    def _part(self, sequences: Tensor | slice) -> tuple[Tensor, Tensor, Tensor]:
+        """The tokens, scores and lengths that some sequences have found."""
         state, best = self.state, slice(self.options.n_best)
         failed = state.scores.isnan().any(1) | state.finished_scores.isnan().any(1)
         scores = state.finished_scores.masked_fill(failed[:, None], torch.nan)
         found = (state.finished, scores, state.finished_lengths)
-        return found[0][sentences, best], found[1][sentences, best], found[2][sentences, best]
+        return found[0][sequences, best], found[1][sequences, best], found[2][sequences, best]
 
-    def _keep(self, sentences: Tensor) -> None:
+    def _keep(self, sequences: Tensor) -> None:
         step, latest, *others = self.state
-        latest = latest.view_as(self.state.scores)[sentences].flatten()
-        self.state = Beams(step, latest, *(tensor[sentences] for tensor in others))
-        self.uniform = self.uniform[sentences]
-        self.prefix = None if self.prefix is None else self.prefix[sentences]
-        self.origins = self.decoder.select(sentences)
+        latest = latest.view_as(self.state.scores)[sequences].flatten()
+        self.state = Beams(step, latest, *(tensor[sequences] for tensor in others))
+        self.uniform = self.uniform[sequences]
+        self.prefix = None if self.prefix is None else self.prefix[sequences]
+        self.origins = self.decoder.select(sequences)
 
     def run(
         self,
@@ -184,7 +184,7 @@ class Search:
             if (length := options.prompt_length + made) > self.positions:
                 self._grow(length)
             if options.sampling is not None:
-                # For all sentences, so that none depends on when the others finish.
+                # For all sequences, so that none depends on when the others finish.
                 device = self.device if generator is None else generator.device
                 drawn = torch.rand(len(prompt), 1, generator=generator, device=device)
                 self.uniform.copy_(drawn[present] if on_cpu else upload(drawn, self.device))

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .._compat import has_hooks
+from ..compat import has_hooks
 from ..engine.frozen import in_its_dtype
 from ..engine.layout import Layout
 from ..engine.run import run_stack
@@ -57,8 +57,8 @@ class CachedDecoder:
         self.cache.reserve(positions)
         return self.cache.origins
 
-    def select(self, sentences: Tensor) -> Tensor:
-        self.cache.select(sentences)
+    def select(self, sequences: Tensor) -> Tensor:
+        self.cache.select(sequences)
         return self.cache.origins
 
     def feed(self, so_far: Tensor, step: Tensor) -> None:
@@ -79,7 +79,7 @@ class CachedDecoder:
             return self._finish(run_stack(self.spec, x, Layout(len(x), 1), cache=self.cache))
 
     def prefill(self, prompt: Tensor) -> Tensor:
-        """Every row's logits after a (sentences, length) prompt, in one pass."""
+        """Every row's logits after a (sequences, length) prompt, in one pass."""
         assert self.io.embed_prompt is not None
         x = self.io.embed_prompt(prompt)
         with in_its_dtype(self.spec):
@@ -104,8 +104,8 @@ class UncachedDecoder:
     def reserve(self, positions: int) -> None:
         """The tokens are all the state there is."""
 
-    def select(self, sentences: Tensor) -> None:
-        raise AssertionError("only a known decoder's sentences leave the batch")
+    def select(self, sequences: Tensor) -> None:
+        raise AssertionError("only a known decoder's sequences leave the batch")
 
     def feed(self, so_far: Tensor, step: Tensor) -> None:
         self.so_far = so_far

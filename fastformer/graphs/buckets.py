@@ -17,7 +17,7 @@ def bucket(tokens: int) -> int:
 def rounded(count: int) -> int:
     """Up to 1, 2, 3, 4, 6, 8, 12 and so on: exact for usual batch sizes, and else within a half.
 
-    The attention's tiles follow tokens over sentences, so a graph has no room to spare for them.
+    The attention's tiles follow tokens over sequences, so a graph has no room to spare for them.
     """
     power = 1 << max(count - 1, 0).bit_length()
     return power * 3 // 4 if power > 2 and power * 3 // 4 >= count else power

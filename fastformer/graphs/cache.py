@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._compat import in_dispatch_mode, is_replica, may_be_recomputed
+from ..compat import in_dispatch_mode, is_replica, may_be_recomputed
 from ..engine.context import Memory, Request
 from ..engine.layout import Layout
 from ..engine.run import run_eagerly
@@ -93,7 +93,7 @@ class _Replay(torch.autograd.Function):
 def _capacities(
     specs: Sequence[StackSpec], inputs: Sequence[Tensor], layouts: Sequence[Layout]
 ) -> Any:
-    """The kernels never ask for the longest sentence. The reference pads every sentence to it."""
+    """The kernels never ask for the longest sequence. The reference pads every sequence to it."""
     first = specs[0].layers[0].sublayers[0].branch
     wide = not isinstance(first, Attention) or inputs[0].shape[-1] > first.heads * MAX_HEAD_DIM
     pads = wide or routing.obstacle(inputs[0]) is not None

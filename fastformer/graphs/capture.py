@@ -17,7 +17,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from .. import _compat
+from .. import compat
 
 _ONE_AT_A_TIME = threading.RLock()
 
@@ -49,7 +49,7 @@ def _on_the_side(device: torch.device) -> Iterator[None]:
         try:
             with torch.cuda.stream(stream):
                 x, y = torch.zeros(2, 16, 16, device=device)
-                with torch.autocast("cuda", enabled=False), _compat.allocating_from(workspaces):
+                with torch.autocast("cuda", enabled=False), compat.allocating_from(workspaces):
                     torch.mm(x, x, out=y), F.linear(x, x, x[0])  # cuBLAS, and cuBLASLt
                 yield
         finally:
@@ -82,7 +82,7 @@ class Pool:
     @contextmanager
     def memory(self) -> Iterator[None]:
         """A block that runs at once, and takes its memory from here."""
-        with _on_the_side(self.device), _compat.allocating_from(self.handle, release=True):
+        with _on_the_side(self.device), compat.allocating_from(self.handle, release=True):
             yield
 
     def capture(self, work: Callable[[], object]) -> Graph:
@@ -96,7 +96,7 @@ class Pool:
             except Exception as error:
                 # A failed capture leaves the allocator and the generator believing it goes on.
                 with suppress(RuntimeError):
-                    _compat.stop_allocating_from(self.handle)
+                    compat.stop_allocating_from(self.handle)
                 self._record(lambda: torch.zeros(1, device=self.device), None)
                 raise CaptureError(str(error).partition("\n")[0] or type(error).__name__) from error
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from .._compat import has_hooks, replica
+from ..compat import has_hooks, replica
 from ..engine.spec import Called, StackSpec
 
 _BOOKKEEPING = vars(nn.Module()).keys()

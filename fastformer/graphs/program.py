@@ -20,7 +20,7 @@ class Capacity(NamedTuple):
     """What a graph holds of one input."""
 
     tokens: int
-    sentences: int
+    sequences: int
     longest: int
 
 
@@ -31,13 +31,13 @@ def _run(specs: Sequence[StackSpec], inputs: Sequence[Tensor], layouts: Sequence
 
 def _static(layout: Any, capacity: Capacity) -> Layout:
     """The same kind of layout in buffers of its own, which `Program.load` fills."""
-    (tokens, sentences, longest), padding = capacity, layout.keys.padding
+    (tokens, sequences, longest), padding = capacity, layout.keys.padding
     keys = layout.keys._replace(padding=None if padding is None else padding.new_zeros(1, tokens))
-    starts = layout.starts.new_zeros(sentences + 1)
+    starts = layout.starts.new_zeros(sequences + 1)
     angles = layout.angles
     angles = None if angles is None else angles.new_empty(tokens, *angles.shape[1:])
     return Layout(
-        sentences, longest, keys=keys, starts=starts, longest=longest, static=True, angles=angles
+        sequences, longest, keys=keys, starts=starts, longest=longest, static=True, angles=angles
     )
 
 
@@ -49,7 +49,7 @@ def _fill(buffer: Tensor, rows: Tensor) -> None:
 
 
 class Program:
-    """Rows past the last sentence belong to none, so they change no real row and no gradient."""
+    """Rows past the last sequence belong to none, so they change no real row and no gradient."""
 
     def __init__(
         self,

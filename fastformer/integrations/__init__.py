@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 import torch
 from torch import nn
 
-from .._compat import float32_modules, has_own_forward, onednn_takes, remove_load_hooks
+from ..compat import float32_modules, has_own_forward, onednn_takes, remove_load_hooks
 from ..engine.frozen import ATTRIBUTE, FrozenWeights
 from ..graphs import set_graphs, stacks_of, unwrapped
 from . import huggingface, sentence_transformers, torch_nn

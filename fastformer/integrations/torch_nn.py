@@ -4,7 +4,7 @@ from torch import nn
 from torch.nn.utils.parametrize import is_parametrized
 
 from .. import nn as drop_ins
-from .._compat import has_own_forward, is_unpatched
+from ..compat import has_own_forward, is_unpatched
 from ..nn.layers import keeps_blocks
 from .subclassing import subclass
 

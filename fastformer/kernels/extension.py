@@ -8,11 +8,11 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from .. import _compat
+from .. import compat
 from ..reference.rates import dropout_constants
 from . import tuned
 
-ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu")  # in the order of csrc/api.h
+ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu")  # in the order of csrc/cuda/api.h
 MANY_ROWS = 8192
 _DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 
@@ -61,7 +61,7 @@ def _queue(tensor: Tensor) -> tuple[int, int]:
     if not tensor.is_cuda:
         raise RuntimeError(f"the CUDA extension needs CUDA tensors, got one on {tensor.device}")
     device = tensor.get_device()
-    return device, _compat.current_stream(device)
+    return device, compat.current_stream(device)
 
 
 def _address(tensor: Tensor | None) -> int:
@@ -116,7 +116,7 @@ def bias_activation(
     dy, dy_stride = _matrix(dy)
     partials = None
     if d_bias is not None:
-        partials = _compat.empty_matrix(-(-rows // height), width, torch.float32)
+        partials = compat.empty_matrix(-(-rows // height), width, torch.float32)
     module.bias_activation_backward(
         *problem, dy.data_ptr(), dy_stride, dx.data_ptr(), _address(partials), _address(d_bias)
     )

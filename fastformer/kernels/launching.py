@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from .. import _compat
+from .. import compat
 
 _MOST_KEYS = 8192
 _compiled: dict[tuple[Any, ...], dict[tuple[Any, ...], Callable[..., None]]] = {}
@@ -58,4 +58,4 @@ class Launch:
         else:
             arguments = self.in_order(tensors + self.scalars)
             compiled = self.kernel[self.grid](*arguments, **self.options)
-            self.binaries[key] = _compat.triton_launcher(compiled, self.device)
+            self.binaries[key] = compat.triton_launcher(compiled, self.device)

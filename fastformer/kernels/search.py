@@ -114,13 +114,13 @@ def search_advance(
     prompt, max_new_tokens, STOPS_WHEN_FULL: tl.constexpr, HOPES_FOR_LENGTH: tl.constexpr,
     CANDIDATES: tl.constexpr, BEAMS: tl.constexpr, POSITIONS: tl.constexpr,
 ):  # fmt: skip
-    """One program per sentence. The candidates come sorted, so a running count places each."""
-    sentence, step = tl.program_id(0).to(tl.int64), tl.load(Step).to(tl.int32)
+    """One program per sequence. The candidates come sorted, so a running count places each."""
+    sequence, step = tl.program_id(0).to(tl.int64), tl.load(Step).to(tl.int32)
     made = step + 2 - prompt
     ranks, slots = tl.arange(0, CANDIDATES), tl.arange(0, BEAMS)
     real, is_beam, is_kept = ranks < candidates, slots < beams, slots < kept
-    values = tl.load(Values + sentence * candidates + ranks, mask=real, other=_NEVER)
-    indices = tl.load(Indices + sentence * candidates + ranks, mask=real, other=0).to(tl.int32)
+    values = tl.load(Values + sequence * candidates + ranks, mask=real, other=_NEVER)
+    indices = tl.load(Indices + sequence * candidates + ranks, mask=real, other=0).to(tl.int32)
     parents, word = indices // words, indices % words
     ended = real & ((tl.load(Flags + word) & _ENDS != 0) | (made >= max_new_tokens))
     going = (real & ~ended).to(tl.int32)
@@ -128,11 +128,11 @@ def search_advance(
     places = tl.where(ended, tl.sum(going) + tl.cumsum(ended.to(tl.int32)), tl.cumsum(going)) - 1
     runs_on = (places[None, :] == slots[:, None]) & real[None, :]
     scores = _pick(runs_on, tl.where(ended, _NEVER, values))
-    next_rows, next_word = sentence * beams + _pick(runs_on, parents), _pick(runs_on, word)
+    next_rows, next_word = sequence * beams + _pick(runs_on, parents), _pick(runs_on, word)
 
-    searching, penalty = tl.load(Searching + sentence) != 0, tl.load(Penalties + made - 1)
+    searching, penalty = tl.load(Searching + sequence) != 0, tl.load(Penalties + made - 1)
     ending = tl.where(ended & (ranks < beams) & searching, tl.div_rn(values, penalty), _NEVER)
-    kept_slots = sentence * kept + slots
+    kept_slots = sequence * kept + slots
     old_scores = tl.load(FinishedScores + kept_slots, mask=is_kept, other=_NEVER)
     old_lengths = tl.load(FinishedLengths + kept_slots, mask=is_kept, other=0)
     offered = ending != _NEVER
@@ -143,11 +143,11 @@ def search_advance(
     is_new = tl.sum(joins.to(tl.int32), 1) > 0
     finished_scores = tl.where(is_new, _pick(joins, ending), _pick(stays, old_scores))
     finished_lengths = tl.where(is_new, made, _pick(stays, old_lengths))
-    ended_rows, ended_word = sentence * beams + _pick(joins, parents), _pick(joins, word)
-    old_rows = sentence * kept + _pick(stays, slots)
+    ended_rows, ended_word = sequence * beams + _pick(joins, parents), _pick(joins, word)
+    old_rows = sequence * kept + _pick(stays, slots)
     changes = is_kept & (tl.sum((is_new & is_kept).to(tl.int32)) > 0)
 
-    rows = sentence * beams + slots
+    rows = sequence * beams + slots
     for start in range(0, step + 2, POSITIONS):
         positions = start + tl.arange(0, POSITIONS)[None, :]
         past, present = positions <= step, positions <= step + 1
@@ -177,7 +177,7 @@ def search_advance(
     searching &= tl.div_rn(tl.sum(tl.where(slots == 0, scores, 0.0)), penalty) > worst
     if STOPS_WHEN_FULL:
         searching &= worst == _NEVER
-    tl.store(Searching + sentence, searching)
+    tl.store(Searching + sequence, searching)
 
 
 def score_words(
@@ -199,12 +199,12 @@ def advance(
     state: Beams, values: Tensor, indices: Tensor, origins: Tensor | None,
     flags: Tensor, penalties: Tensor, rules: Rules,
 ) -> None:  # fmt: skip
-    (sentences, beams, width), candidates = state.tokens.shape, values.shape[1]
+    (sequences, beams, width), candidates = state.tokens.shape, values.shape[1]
     # Few shapes, since each is a compilation.
     slots = max(8, triton.next_power_of_2(beams))
     ranks = max(2 * slots, triton.next_power_of_2(candidates))
     launch = Launch(
-        search_advance, (sentences, 1), len(flags), candidates, beams, state.finished.shape[1],
+        search_advance, (sequences, 1), len(flags), candidates, beams, state.finished.shape[1],
         width, len(penalties) - 1, rules.prompt_length, rules.max_new_tokens,
         rules.stops_when_full, rules.hopes_for_length, ranks, slots, 512 // slots,
         warps=4 if slots <= 32 else 16, stages=1,

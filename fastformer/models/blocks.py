@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .._compat import FSDP_HOOKS, has_hooks
+from ..compat import FSDP_HOOKS, has_hooks
 from ..engine import fusable, spec
 from ..engine.context import Context, Memory
 from ..engine.fusable import is_fusable

@@ -194,7 +194,7 @@ class EncoderDecoder(nn.Module):
 
         Args:
             src: (batch, length) ids, padded with `pad_id`.
-            tgt: Whole sentences, from BOS through EOS. Padding is neither computed nor scored.
+            tgt: Whole sequences, from BOS through EOS. Padding is neither computed nor scored.
             label_smoothing: As in torch's loss.
             reduction: Over the real tokens.
 
@@ -306,12 +306,12 @@ class EncoderDecoder(nn.Module):
         """Search or sample. Returns the tokens after BOS, through EOS, padded with `pad_id`.
 
         The shape is (batch, length), or with `n_best` (batch, n_best, length), best first. A score
-        is the log-probability divided by `length ** length_penalty`. A sentence that reaches
+        is the log-probability divided by `length ** length_penalty`. A sequence that reaches
         `max_new_tokens` ends there without EOS. Dropout is off, whatever the model's mode.
 
         Args:
-            eos_id: One id, or several that each end a sentence.
-            early_stopping: "never" goes on while a better score is possible. True stops a sentence
+            eos_id: One id, or several that each end a sequence.
+            early_stopping: "never" goes on while a better score is possible. True stops a sequence
                 once `beams` have ended, and False once no beam would beat those if it ended now.
             min_new_tokens: No EOS comes before so many other tokens.
             no_repeat_ngram_size: No run of so many tokens comes twice.

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from .._compat import children, overrides_blocks
+from ..compat import children, overrides_blocks
 from ..ops.routing import is_ordinary
 
 Model = TypeVar("Model", bound=nn.Module)

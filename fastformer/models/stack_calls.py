@@ -63,7 +63,7 @@ def _torch_masks(stack: Any, layout: Layout, device: torch.device) -> Masks:
     if mask is None:
         return Masks(_future(layout.length, device) if causal else None, padding, causal)
     heads = stack.layers[0].self_attn.num_heads
-    return Masks(~mask[:, 0].expand(layout.sentences, -1, -1).repeat_interleave(heads, 0))
+    return Masks(~mask[:, 0].expand(layout.sequences, -1, -1).repeat_interleave(heads, 0))
 
 
 def _call(stack: Any, x: Tensor, context: Context) -> Tensor:

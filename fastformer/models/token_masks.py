@@ -75,17 +75,17 @@ def vocabulary(embed: Any) -> int | None:
 
 
 def _batch(ids: Tensor, mask: Any, causal: bool, pad_id: int, first: bool, readable: bool) -> Batch:
-    sentences, length = ids.shape
+    sequences, length = ids.shape
     if mask is None:
-        return Batch(sentences, length, first, ids == pad_id, None, causal)
+        return Batch(sequences, length, first, ids == pad_id, None, causal)
     hidden = mask == 0
     if hidden.shape[1] == 1:
-        return Batch(sentences, length, first, hidden[:, 0].expand(sentences, length))
+        return Batch(sequences, length, first, hidden[:, 0].expand(sequences, length))
     padding = hidden.all(1) & (ids == pad_id)
     future = torch.ones(length, length, dtype=torch.bool, device=padding.device).triu(1)
     if readable and (hidden == padding[:, None] | future).all():
-        return Batch(sentences, length, first, padding, None, True)
-    return Batch(sentences, length, first, padding, hidden[:, None])
+        return Batch(sequences, length, first, padding, None, True)
+    return Batch(sequences, length, first, padding, hidden[:, None])
 
 
 def read_sides(

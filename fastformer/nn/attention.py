@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .._compat import children, weight_and_bias
+from ..compat import children, weight_and_bias
 from ..engine.layout import padded
 from ..engine.spec import Attention, Linear
 from ..engine.stepwise import Projected, attend_heads, project, project_inputs

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from torch import nn
 from torch.fx import Proxy
 
-from .._compat import is_unpatched
+from ..compat import is_unpatched
 
 _Class = TypeVar("_Class", bound=type[Any])
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .._compat import children, overrides_blocks
+from ..compat import children, overrides_blocks
 from ..engine import fusable
 from ..engine.context import Context, Memory
 from ..engine.layout import padded

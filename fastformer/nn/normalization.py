@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from .._compat import weight_and_bias
+from ..compat import weight_and_bias
 from ..engine.fusable import LAYER_NORMS
 from ..ops import routing
 from ..ops.layer_norm import Norm, add_norm, hand_off_reason

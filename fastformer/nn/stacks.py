@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .._compat import FSDP_HOOKS, has_hooks
+from ..compat import FSDP_HOOKS, has_hooks
 from ..engine import fusable
 from ..engine.context import Context
 from ..engine.layout import Batch

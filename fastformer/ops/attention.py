@@ -14,14 +14,14 @@ from torch import Tensor
 from .. import kernels
 from ..reference import attention as reference
 from ..reference import packed_attention
-from ..reference.packed_attention import Sentences
+from ..reference.packed_attention import PackedSequences
 from . import hand_offs, routing
 from .arguments import autocast, check_rate, seed_for
 from .library import Gradients, define, trains
 
 MAX_HEAD_DIM = 256
 MAX_REACH = 1024  # the gradient of a bias by distance is summed in registers
-MAX_WINDOW = 2**30  # wider than any sentence, and a position plus this still fits an int32
+MAX_WINDOW = 2**30  # wider than any sequence, and a position plus this still fits an int32
 
 
 class Visibility(NamedTuple):
@@ -30,7 +30,7 @@ class Visibility(NamedTuple):
     mask: Tensor | None = None  # broadcasts to (batch, heads, queries, keys); True keeps
     padding: Tensor | None = None  # (batch, keys), or (1, tokens) if packed; True hides
     causal: bool = False
-    sentences: Sentences | None = None
+    sequences: PackedSequences | None = None
     # float32 (heads, 2 * reach + 1), added to the scores by key less query, clamped to the reach
     distances: Tensor | None = None
     window: int | None = None  # a query sees the keys that are at most this far from it
@@ -40,7 +40,7 @@ class Visibility(NamedTuple):
         return (
             not self.causal
             and self.window is None
-            and (self.mask is self.padding is self.sentences is self.distances is None)
+            and (self.mask is self.padding is self.sequences is self.distances is None)
         )
 
 
@@ -237,7 +237,7 @@ def attend(
 ) -> Tensor:
     """`heads=0` says that the heads are split already. The caller has checked the shapes."""
     check_rate(dropout_p)
-    mask, padding, causal, sentences, distances, window = visibility
+    mask, padding, causal, sequences, distances, window = visibility
     q = autocast(q)
     k = None if k is None else autocast(k)
     v = None if v is None else autocast(v)
@@ -262,16 +262,16 @@ def attend(
 
     if not routing.use_kernel("attention", q, limit):
         q4, k4, v4 = split_inputs(q, k, v, heads, batch_axis)
-        if sentences is None:
+        if sequences is None:
             mask = reference.with_window_and_distances(q4, k4, mask, distances, window)
             out = reference.fallback(q4, k4, v4, mask, padding, causal, scale, dropout_p)
         else:
             out = packed_attention.fallback(
-                q4, k4, v4, sentences, padding, causal, scale, dropout_p, distances, window
+                q4, k4, v4, sequences, padding, causal, scale, dropout_p, distances, window
             )
         return merge_heads(out, q.dim() == 3, batch_axis) if heads else out
 
-    starts = (None, None) if sentences is None else sentences[:2]
+    starts = (None, None) if sequences is None else sequences[:2]
     padding = None if padding is None else padding.contiguous()
     return _forward_op(
         q, k, v, mask, padding, *starts, seed_for(dropout_p, seed, q.device),

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .arguments import check_device, check_floating, check_tensor
-from .attention import MAX_WINDOW, Sentences, Visibility, attend
+from .attention import MAX_WINDOW, PackedSequences, Visibility, attend
 from .host import upload
 
 
@@ -197,16 +197,16 @@ def varlen_attention(
     scale: float | None = None,
     window: int | None = None,
 ) -> Tensor:
-    """Attention within each of many sentences that lie end to end.
+    """Attention within each of many sequences that lie end to end.
 
     Args:
         q, k, v: (tokens, heads, dim). `k` and `v` may have fewer heads than `q`.
-        cu_seqlens_q, cu_seqlens_k: Sentence i has the rows from entry i up to entry i + 1, and rows
+        cu_seqlens_q, cu_seqlens_k: Sequence i has the rows from entry i up to entry i + 1, and rows
             after the last give zeros. On a GPU they are not checked, since the host would wait. For
             self-attention, passing one tensor twice allows a cheaper backward pass.
-        max_seqlen_q, max_seqlen_k: At least the longest sentence's length.
+        max_seqlen_q, max_seqlen_k: At least the longest sequence's length.
         dropout_p, is_causal, scale, window: As in `scaled_dot_product_attention`, by the positions
-            within a sentence.
+            within a sequence.
 
     Example:
         >>> x, starts = torch.randn(14, 4, 16), torch.tensor([0, 10, 14])
@@ -223,11 +223,11 @@ def varlen_attention(
     query_starts = key_starts = upload(cu_seqlens_q, q.device).int().contiguous()
     if cu_seqlens_k is not cu_seqlens_q:  # one tensor is how the kernels know self-attention
         key_starts = upload(cu_seqlens_k, k.device).int().contiguous()
-    sentences = Sentences(query_starts, key_starts, max_seqlen_q, max_seqlen_k)
+    sequences = PackedSequences(query_starts, key_starts, max_seqlen_q, max_seqlen_k)
     if len(cu_seqlens_q) != len(cu_seqlens_k):
         raise ValueError(
             f"cu_seqlens_q has {len(cu_seqlens_q)} entries, and cu_seqlens_k {len(cu_seqlens_k)}"
         )
     q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
-    seen = Visibility(causal=is_causal, sentences=sentences, window=_checked_window(window))
+    seen = Visibility(causal=is_causal, sequences=sequences, window=_checked_window(window))
     return attend(q, k, v, seen, dropout_p=dropout_p, scale=scale)[0].transpose(0, 1)

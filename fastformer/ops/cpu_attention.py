@@ -1,6 +1,6 @@
-"""Attention for inference on the CPU, a sentence at a time.
+"""Attention for inference on the CPU, a sequence at a time.
 
-It takes half the time of padding the sentences again, since nothing is gathered. A short sentence's
+It takes half the time of padding the sequences again, since nothing is gathered. A short sequence's
 time goes to the ops' set-up, so its Q, K and V take one view each, and the layers share the bias.
 """
 
@@ -16,7 +16,7 @@ _MOST_FOR_PRODUCTS = 64  # keys, up to which two batched products beat SDPA
 _UNREAD = torch.empty((), dtype=torch.float32, device="cpu")  # `baddbmm` wants it even at beta=0
 
 
-class SentenceAttention:
+class SequenceAttention:
     """Serves all the layers of one call that see the same keys."""
 
     def __init__(
@@ -26,7 +26,7 @@ class SentenceAttention:
         self.lengths, self.bias = [*zip(query_lengths, key_lengths, strict=True)], None
         self.rows = sum(query_lengths), sum(key_lengths)
         if causal or distances is not None or window is not None:
-            # What depends on positions alone is the same for all sentences, from the top left.
+            # What depends on positions alone is the same for all sequences, from the top left.
             q, k = (torch.empty(max(own), 0, device="cpu") for own in (query_lengths, key_lengths))
             bias = with_window_and_distances(q, k, None, distances, window)
             if (bias := merge_masks(q, k, bias, None, causal)) is not None:
@@ -44,7 +44,7 @@ class SentenceAttention:
         # `as_strided` would read on beyond a tensor's end, as far as its storage goes.
         if (rows := (q.numel() // q_width, kv.numel() // kv_width)) != self.rows:
             raise ValueError(
-                f"the sentences have {self.rows} queries and keys, but there are {rows}"
+                f"the sequences have {self.rows} queries and keys, but there are {rows}"
             )
         inner, scale = heads * dim, dim**-0.5 if scale is None else scale
         bias = None if self.bias is None else self.bias.to(q.dtype)

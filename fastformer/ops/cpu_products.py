@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .. import _compat
+from .. import compat
 from ..reference.activation import FUNCTIONS
 
 # oneDNN's function and variant for the activations that it may apply.
@@ -61,13 +61,13 @@ class PackedProduct(Product):
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__(weight, bias)
-        self.weight = _compat.onednn_pack(weight)
+        self.weight = compat.onednn_pack(weight)
 
     def _multiply(self, x: Tensor, activation: str | None, residual: Tensor | None) -> Tensor:
         x = x if x.dtype is self.dtype else x.to(self.dtype)
         # Its ReLU turns NaN into 0, which would hide a model that has diverged.
         inside, after = (None, activation) if activation == "relu" else (activation, None)
-        y = _compat.onednn_linear(x, self.weight, self.bias, *_EPILOGUES[inside])
+        y = compat.onednn_linear(x, self.weight, self.bias, *_EPILOGUES[inside])
         return _finish(y, after, residual)
 
 
@@ -77,12 +77,12 @@ def pairs_saturate() -> bool:
 
     That is tried and not looked up, since oneDNN may be told to use less than the CPU has.
     """
-    weight = _compat.onednn_pack(torch.full((64, 64), 127, dtype=torch.int8, device="cpu"))
+    weight = compat.onednn_pack(torch.full((64, 64), 127, dtype=torch.int8, device="cpu"))
     x, ones = (
         torch.full((64, 64), 255, dtype=torch.uint8, device="cpu"),
         torch.ones(64, dtype=torch.float32, device="cpu"),
     )
-    sums = _compat.onednn_int8_linear(x, weight, ones, torch.zeros_like(ones).long())
+    sums = compat.onednn_int8_linear(x, weight, ones, torch.zeros_like(ones).long())
     return bool((sums != 64 * 255 * 127).any())
 
 
@@ -113,7 +113,7 @@ class Int8Product(Product):
         scales = _channel_scales(weight)
         integers = (weight / scales[:, None]).round_().to(torch.int8)
         super().__init__(weight, torch.zeros_like(scales) if bias is None else bias.float())
-        self.weight, self.scales = _compat.onednn_pack(integers), scales
+        self.weight, self.scales = compat.onednn_pack(integers), scales
         self.zero_points = torch.zeros_like(scales, dtype=torch.int64)
         self.sums = integers.sum(1) * scales
 
@@ -125,7 +125,7 @@ class Int8Product(Product):
         x = x - lowest
         step = torch.add(_LEAST_STEP, x.amax(-1, keepdim=True), alpha=1 / 255)
         steps = x.div_(step).round_().int().byte()  # a cast straight to uint8 is not vectorised
-        y = _compat.onednn_int8_linear(steps, self.weight, self.scales, self.zero_points)
+        y = compat.onednn_int8_linear(steps, self.weight, self.scales, self.zero_points)
         # oneDNN knows no scale per token, so the rest cannot be its epilogue.
         assert self.bias is not None
         torch.addcmul(self.bias, y, step, out=y).addcmul_(lowest, self.sums)
@@ -135,11 +135,11 @@ class Int8Product(Product):
 def lay_out(weight: Tensor, bias: Tensor | None, dtype: torch.dtype | None) -> Product:
     """To be computed in `dtype`, or without one in the weight's own."""
     if dtype == torch.int8:
-        if _compat.onednn_takes(dtype):
+        if compat.onednn_takes(dtype):
             return Int8Product(weight, bias)
         dtype = None  # `freeze` has warned of this
     dtype = dtype or weight.dtype
-    kind = PackedProduct if _compat.onednn_takes(dtype) else Product
+    kind = PackedProduct if compat.onednn_takes(dtype) else Product
     return kind(
         weight.to(dtype).contiguous(), None if bias is None else bias.to(dtype).contiguous()
     )

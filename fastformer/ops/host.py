@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _compat
+from .. import compat
 
 
 def _capturing() -> bool:
@@ -16,9 +16,9 @@ def read_obstacle(x: Tensor) -> str | None:
     """Why work on `x` cannot depend on any tensor's values now."""
     if torch.compiler.is_compiling() or torch.jit.is_tracing():
         return "the model is being compiled or traced, where shapes cannot depend on values"
-    if x.is_meta or _compat.is_tracer_tensor(x):
+    if x.is_meta or compat.is_tracer_tensor(x):
         return "the tensors have no values"
-    if _compat.in_func_transform():
+    if compat.in_func_transform():
         return "a torch.func transform is active"
     if _capturing():
         return "a CUDA graph is being captured"

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _compat
+from .. import compat
 
 _LIBRARY = torch.library.Library("fastformer", "DEF")
 Gradients = dict[str, Tensor | None]
@@ -17,7 +17,7 @@ def needs_dispatcher(x: Tensor) -> bool:
     """Whether a compiler, a tracer or a dispatch mode has to see each op."""
     return (
         torch.compiler.is_compiling()
-        or _compat.in_dispatch_mode()
+        or compat.in_dispatch_mode()
         or type(x) not in (Tensor, torch.nn.Parameter)
     )
 

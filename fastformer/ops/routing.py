@@ -15,7 +15,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from .. import _compat
+from .. import compat
 from ..kernels import extension
 
 KERNEL_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
@@ -103,7 +103,7 @@ def _triton_error() -> str | None:
     return reason
 
 
-@_compat.constant_when_compiled
+@compat.constant_when_compiled
 def _platform_obstacle(kind: str, index: int, cuda_cpp: bool) -> str | None:
     if kind != "cuda":
         return f"the tensors are on {kind}, and the kernels need an NVIDIA GPU"
@@ -120,7 +120,7 @@ def is_ordinary(tensor: Tensor) -> bool:
     return (
         type(tensor) in (Tensor, torch.nn.Parameter)
         or torch.compiler.is_compiling()
-        or _compat.is_tracer_tensor(tensor)
+        or compat.is_tracer_tensor(tensor)
     )
 
 
@@ -142,7 +142,7 @@ def transform_obstacle() -> str | None:
     """What is active that understands torch's own ops only."""
     if torch.compiler.is_dynamo_compiling():
         return None
-    if _compat.in_func_transform() or _compat.in_forward_mode():
+    if compat.in_func_transform() or compat.in_forward_mode():
         return "the kernels do not support torch.func or forward-mode differentiation"
     if torch.jit.is_tracing() or (torch.compiler.is_exporting() and torch.onnx.is_in_onnx_export()):
         return "a TorchScript trace or an ONNX export is under way"

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._compat import in_forward_mode
+from ..compat import in_forward_mode
 from .dropout import draws_cheaply
 from .dropout import dropout as drop
 

@@ -39,7 +39,7 @@ def cached_attention(
 def beam_topk(
     logits: Tensor, scores: Tensor, k: int, banned: list[int], normalize: bool = True
 ) -> tuple[Tensor, Tensor]:
-    """The `k` best of `scores[sentence, beam] + log_softmax(logits)` per sentence, best first.
+    """The `k` best of `scores[sequence, beam] + log_softmax(logits)` per sequence, best first.
 
     Returns the values, and the indices as `beam * words + word`. `banned` words count in the
     softmax, and score -inf. Without `normalize`, the logits are taken as they are.

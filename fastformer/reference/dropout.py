@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .. import _compat
+from .. import compat
 from .rates import dropout_constants
 
 
@@ -14,7 +14,7 @@ def draws_cheaply(x: Tensor) -> bool:
         x.device.type == "cpu"
         and not torch.compiler.is_compiling()
         and not torch.jit.is_tracing()
-        and not _compat.in_func_transform()
+        and not compat.in_func_transform()
     )
 
 

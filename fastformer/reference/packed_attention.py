@@ -1,7 +1,7 @@
-"""Attention over packed sentences, by padding them again for the attention alone.
+"""Attention over packed sequences, by padding them again for the attention alone.
 
-On the CPU, where reading the lengths is free, sentences of like length are padded together, so
-that one long sentence does not make the whole batch quadratic in its length.
+On the CPU, where reading the lengths is free, sequences of like length are padded together, so
+that one long sequence does not make the whole batch quadratic in its length.
 """
 
 from typing import NamedTuple
@@ -14,10 +14,10 @@ from . import attention
 _LENGTH_STEP = 16
 
 
-class Sentences(NamedTuple):
-    """How packed rows are cut into sentences. Rows after the last one give zeros."""
+class PackedSequences(NamedTuple):
+    """How packed rows are cut into sequences. Rows after the last one give zeros."""
 
-    query_starts: Tensor  # int32, from 0, one more than there are sentences
+    query_starts: Tensor  # int32, from 0, one more than there are sequences
     key_starts: Tensor
     longest_query: int
     longest_key: int
@@ -25,21 +25,23 @@ class Sentences(NamedTuple):
 
 
 class _Grid(NamedTuple):
-    rows: Tensor  # (sentences, length): the packed row of each slot
+    rows: Tensor  # (sequences, length): the packed row of each slot
     real: Tensor
 
 
 def _grid(starts: Tensor, lengths: Tensor, longest: int, n_rows: int) -> _Grid:
     offsets = torch.arange(max(longest, 1), device=starts.device)
     real = offsets < lengths[:, None]
-    # A spare slot repeats its own sentence's first row, so no NaN can cross between sentences.
+    # A spare slot repeats its own sequence's first row, so no NaN can cross between sequences.
     return _Grid((starts[:, None] + offsets * real).clamp(max=n_rows - 1), real)
 
 
-def _groups(sentences: Sentences, n_queries: int, n_keys: int, regroup: bool) -> list[list[_Grid]]:
-    starts = torch.stack([sentences.query_starts, sentences.key_starts]).long()
+def _groups(
+    sequences: PackedSequences, n_queries: int, n_keys: int, regroup: bool
+) -> list[list[_Grid]]:
+    starts = torch.stack([sequences.query_starts, sequences.key_starts]).long()
     starts, lengths = starts[:, :-1], starts.diff()
-    parts = [(starts, lengths, [sentences.longest_query, sentences.longest_key])]
+    parts = [(starts, lengths, [sequences.longest_query, sequences.longest_key])]
     if regroup:
         # Steps of 16 up to 64 tokens, and of about a fifth beyond.
         steps = (lengths.amax(0).clamp(min=1) / _LENGTH_STEP).ceil()
@@ -63,7 +65,7 @@ def fallback(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    sentences: Sentences,
+    sequences: PackedSequences,
     padding: Tensor | None,
     causal: bool,
     scale: float,
@@ -72,11 +74,11 @@ def fallback(
     window: int | None = None,
 ) -> Tensor:
     """On (1, heads, tokens, dim) tensors."""
-    regroup = q.device.type == "cpu" and not sentences.static and not torch.compiler.is_compiling()
+    regroup = q.device.type == "cpu" and not sequences.static and not torch.compiler.is_compiling()
     n_queries, n_keys = q.shape[2], k.shape[2]
-    if n_queries == 0 or n_keys == 0 or len(sentences.query_starts) == 1:
+    if n_queries == 0 or n_keys == 0 or len(sequences.query_starts) == 1:
         return attention.explicit(q, k[:, :, :0], v[:, :, :0])
-    groups = _groups(sentences, n_queries, n_keys, regroup)
+    groups = _groups(sequences, n_queries, n_keys, regroup)
     queries, keys = [group[0] for group in groups], [group[1] for group in groups]
     outs = []
     for grid, *inputs in zip(keys, _gather(q, queries), _gather(k, keys), _gather(v, keys)):

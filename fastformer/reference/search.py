@@ -19,7 +19,7 @@ class Rules(NamedTuple):
     repetition_penalty: float = 1.0
     first_word: int = -1  # if not negative, this is the first new token and costs nothing
     last_word: int = -1  # and this is the one at `max_new_tokens`
-    stops_when_full: bool = False  # a sentence is done once its finished list is
+    stops_when_full: bool = False  # a sequence is done once its finished list is
     hopes_for_length: bool = False  # a running beam is judged as if it reached `max_new_tokens`
 
 
@@ -27,13 +27,13 @@ class Beams(NamedTuple):
     """The state of a search. Tokens start with the prompt, and have padding after `step`."""
 
     step: Tensor  # (1,): the position of the latest token
-    latest: Tensor  # (sentences * beams,)
-    tokens: Tensor  # (sentences, beams, positions + 1)
-    scores: Tensor  # (sentences, beams): sums of log-probabilities, best first
-    finished: Tensor  # (sentences, kept, positions + 1)
-    finished_scores: Tensor  # (sentences, kept): divided by the length's penalty, best first
+    latest: Tensor  # (sequences * beams,)
+    tokens: Tensor  # (sequences, beams, positions + 1)
+    scores: Tensor  # (sequences, beams): sums of log-probabilities, best first
+    finished: Tensor  # (sequences, kept, positions + 1)
+    finished_scores: Tensor  # (sequences, kept): divided by the length's penalty, best first
     finished_lengths: Tensor  # without the prompt
-    searching: Tensor  # (sentences,): once False, the finished list never changes
+    searching: Tensor  # (sequences,): once False, the finished list never changes
 
 
 def score_words(
@@ -80,14 +80,14 @@ def advance(
     state: Beams, values: Tensor, indices: Tensor, origins: Tensor | None,
     flags: Tensor, penalties: Tensor, rules: Rules,
 ) -> None:  # fmt: skip
-    """Take in each sentence's best continuations, given best first as `beam * words + word`.
+    """Take in each sequence's best continuations, given best first as `beam * words + word`.
 
     Those that end among the first `beams` are offered to the finished list, and the best `beams` of
     the others go on. `penalties[n]` is that of n + 1 new tokens, and the last is that of the limit.
     """
-    (sentences, beams), step, kept = state.scores.shape, state.step, state.finished.shape[1]
+    (sequences, beams), step, kept = state.scores.shape, state.step, state.finished.shape[1]
     made = step + 2 - rules.prompt_length
-    first_rows = torch.arange(sentences, device=step.device)[:, None] * beams
+    first_rows = torch.arange(sequences, device=step.device)[:, None] * beams
     parents, word = indices // len(flags) + first_rows, indices % len(flags)
     tokens = state.tokens.flatten(0, 1)[parents].index_copy_(2, step + 1, word[..., None])
     ended = (flags[word] & ENDS != 0) | (made >= rules.max_new_tokens)
@@ -100,7 +100,7 @@ def advance(
     order = pooled.argsort(dim=1, descending=True, stable=True)[:, :kept]
     state.finished_scores.copy_(pooled.gather(1, order))
     state.finished.copy_(_take(torch.cat([state.finished, tokens[:, :beams]], 1), order))
-    lengths = torch.cat([state.finished_lengths, made.expand(sentences, beams)], 1)
+    lengths = torch.cat([state.finished_lengths, made.expand(sequences, beams)], 1)
     state.finished_lengths.copy_(lengths.gather(1, order))
 
     order = ended.int().argsort(dim=1, stable=True)[:, :beams]

@@ -21,7 +21,7 @@ from fastformer.engine.fused_parts import Run, SavedNorm, add_norm_backward, add
 from fastformer.kernels.attention import tiles
 from fastformer.kernels.delivery import deliver
 from fastformer.ops import search as search_ops
-from fastformer.ops.attention import Sentences, Visibility, attend
+from fastformer.ops.attention import PackedSequences, Visibility, attend
 from fastformer.ops.layer_norm import Norm, add_norm
 from fastformer.ops.rotary import rotate
 from fastformer.reference.search import Beams, Rules
@@ -56,7 +56,7 @@ def _with_distances(q, k, v, features):
     keys = Visibility(causal="causal" in features, distances=_leaf(4, 257, dtype=torch.float32))
     if "packed" in features:
         starts = torch.tensor([0, length // 2, length, length * 3 // 2], dtype=torch.int32)
-        keys = keys._replace(sentences=Sentences(starts, starts, length, length))
+        keys = keys._replace(sequences=PackedSequences(starts, starts, length, length))
         q, k, v = (x.flatten(0, 1)[None] for x in (q, k, v))
     else:
         keys = keys._replace(padding=torch.zeros(2, length, dtype=torch.bool))

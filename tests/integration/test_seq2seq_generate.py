@@ -283,7 +283,7 @@ def test_inputs_that_a_subclass_changes_at_each_step_are_followed():
 
 
 def test_a_method_that_transformers_has_dropped_is_no_error(monkeypatch):
-    monkeypatch.setattr(ff._compat, "_LOOP_METHODS", ("_gone",))
+    monkeypatch.setattr(ff.compat, "_LOOP_METHODS", ("_gone",))
     check(searching("Bart"), source("Bart"), "cached")
 
 

@@ -5,7 +5,7 @@ from itertools import pairwise
 import pytest
 import torch
 
-from fastformer.ops.attention import Sentences, Visibility, attend
+from fastformer.ops.attention import PackedSequences, Visibility, attend
 from fastformer.reference import attention as reference
 from tests.harness.compare import ATTENTION, check_both_paths, check_op, padding_mask, randn
 from tests.harness.device import DEVICE
@@ -70,7 +70,7 @@ def test_packed_sentences_count_distances_from_their_own_start():
     starts = torch.tensor(cuts, dtype=torch.int32, device=DEVICE)
 
     def ours(q, k, v, distances):
-        sentences = Sentences(starts, starts, 40, 40)
+        sentences = PackedSequences(starts, starts, 40, 40)
         return attend(q, k, v, Visibility(None, None, True, sentences, distances), scale=1.0)
 
     def explicit(q, k, v, distances):

@@ -8,13 +8,13 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fastformer as ff
-from fastformer import _compat
+from fastformer import compat
 from fastformer.reference import tolerance
 from tests.harness.compare import assert_within_tolerance
 from tests.harness.device import DEVICE, ON_GPU
 
 on_the_cpu = pytest.mark.skipif(ON_GPU, reason="is about the CPU's products")
-needs_onednn = pytest.mark.skipif(not _compat.onednn_takes(torch.float32), reason="needs oneDNN")
+needs_onednn = pytest.mark.skipif(not compat.onednn_takes(torch.float32), reason="needs oneDNN")
 
 
 def frozen(stock, dtype=None):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from fastformer.ops.cpu_attention import SentenceAttention
+from fastformer.ops.cpu_attention import SequenceAttention
 from fastformer.reference import attention
 from tests.harness.compare import assert_within_tolerance
 
@@ -30,7 +30,7 @@ def explicit(q, k, v, lengths, causal=False, distances=None, window=None, scale=
 def test_self_attention(lengths, dtype, causal, biased, window):
     qkv = torch.randn(2 + sum(lengths), 3 * INNER).to(dtype)[2:]  # not at its storage's start
     distances = torch.randn(HEADS, 9) if biased else None
-    out = SentenceAttention(lengths, lengths, causal, distances, window)(qkv, None, HEADS, 0.3)
+    out = SequenceAttention(lengths, lengths, causal, distances, window)(qkv, None, HEADS, 0.3)
 
     def expected(qkv):
         return explicit(*qkv.chunk(3, 1), (lengths, lengths), causal, distances, window, 0.3)
@@ -41,7 +41,7 @@ def test_self_attention(lengths, dtype, causal, biased, window):
 def test_cross_attention_on_strided_rows_and_with_an_empty_source():
     lengths = ([3, 2, 6], [66, 0, 4])
     q, kv = torch.randn(INNER, 11).T, torch.randn(70, 3 * INNER)[:, INNER:]
-    out = SentenceAttention(*lengths, False, None, None)(q, kv, HEADS, None)
+    out = SequenceAttention(*lengths, False, None, None)(q, kv, HEADS, None)
     assert not out[3:5].any()
     assert_within_tolerance(
         {"output": out}, lambda q, kv: explicit(q, *kv.chunk(2, 1), lengths), {"q": q, "kv": kv}
@@ -51,16 +51,16 @@ def test_cross_attention_on_strided_rows_and_with_an_empty_source():
 def test_a_nan_stays_in_its_sentence():
     qkv = torch.randn(9, 3 * INNER)
     qkv[4] = torch.nan
-    out = SentenceAttention([3, 2, 4], [3, 2, 4], False, None, None)(qkv, None, HEADS, None)
+    out = SequenceAttention([3, 2, 4], [3, 2, 4], False, None, None)(qkv, None, HEADS, None)
     assert out.isnan().any(1).tolist() == [False] * 3 + [True] * 2 + [False] * 4
 
 
 def test_heads_that_do_not_divide_the_width_are_refused():
     with pytest.raises(ValueError, match="24 does not divide into 5 heads"):
-        SentenceAttention([2], [2], False, None, None)(torch.randn(2, 3 * INNER), None, 5, None)
+        SequenceAttention([2], [2], False, None, None)(torch.randn(2, 3 * INNER), None, 5, None)
 
 
 def test_lengths_that_reach_beyond_the_keys_are_refused():
     q, kv = torch.randn(4, INNER), torch.randn(9, 2 * INNER)[:2]
     with pytest.raises(ValueError, match=r"\(4, 4\) queries and keys, but there are \(4, 2\)"):
-        SentenceAttention([4], [4], False, None, None)(q, kv, HEADS, None)
+        SequenceAttention([4], [4], False, None, None)(q, kv, HEADS, None)

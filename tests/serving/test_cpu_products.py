@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fastformer import _compat
+from fastformer import compat
 from fastformer.ops import cpu_products
 from fastformer.reference.activation import FUNCTIONS
 from tests.harness.compare import assert_within_tolerance, reseed
@@ -57,7 +57,7 @@ def check_the_largest_sums():
         weight[::2] = weight[::2].abs()
         product = cpu_products.lay_out(weight, None, torch.int8)
         x, ones = torch.full((rows, width), 255, dtype=torch.uint8), torch.ones(channels)
-        sums = _compat.onednn_int8_linear(x, product.weight, ones, product.zero_points)
+        sums = compat.onednn_int8_linear(x, product.weight, ones, product.zero_points)
         integers = (weight / product.scales[:, None]).round().long()
         assert torch.equal(sums, (255 * integers.sum(1)).float().expand_as(sums))
         assert width == 1 or integers.abs().max() > 63

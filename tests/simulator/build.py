@@ -93,18 +93,18 @@ def plan() -> tuple[list[Step], list[Step]]:
 
     # The shipped extension holds its own CUDA runtime, which would bypass the simulator. This one
     # has the same PTX, uncompressed, and leaves the runtime's symbols to the preloaded driver.
-    headers = [*ROOT.glob("csrc/*.h"), *ROOT.glob("csrc/*.cuh")]
+    headers = [*ROOT.glob("csrc/cuda/*.h"), *ROOT.glob("csrc/cuda/*.cuh")]
     command = [nvcc, "-std=c++20", "-O3", "-gencode=arch=compute_80,code=compute_80"]
     command += ["-no-compress", "-Xcompiler=-fPIC,-fvisibility=hidden"]
     extension = [
-        _compile(path, command, headers, *tools) for path in sorted(ROOT.glob("csrc/*.cu"))
+        _compile(path, command, headers, *tools) for path in sorted(ROOT.glob("csrc/cuda/*.cu"))
     ]
     command = [*cxx, "-O2", "-fvisibility=hidden", "-I", pybind11]
     command += ["-I", Path(sysconfig.get_path("include"))]
     headers += [pybind11 / "pybind11/detail/common.h"]  # which holds its version
     extension += [
         _compile(path, command, headers, *tools, sysconfig.get_config_var("SOABI"))
-        for path in sorted(ROOT.glob("csrc/*.cpp"))
+        for path in sorted(ROOT.glob("csrc/cuda/*.cpp"))
     ]
 
     links = [

@@ -26,7 +26,7 @@ def test_checkouts_share_a_build_until_its_own_sources_change(tmp_path):
 
     ours = [str(step.target) for step in build.plan()[1]]
     assert rebuilt_after_editing("tests/simulator/build.py") == []
-    assert rebuilt_after_editing("csrc/launch.cuh") == ["_C.so"]
+    assert rebuilt_after_editing("csrc/cuda/launch.cuh") == ["_C.so"]
     assert rebuilt_after_editing("tests/simulator/ptx/races.h") == ["libcuda.so.1", "_C.so"]
 
 

@@ -27,7 +27,7 @@ TWO_KERNELS: Choice = ()  # in place of a joint kernel
 
 class Row(NamedTuple):
     dim: int
-    length: int  # sentences have 20% to 90% of it
+    length: int  # sequences have 20% to 90% of it
     dtype: torch.dtype
     dense: bool
 
@@ -40,7 +40,7 @@ def _starts(lengths: Tensor) -> Tensor:
 
 
 def _workload(row: Row, backward: bool, tokens: int) -> Step:
-    """Packed sentences with dropout, and in the table for dense masks T5's bias."""
+    """Packed sequences with dropout, and in the table for dense masks T5's bias."""
     lengths, heads = row.lengths(max(2, 2 * tokens // row.length)), 768 // row.dim
     qkv = torch.randn(int(lengths.sum()), 3 * 768, dtype=row.dtype, device="cuda")
     starts, seed = _starts(lengths), torch.tensor([1], device="cuda")
@@ -82,9 +82,9 @@ def _is_right(row: Row) -> bool:
         return x.transpose(1, 2)[real].transpose(0, 1)[None]
 
     def packed(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None) -> Tensor:
-        sentences = op.Sentences(starts, starts, length, length)
+        sequences = op.PackedSequences(starts, starts, length, length)
         bias = None if bias is None else bias.float()
-        return attend(pack(q), pack(k), pack(v), op.Visibility(sentences=sentences, distances=bias))
+        return attend(pack(q), pack(k), pack(v), op.Visibility(sequences=sequences, distances=bias))
 
     def packed_explicit(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None) -> Tensor:
         mask = reference.with_distances(q, k, None, bias)

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from ..._compat import has_own_forward
+from ...compat import has_own_forward
 from ..subclassing import subclass
 from . import (  # noqa: F401  (they register)
     bart,

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..._compat import children
+from ...compat import children
 from ...engine.fusable import linear, norm
 from ...engine.spec import Attention, FeedForward, Sublayer
 from .family import activation, are_stock, count_heads

@@ -5,7 +5,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..._compat import children
+from ...compat import children
 from ...engine.spec import Sublayer
 from ...models.bert.modules import bert_sublayers
 from .family import Family, WordHead, activation, are_stock, count_heads, register

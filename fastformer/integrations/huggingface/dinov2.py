@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..._compat import children
+from ...compat import children
 from ...engine.fusable import dropout, is_fusable, linear, norm
 from ...engine.spec import Attention, Called, Dropout, FeedForward, Sublayer
 from .family import Family, activation, are_stock, count_heads, register

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._compat import (
+from ...compat import (
     changes_masks,
     children,
-    parts_packed_sentences,
+    parts_packed_sequences,
     uses_eager_attention,
     uses_flash_attention,
 )
@@ -110,7 +110,7 @@ def _lay_out(
 ) -> tuple[Layout, Tensor | None]:
     """Also returns the head's labels on the CPU. All that is read costs one wait."""
     mask, positions, labels = *map(arguments.get, ("attention_mask", "position_ids")), head.labels
-    parted = positions is not None and mask is None and model._parts_sentences
+    parted = positions is not None and mask is None and model._parts_sequences
     checks = positions is not None and not parted and read_obstacle(x) is None
     checks = checks and not packed_batches.has_warned(model)
     if checks or labels is not None:
@@ -257,6 +257,6 @@ def base_mixin(original: Any) -> type:
     facts = {
         "_stock_model": original,
         "_stack_names": (family.stack,) if family.stack else (),
-        "_parts_sentences": parts_packed_sentences(original),
+        "_parts_sequences": parts_packed_sequences(original),
     }
     return type("FusedEncoder", (), {"forward": forward, **facts, **settings})

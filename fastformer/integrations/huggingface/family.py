@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from ..._compat import has_hooks, is_unpatched, weight_and_bias
+from ...compat import has_hooks, is_unpatched, weight_and_bias
 from ...engine import fusable
 from ...engine.spec import Called, PositionBias, Sublayer
 

@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ... import _compat
-from ..._compat import children, has_hooks, is_unpatched
+from ... import compat
+from ...compat import children, has_hooks, is_unpatched
 from ...engine import fusable
 from ...engine.frozen import for_a_search
 from ...engine.spec import Called, Linear, StackSpec
@@ -49,7 +49,7 @@ def _logits(family: Seq2Seq, head: Any, x: Tensor, project: Callable[[Tensor], T
 
 
 class _Call:
-    """What one search decodes from, with each sentence once where their loop has it per beam."""
+    """What one search decodes from, with each sequence once where their loop has it per beam."""
 
     def __init__(self, head: Any, spec: StackSpec, beams: int, arguments: dict[str, Any]) -> None:
         self.head, self.beams = head, beams
@@ -170,7 +170,7 @@ def _settings_obstacle(config: Any, arguments: dict[str, Any]) -> str | None:
     cache = next((arguments[name] for name in CACHE_NAMES if name in arguments), None)
     if cache is None or not config.use_cache:
         return "use_cache is off"
-    if config.cache_implementation or _compat.is_users_cache(cache):
+    if config.cache_implementation or compat.is_users_cache(cache):
         return "a particular cache was asked for"
     if config.is_assistant or config.prefill_chunk_size:
         return "it assists another model, or takes its prompt in chunks"
@@ -190,7 +190,7 @@ def _describe(head: Any, config: Any, rows: int, arguments: dict[str, Any]) -> S
         return "the decoder is custom or has hooks"
     if base is not head and not are_stock(module_name, base):
         return "the base model is custom or has hooks"
-    if not is_unpatched(head._stock_head) or _compat.is_watched(head):
+    if not is_unpatched(head._stock_head) or compat.is_watched(head):
         return "the model's forward is custom or has hooks"
     if any(module.training for module in decoder.modules()):
         return "the decoder is in training mode"
@@ -218,23 +218,23 @@ def _our_search(
     """The tokens, or why it takes their loop."""
     if streamer is not None:
         return "there is a streamer"
-    if has_hooks(call.head) or _compat.changes_loop(call.head):
+    if has_hooks(call.head) or compat.changes_loop(call.head):
         return "the model's forward, or a part of its loop, is wrapped"
     options = options_for(
-        config, *_compat.special_ids(config), processors, criteria, ids.shape[1], call.words
+        config, *compat.special_ids(config), processors, criteria, ids.shape[1], call.words
     )
     if isinstance(options, str):
         return options
     with call.running(options) as search:
         tokens, scores = search.run(upload(ids[:: call.beams], call.memory.device))
     if not scores.isfinite().all():
-        return "the model gave NaN, or the rules leave too few sentences"
+        return "the model gave NaN, or the rules leave too few sequences"
     routing.note("search", "fused")
     return tokens.flatten(0, 1).to(ids.device)
 
 
 def assisted_method(original: Any) -> Callable[..., Any]:
-    @wraps(stock := getattr(original, _compat.ASSISTED_SEARCH))
+    @wraps(stock := getattr(original, compat.ASSISTED_SEARCH))
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
         routing.note("search", "transformers", "an assistant or a lookup proposes the tokens")
         return stock(self, *args, **kwargs)
@@ -251,7 +251,7 @@ def search_method(original: Any, name: str) -> Callable[..., Any]:
         config, given = generation_config, (input_ids, logits_processor, stopping_criteria)
         stock = partial(getattr(original, name), self, *given, config)
         spec: StackSpec | str = "a part of generate has been replaced"
-        if not _compat.changes_search(self, original):
+        if not compat.changes_search(self, original):
             spec = _settings_obstacle(config, arguments) or _describe(
                 self, config, len(input_ids), arguments
             )

@@ -4,7 +4,7 @@ import inspect
 from functools import cache, wraps
 from typing import Any
 
-from ..._compat import has_hooks, is_unpatched
+from ...compat import has_hooks, is_unpatched
 from ..subclassing import forward_owner, subclass
 from . import ignoring_padding, masked_lm
 from .family import Family, are_stock, family_of

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..._compat import (
+from ...compat import (
     FSDP_HOOKS,
     checkpoint_function,
     children,

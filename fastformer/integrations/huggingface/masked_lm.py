@@ -6,7 +6,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..._compat import has_hooks, has_own_forward
+from ...compat import has_hooks, has_own_forward
 from ...engine import fusable
 from ...engine.row_wise import works_row_by_row
 from ...ops import routing

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..._compat import children, is_own_function
+from ...compat import children, is_own_function
 from ...engine.fusable import dropout, is_fusable, linear, norm
 from ...engine.spec import Attention, FeedForward, Sublayer
 from .family import Family, WordHead, activation, are_stock, count_heads, register

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..._compat import children, mpnet_buckets
+from ...compat import children, mpnet_buckets
 from ...engine.fusable import dropout, linear, norm
 from ...engine.spec import Attention, FeedForward, PositionBias, Sublayer
 from . import relative_positions

@@ -1,4 +1,4 @@
-"""Batches whose rows each hold several sentences, as `DataCollatorWithFlattening` makes them."""
+"""Batches whose rows each hold several sequences, as `DataCollatorWithFlattening` makes them."""
 
 import warnings
 import weakref
@@ -12,9 +12,9 @@ FLASH_ARGUMENTS = {"cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length
 _warned: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
-def cuts(positions: Tensor, sentences: int) -> Tensor:
-    """As `Batch.cuts`. Transformers starts a sentence wherever a position is not the next one."""
-    return F.pad(positions.diff() != 1, (1, 0)).expand(sentences, -1)
+def cuts(positions: Tensor, sequences: int) -> Tensor:
+    """As `Batch.cuts`. Transformers starts a sequence wherever a position is not the next one."""
+    return F.pad(positions.diff() != 1, (1, 0)).expand(sequences, -1)
 
 
 def has_warned(model: Any) -> bool:
@@ -29,10 +29,10 @@ def warn_if_packed(model: Any, positions: Tensor, mask: Tensor | None) -> None:
     if restarts.any():
         _warned.add(model)
         remedy = "pad the batch instead"
-        if mask is not None and model._parts_sentences:
+        if mask is not None and model._parts_sequences:
             remedy = "leave out attention_mask to keep them apart"
         warnings.warn(
             f"position_ids restart inside a row, as in a packed batch, and {type(model).__name__} "
-            f"attends across those sentences, with or without fastformer: {remedy}",
+            f"attends across those sequences, with or without fastformer: {remedy}",
             stacklevel=2,
         )

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..._compat import is_unpatched
+from ...compat import is_unpatched
 from ...generation.options import Options
 
 # In the order in which they must come for one pass of our rules to do the same.

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..._compat import ASSISTED_SEARCH, SEARCH_METHODS, has_hooks, is_unpatched
+from ...compat import ASSISTED_SEARCH, SEARCH_METHODS, has_hooks, is_unpatched
 from ...engine import fusable
 from ...engine.layout import up_to_the_last
 from ...ops import routing

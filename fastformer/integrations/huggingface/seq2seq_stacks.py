@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..._compat import children, has_own_forward, is_unpatched
+from ...compat import children, has_own_forward, is_unpatched
 from ...engine import fusable
 from ...engine.context import Memory, Request
 from ...engine.layout import Batch, lay_out, padded

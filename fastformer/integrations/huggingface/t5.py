@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._compat import children, t5_buckets, t5_shift
+from ...compat import children, t5_buckets, t5_shift
 from ...engine.fusable import dropout, linear
 from ...engine.spec import Attention, Called, FeedForward, PositionBias, Sublayer
 from ...ops.layer_norm import Norm

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..._compat import children
+from ...compat import children
 from ...engine.fusable import dropout, linear, norm
 from ...engine.spec import Attention, FeedForward, Sublayer
 from .family import Family, activation, are_stock, count_heads, register

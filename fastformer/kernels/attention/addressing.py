@@ -1,6 +1,6 @@
 """Which rows a program owns, and how it reads and writes them.
 
-Every tensor is seen as (batch, heads, rows, dim) with any strides. Packed sentences are a batch
+Every tensor is seen as (batch, heads, rows, dim) with any strides. Packed sequences are a batch
 of one whose rows are cut up by an array of starts.
 """
 
@@ -21,14 +21,14 @@ def uniform(value):
 
 
 @triton.jit
-def _find_sentence(Starts, n_sentences, slot, BLOCK: tl.constexpr):
-    """The last sentence whose first slot is at most `slot`, by a 128-way search."""
+def _find_sequence(Starts, n_sequences, slot, BLOCK: tl.constexpr):
+    """The last sequence whose first slot is at most `slot`, by a 128-way search."""
     found = 0
-    span = n_sentences + 1
+    span = n_sequences + 1
     while span > 1:
         step = tl.cdiv(span, _PROBES)
         probes = found + tl.arange(0, _PROBES) * step
-        exists = probes <= n_sentences
+        exists = probes <= n_sequences
         first_slots = tl.load(Starts + probes, mask=exists, other=0) // BLOCK + probes
         reached = uniform(tl.sum((exists & (first_slots <= slot)).to(tl.int32)))
         found += tl.maximum(reached - 1, 0) * step
@@ -37,45 +37,45 @@ def _find_sentence(Starts, n_sentences, slot, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def _extent(Starts, sentence, n_sentences, n_rows):
-    """A sentence's first row and length, clamped so that bad starts stay inside the tensor."""
-    first = tl.minimum(tl.maximum(tl.load(Starts + sentence), 0), n_rows)
-    end = tl.load(Starts + sentence + 1, mask=sentence < n_sentences, other=n_rows)
+def _extent(Starts, sequence, n_sequences, n_rows):
+    """A sequence's first row and length, clamped so that bad starts stay inside the tensor."""
+    first = tl.minimum(tl.maximum(tl.load(Starts + sequence), 0), n_rows)
+    end = tl.load(Starts + sequence + 1, mask=sequence < n_sequences, other=n_rows)
     return first, tl.maximum(tl.minimum(end, n_rows) - first, 0)
 
 
 @triton.jit
-def locate(Starts, OtherStarts, n_sentences, n_heads, n_rows, n_other, BLOCK: tl.constexpr):
+def locate(Starts, OtherStarts, n_sequences, n_heads, n_rows, n_other, BLOCK: tl.constexpr):
     """Find this program's tile of its own side (queries or keys), and the side it loops over.
 
-    Returns (batch, sentence, head, tile start, (first row, length), the other side's pair).
+    Returns (batch, sequence, head, tile start, (first row, length), the other side's pair).
 
-    Packed sentence s owns the slots from `Starts[s] // BLOCK + s` on, which is enough for its
-    tiles. So the grid depends on the token and sentence counts alone, and at most one program per
-    sentence and head is idle. Rows after the last sentence form one more, with nothing on the
+    Packed sequence s owns the slots from `Starts[s] // BLOCK + s` on, which is enough for its
+    tiles. So the grid depends on the token and sequence counts alone, and at most one program per
+    sequence and head is idle. Rows after the last sequence form one more, with nothing on the
     other side, which makes their outputs and gradients zero.
     """
     program = tl.program_id(0)
     if Starts is not None:
-        n_slots = n_rows // BLOCK + n_sentences + 1
+        n_slots = n_rows // BLOCK + n_sequences + 1
         slot = program % n_slots
         head = program // n_slots
         batch = 0
-        sentence = _find_sentence(Starts, n_sentences, slot, BLOCK)
-        first, length = _extent(Starts, sentence, n_sentences, n_rows)
-        other_first, other_length = _extent(OtherStarts, sentence, n_sentences, n_other)
-        other_length = tl.where(sentence < n_sentences, other_length, 0)
-        start = tl.maximum(slot - first // BLOCK - sentence, 0) * BLOCK
+        sequence = _find_sequence(Starts, n_sequences, slot, BLOCK)
+        first, length = _extent(Starts, sequence, n_sequences, n_rows)
+        other_first, other_length = _extent(OtherStarts, sequence, n_sequences, n_other)
+        other_length = tl.where(sequence < n_sequences, other_length, 0)
+        start = tl.maximum(slot - first // BLOCK - sequence, 0) * BLOCK
     else:
         n_tiles = tl.cdiv(n_rows, BLOCK)
         start = program % n_tiles * BLOCK
         head = program // n_tiles % n_heads
         batch = program // n_tiles // n_heads
-        sentence = batch
+        sequence = batch
         first, length, other_first, other_length = 0, n_rows, 0, n_other
     return (
         tl.cast(batch, tl.int64),
-        tl.cast(sentence, tl.int64),
+        tl.cast(sequence, tl.int64),
         tl.cast(head, tl.int64),
         start,
         (tl.cast(first, tl.int64), length),
@@ -85,7 +85,7 @@ def locate(Starts, OtherStarts, n_sentences, n_heads, n_rows, n_other, BLOCK: tl
 
 @triton.jit
 def matrix(X, strides, batch, head, first_row, ALIGN: tl.constexpr):
-    """One head of one sentence, as (address, row stride, column stride).
+    """One head of one sequence, as (address, row stride, column stride).
 
     `ALIGN` divides the three outer strides. Triton only notices multiples of 16, so without it a
     head dimension such as 40 would lose its 16-byte accesses.

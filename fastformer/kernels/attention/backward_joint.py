@@ -1,9 +1,9 @@
-"""All three gradients of self-attention in one launch, for short sentences.
+"""All three gradients of self-attention in one launch, for short sequences.
 
 A program owns one tile of tokens, both as queries and as keys. Its pair with itself serves both
-roles, so a sentence that fits one tile takes five products where two kernels take seven. Any other
+roles, so a sequence that fits one tile takes five products where two kernels take seven. Any other
 pair is still computed twice, by its queries' owner and by its keys', so there are no atomics. Each
-visit to a tile of queries sums their delta again, which only pays while a sentence has few tiles.
+visit to a tile of queries sums their delta again, which only pays while a sequence has few tiles.
 `backward_query` has the formula.
 """
 
@@ -70,7 +70,7 @@ def _past(at, own_start, TILE: tl.constexpr):
 def attention_backward_joint(
     DQ, dq_strides, DK, dk_strides, DV, dv_strides, Out, out_strides, Stats, DOut, d_out_strides,
     Q, q_strides, K, k_strides, V, v_strides,
-    QueryStarts, KeyStarts, n_sentences, n_heads, group, total_queries, total_keys,
+    QueryStarts, KeyStarts, n_sequences, n_heads, group, total_queries, total_keys,
     Padding, padding_stride,
     Mask, mask_batch_stride, mask_head_stride, mask_query_stride, mask_key_stride,
     Seed, threshold, rescale, scale, Distances, REACH: tl.constexpr,
@@ -78,11 +78,11 @@ def attention_backward_joint(
     WINDOW: tl.constexpr, PRECISION: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
     tl.static_assert(QUERIES == KEYS and DIM == VALUE_DIM and Mask is None and Distances is None)
-    batch, sentence, head, start, own, other = locate(
-        QueryStarts, QueryStarts, n_sentences, n_heads, total_queries, total_queries, KEYS
+    batch, sequence, head, start, own, other = locate(
+        QueryStarts, QueryStarts, n_sequences, n_heads, total_queries, total_queries, KEYS
     )
     first, n_stored = own
-    n_tokens = other[1]  # zero for the rows after the last sentence
+    n_tokens = other[1]  # zero for the rows after the last sequence
     if start >= n_stored:
         return
     stats = Stats + (batch * n_heads + head) * 2 * total_queries + first
@@ -98,7 +98,7 @@ def attention_backward_joint(
         matrix(V, v_strides, batch, head, first, ALIGN),
     )
     padding = padding_row(Padding, padding_stride, batch, first)
-    stream = open_stream(Seed, sentence * n_heads + head)
+    stream = open_stream(Seed, sequence * n_heads + head)
     scale, rescale = tl.cast(scale, tl.float32), tl.cast(rescale, tl.float32)
     factor = scale * LOG2_E
     stored = start + tl.arange(0, KEYS) < n_stored

@@ -72,15 +72,15 @@ def _accumulate(
 def attention_backward_key_value(
     DK, dk_strides, DV, dv_strides, DOut, d_out_strides, RowTerms,
     Q, q_strides, K, k_strides, V, v_strides,
-    QueryStarts, KeyStarts, n_sentences, n_heads, group, total_queries, total_keys,
+    QueryStarts, KeyStarts, n_sequences, n_heads, group, total_queries, total_keys,
     Padding, padding_stride,
     Mask, mask_batch_stride, mask_head_stride, mask_query_stride, mask_key_stride,
     Seed, threshold, rescale, scale, Distances, REACH: tl.constexpr,
     DIM: tl.constexpr, VALUE_DIM: tl.constexpr, ALIGN: tl.constexpr, CAUSAL: tl.constexpr,
     WINDOW: tl.constexpr, PRECISION: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
-    batch, sentence, key_head, key_start, own, other = locate(
-        KeyStarts, QueryStarts, n_sentences, n_heads // group, total_keys, total_queries, KEYS
+    batch, sequence, key_head, key_start, own, other = locate(
+        KeyStarts, QueryStarts, n_sequences, n_heads // group, total_keys, total_queries, KEYS
     )
     first_key, n_keys = own
     first_query, n_queries = other
@@ -107,7 +107,7 @@ def attention_backward_key_value(
     )
     for member in range(group):
         head = key_head * group + member
-        stream = open_stream(Seed, sentence * n_heads + head)
+        stream = open_stream(Seed, sequence * n_heads + head)
         mask = mask_matrix(Mask, mask_strides, batch, head)
         bias = distance_row(Distances, head, REACH)
         source = (

@@ -65,15 +65,15 @@ def _score_gradient(rows, scores, v, factor, stream, threshold, corner, PRECISIO
 def attention_backward_query(
     DQ, dq_strides, DMask, DDistances, Out, out_strides, Stats, DOut, d_out_strides, RowTerms,
     Q, q_strides, K, k_strides, V, v_strides,
-    QueryStarts, KeyStarts, n_sentences, n_heads, group, total_queries, total_keys,
+    QueryStarts, KeyStarts, n_sequences, n_heads, group, total_queries, total_keys,
     Padding, padding_stride,
     Mask, mask_batch_stride, mask_head_stride, mask_query_stride, mask_key_stride,
     Seed, threshold, rescale, scale, Distances, REACH: tl.constexpr,
     DIM: tl.constexpr, VALUE_DIM: tl.constexpr, ALIGN: tl.constexpr, CAUSAL: tl.constexpr,
     WINDOW: tl.constexpr, PRECISION: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
-    batch, sentence, head, query_start, own, other = locate(
-        QueryStarts, KeyStarts, n_sentences, n_heads, total_queries, total_keys, QUERIES
+    batch, sequence, head, query_start, own, other = locate(
+        QueryStarts, KeyStarts, n_sequences, n_heads, total_queries, total_keys, QUERIES
     )
     first_query, n_queries = own
     first_key, n_keys = other
@@ -110,7 +110,7 @@ def attention_backward_query(
     mask_strides = (mask_batch_stride, mask_head_stride, mask_query_stride, mask_key_stride)
     mask = mask_matrix(Mask, mask_strides, batch, head)
     plan = plan_keys(padding, mask, query_start, n_queries, n_keys, QUERIES, KEYS, CAUSAL, WINDOW)
-    stream = open_stream(Seed, sentence * n_heads + head)
+    stream = open_stream(Seed, sequence * n_heads + head)
     bias = distance_row(Distances, head, REACH)
     score_scale = scale_after_bias(Distances, scale)
     factor = exponent_scale(mask, score_scale)

@@ -24,7 +24,7 @@ from .products import product
 
 # Arguments that follow the sequence lengths, which must not cause a recompilation.
 RUNTIME = [
-    "n_sentences",
+    "n_sequences",
     "total_queries",
     "total_keys",
     "padding_stride",
@@ -57,15 +57,15 @@ def _absorb(state, scores, v, factor, stream, threshold, corner, PRECISION: tl.c
 def attention_forward(
     Out, out_strides, Stats,
     Q, q_strides, K, k_strides, V, v_strides,
-    QueryStarts, KeyStarts, n_sentences, n_heads, group, total_queries, total_keys,
+    QueryStarts, KeyStarts, n_sequences, n_heads, group, total_queries, total_keys,
     Padding, padding_stride,
     Mask, mask_batch_stride, mask_head_stride, mask_query_stride, mask_key_stride,
     Seed, threshold, rescale, scale, Distances, REACH: tl.constexpr,
     DIM: tl.constexpr, VALUE_DIM: tl.constexpr, ALIGN: tl.constexpr, CAUSAL: tl.constexpr,
     WINDOW: tl.constexpr, PRECISION: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
-    batch, sentence, head, query_start, own, other = locate(
-        QueryStarts, KeyStarts, n_sentences, n_heads, total_queries, total_keys, QUERIES
+    batch, sequence, head, query_start, own, other = locate(
+        QueryStarts, KeyStarts, n_sequences, n_heads, total_queries, total_keys, QUERIES
     )
     first_query, n_queries = own
     first_key, n_keys = other
@@ -82,7 +82,7 @@ def attention_forward(
     mask_strides = (mask_batch_stride, mask_head_stride, mask_query_stride, mask_key_stride)
     mask = mask_matrix(Mask, mask_strides, batch, head)
     plan = plan_keys(padding, mask, query_start, n_queries, n_keys, QUERIES, KEYS, CAUSAL, WINDOW)
-    stream = open_stream(Seed, sentence * n_heads + head)
+    stream = open_stream(Seed, sequence * n_heads + head)
     scale = tl.cast(scale, tl.float32)
     bias = distance_row(Distances, head, REACH)
     score_scale = scale_after_bias(Distances, scale)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..._compat import empty_vector
+from ...compat import empty_vector
 from ...reference.rates import dropout_constants
 from ..launching import Launch
 from ..target import dot_precision
@@ -32,7 +32,7 @@ class Problem(NamedTuple):
     q_shape: Sizes
     v_shape: Sizes
     strides: tuple[Sizes, Sizes, Sizes]  # of q, k and v
-    sentences: int | None  # how many, if they are packed
+    sequences: int | None  # how many, if they are packed
     padding_stride: int  # of the contiguous (batch, keys) padding, in which True hides
     mask_strides: Sizes | None  # broadcast to the scores; True keeps, a float is added
     dropout_p: float
@@ -40,7 +40,7 @@ class Problem(NamedTuple):
     scale: float
     reach: int = 0  # of the (heads, 2 * reach + 1) bias by distance
     window: int | None = None  # how far from its query a key may lie
-    same_tokens: bool = False  # whether the keys are cut into sentences just as the queries are
+    same_tokens: bool = False  # whether the keys are cut into sequences just as the queries are
 
 
 def _shared_arguments(problem: Problem, *others: Sizes) -> tuple[tuple[Any, ...], tiles.Plan]:
@@ -51,10 +51,10 @@ def _shared_arguments(problem: Problem, *others: Sizes) -> tuple[tuple[Any, ...]
     if (dim | value_dim) % 16:
         align = math.gcd(8, *(s for strides in (*problem.strides, *others) for s in strides[:3]))
     length = max(n_queries, n_keys)
-    if problem.sentences is not None:
-        # The longest sentence is no guide, since most are far shorter. Most tokens lie in
-        # sentences of up to about one and a half times the mean.
-        batch = problem.sentences
+    if problem.sequences is not None:
+        # The longest sequence is no guide, since most are far shorter. Most tokens lie in
+        # sequences of up to about one and a half times the mean.
+        batch = problem.sequences
         length = min(length, 3 * length // max(2 * batch, 1))
     if problem.window is not None:  # tall tiles would mostly hold scores outside it
         length = min(length, 2 * problem.window + 1)
@@ -75,8 +75,8 @@ def _launch(
     batch, heads, rows, dim = problem.v_shape if owns_keys else problem.q_shape
     block = tile.keys if owns_keys else tile.queries
     programs = batch * heads * -(-rows // block)
-    if problem.sentences is not None:
-        programs = heads * (rows // block + problem.sentences + 1)
+    if problem.sequences is not None:
+        programs = heads * (rows // block + problem.sequences + 1)
     # Left alone, ptxas aims small tiles at 128 or 168 registers, and these variants then spill.
     heavy = problem.window is not None or problem.reach or problem.causal
     heavy = heavy or (owns_keys and dim > 64)
@@ -112,7 +112,7 @@ class Backward(NamedTuple):
     def distance_sums(self, distances: Tensor, batch: int) -> Tensor:
         """Room for the bias's gradient, which is then the sum over axes 0 and 2.
 
-        `batch` is 1 for packed sentences.
+        `batch` is 1 for packed sequences.
         """
         heads, entries = distances.shape
         programs = self.first.grid[0] // max(batch * heads, 1)

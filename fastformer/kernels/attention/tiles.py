@@ -36,13 +36,13 @@ def _same(tile: Tile) -> Plan:
 Table = dict[tuple[int, float], Plan]
 ANY = math.inf
 
-# A sentence fits a few tiles, which leaves nothing to pipeline, and one warp needs no barriers.
+# A sequence fits a few tiles, which leaves nothing to pipeline, and one warp needs no barriers.
 _SHORT = Tile(16, 16, 1, 1)
-_SENTENCES: Table = {
+_SEQUENCES: Table = {
     (64, 48): Plan(*[_SHORT] * 4),
     (64, 96): Plan(*[Tile(32, 32, 2, 1)] * 4),
 }
-_WIDE_SENTENCES: Table = {
+_WIDE_SEQUENCES: Table = {
     (128, 48): Plan(Tile(16, 16, 2, 1), Tile(16, 16, 4, 1), Tile(16, 16, 2, 1))
 }
 # Triton's warpgroup products are reported to read out of bounds at a head dimension of 32 or less
@@ -53,22 +53,22 @@ _WIDE: Table = {(256, ANY): Plan(Tile(32, 32, 4, 1), Tile(32, 16, 4, 1), Tile(16
 TABLES: dict[str, Table] = {
     # Warpgroup instructions need 64 rows per four warps.
     "hopper": {
-        **_SENTENCES,
+        **_SEQUENCES,
         **_NARROW,
         (64, 160): Plan(Tile(64, 64, 4, 3), Tile(64, 64, 4, 3), Tile(32, 64, 4, 3)),
         (64, 512): Plan(Tile(64, 64, 4, 3), Tile(128, 64, 8, 3), Tile(32, 64, 4, 3)),
         (64, ANY): Plan(Tile(128, 64, 8, 3), Tile(128, 64, 8, 3), Tile(32, 128, 8, 3)),
-        **_WIDE_SENTENCES,
+        **_WIDE_SEQUENCES,
         (128, ANY): Plan(Tile(128, 64, 8, 3), Tile(128, 32, 8, 3), Tile(16, 128, 8, 3)),
         **_WIDE,
     },
     # Sized for the 99 KiB of shared memory of consumer cards.
     "ampere": {
-        **_SENTENCES,
+        **_SEQUENCES,
         (64, 96): _same(Tile(32, 32, 2, 1)),  # the joint kernel would spill
         (64, 256): Plan(Tile(64, 32, 4, 2), Tile(128, 32, 8, 3), Tile(16, 64, 4, 2)),
         (64, ANY): Plan(Tile(128, 32, 8, 3), Tile(128, 32, 8, 3), Tile(16, 128, 8, 3)),
-        **_WIDE_SENTENCES,
+        **_WIDE_SEQUENCES,
         (128, ANY): Plan(Tile(128, 16, 8, 3), Tile(128, 16, 8, 3), Tile(16, 64, 8, 2)),
         **_WIDE,
     },
@@ -77,7 +77,7 @@ TABLES: dict[str, Table] = {
         (64, 48): _same(_SHORT),
         **_NARROW,
         (64, ANY): Plan(Tile(64, 32, 4, 1), Tile(64, 16, 4, 1), Tile(32, 64, 4, 1)),
-        **_WIDE_SENTENCES,
+        **_WIDE_SEQUENCES,
         (128, ANY): Plan(Tile(64, 16, 4, 1), Tile(32, 32, 8, 1), Tile(16, 64, 8, 1)),
         **_WIDE,
     },
@@ -110,7 +110,7 @@ def choose(
     """`dims` are the head dimensions of the keys and of the values."""
     dim = max(dims)
     if min(dims) <= 32 < dim:
-        length = 0  # the sentences' tiles use no warpgroup products either
+        length = 0  # the sequences' tiles use no warpgroup products either
     table = table_name(architecture(device), dtype, dense_mask)
     row = next(row for row in TABLES[table] if dim <= row[0] and length <= row[1])
     plan, choices = TABLES[table][row], tuned.table(device.index).choices

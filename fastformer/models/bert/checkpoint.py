@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from ..._compat import trainer_call
+from ...compat import trainer_call
 from .. import checkpoint, filling
 from ..checkpoint import Stored
 from ..outline import are_tied, check_comes_back, outline, refusal

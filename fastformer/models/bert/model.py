@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..._compat import has_hooks, optional_label, trainer_call
+from ...compat import has_hooks, optional_label, trainer_call
 from ...engine import fusable, spec
 from ...engine.context import Request
 from ...engine.layout import Batch, Layout, lay_out

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from torch import Tensor, nn
 
-from ..._compat import children
+from ...compat import children
 from ...engine import fusable, spec
 from ...engine.context import Context
 from ...engine.run import run_layer

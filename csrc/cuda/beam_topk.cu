@@ -2,7 +2,7 @@
 //
 // Within a row the order of the logits is the order of the totals. So one block per row selects on
 // the raw logits while it sums their exponentials, and only its k winners are normalised. A second,
-// tiny kernel merges each sentence's beams.
+// tiny kernel merges each sequence's beams.
 #include <cfloat>
 
 #include "elements.cuh"
@@ -163,9 +163,9 @@ void beam_topk(Queue queue, const BeamTopK& p) {
     using T = decltype(element);
     launch(queue,
            aligned(p.logits, p.stride) ? select_words_kernel<T, true> : select_words_kernel<T, false>,
-           p.sentences * p.beams, kThreads, p, per_row);
+           p.sequences * p.beams, kThreads, p, per_row);
   });
-  launch(queue, merge_beams_kernel, p.sentences, kThreads, p, per_row);
+  launch(queue, merge_beams_kernel, p.sequences, kThreads, p, per_row);
 }
 
 }  // namespace fastformer

@@ -63,12 +63,12 @@ PYBIND11_MODULE(_C, module) {
                      {DType(dtype), rows, positions, heads, dim, scale, reach, at<float>(distances),
                       at(qkv), at(cache), at<int32_t>(origins), at<int64_t>(step), at(out)});
   });
-  module.def("beam_topk", [](DeviceAndStream queue, int dtype, int64_t sentences, int beams,
+  module.def("beam_topk", [](DeviceAndStream queue, int dtype, int64_t sequences, int beams,
                              int words, int k, bool normalize, int banned0, int banned1,
                              int64_t stride, Address logits, Address scores, Address candidates,
                              Address values, Address indices) {
     beam_topk(queue_of(queue),
-              {DType(dtype), sentences, beams, words, k, normalize, {banned0, banned1}, at(logits),
+              {DType(dtype), sequences, beams, words, k, normalize, {banned0, banned1}, at(logits),
                stride, at<float>(scores), at<unsigned long long>(candidates), at<float>(values),
                at<int64_t>(indices)});
   });

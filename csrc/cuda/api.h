@@ -80,18 +80,18 @@ struct CachedAttention {
 
 void cached_attention(Queue queue, const CachedAttention& problem);
 
-// The k best of scores + log_softmax(logits) over each sentence's beams. Everything is contiguous.
+// The k best of scores + log_softmax(logits) over each sequence's beams. Everything is contiguous.
 struct BeamTopK {
   DType dtype;
-  int64_t sentences;
+  int64_t sequences;
   int beams, words, k;
   bool normalize;                  // false if the logits are log-probabilities already
   int banned[2];                   // words that score -inf, or -1
-  const void* logits;              // (sentences, beams, words)
+  const void* logits;              // (sequences, beams, words)
   int64_t stride;                  // between its rows
-  const float* scores;             // (sentences, beams)
-  unsigned long long* candidates;  // scratch of (sentences, beams, k)
-  float* values;                   // (sentences, k), best first
+  const float* scores;             // (sequences, beams)
+  unsigned long long* candidates;  // scratch of (sequences, beams, k)
+  float* values;                   // (sequences, k), best first
   int64_t* indices;                // beam * words + word
 };
 

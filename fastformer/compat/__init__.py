@@ -204,8 +204,8 @@ def uses_flash_attention(config: Any) -> bool:
     return "flash" in (config._attn_implementation or "")
 
 
-def parts_packed_sentences(base_class: type) -> bool:
-    """Whether the model keeps apart what `position_ids` mark as sentences, if it has no mask."""
+def parts_packed_sequences(base_class: type) -> bool:
+    """Whether the model keeps apart what `position_ids` mark as sequences, if it has no mask."""
     method = getattr(base_class, _MASK_METHOD, None)
     return method is not None and "position_ids" in inspect.signature(method).parameters
 
@@ -438,3 +438,18 @@ def triton_launcher(compiled: Any, device: int) -> Callable[[tuple[int, int], An
             compiled.run(*grid, 1, stream, function, metadata, None, None, None, *args)
 
     return launch
+
+
+def own_parameters(module: nn.Module) -> dict[str, nn.Parameter | None]:
+    """The module's own table, so a parameter that is replaced later shows in it."""
+    return module._parameters
+
+
+def global_hooks() -> list[Mapping[int, object]]:
+    """The tables of the hooks that torch runs around every module."""
+    return [
+        _global._global_forward_hooks,
+        _global._global_forward_pre_hooks,
+        _global._global_backward_hooks,
+        _global._global_backward_pre_hooks,
+    ]
