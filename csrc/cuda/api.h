@@ -16,8 +16,9 @@ struct Queue {
 };
 
 struct Dropout {
-  const uint64_t* seed;  // on the device; null turns dropout off
-  uint32_t threshold;    // an element is dropped if its 16 random bits are below this
+  const uint64_t* seed;   // on the device; null turns dropout off
+  const int64_t* places;  // for each row, the row whose mask it takes; null for its own
+  uint32_t threshold;     // an element is dropped if its 16 random bits are below this
   float rescale;
 };
 

@@ -18,7 +18,11 @@ constexpr int kColumns = kWarp * kPack;
 
 // Told how many blocks per SM are enough, ptxas does not spill to fit another.
 template <typename T, Activation kKind, bool kAligned, bool kBackward>
-__global__ void __launch_bounds__(kThreads, kBackward && kKind == Activation::kRelu ? 2 : 3)
+constexpr int kBlocksPerSM =
+    kBackward && (kKind == Activation::kRelu || (sizeof(T) == 4 && !kAligned)) ? 2 : 3;
+
+template <typename T, Activation kKind, bool kAligned, bool kBackward>
+__global__ void __launch_bounds__(kThreads, kBlocksPerSM<T, kKind, kAligned, kBackward>)
     bias_activation_kernel(BiasActivation p, BiasActivationGrads grads) {
   // Rows whose loads are issued together: 64 bytes in flight per thread.
   constexpr int kDepth = kAligned ? 8 / sizeof(T) / (kBackward ? 2 : 1) : 1;

@@ -20,10 +20,11 @@ Queue queue_of(DeviceAndStream pair) { return {pair.first, at(pair.second)}; }
 template <typename... Grads>
 void bias_activation(DeviceAndStream queue, int dtype, int activation, int64_t rows, int width,
                      int height, Address x, int64_t x_stride, Address bias, int bias_dtype,
-                     Address seed, uint32_t threshold, float rescale, Address y, Grads... grads) {
+                     Address seed, Address places, uint32_t threshold, float rescale, Address y,
+                     Grads... grads) {
+  const Dropout dropout{at<uint64_t>(seed), at<int64_t>(places), threshold, rescale};
   const BiasActivation problem{DType(dtype), Activation(activation), rows, width, height, at(x),
-                               x_stride, at(bias), DType(bias_dtype),
-                               Dropout{at<uint64_t>(seed), threshold, rescale}, at(y)};
+                               x_stride, at(bias), DType(bias_dtype), dropout, at(y)};
   if constexpr (sizeof...(grads) == 0) {
     bias_activation_forward(queue_of(queue), problem);
   } else {
@@ -35,10 +36,11 @@ void bias_activation(DeviceAndStream queue, int dtype, int activation, int64_t r
 
 template <typename... Grads>
 void gated_activation(DeviceAndStream queue, int dtype, int activation, int64_t rows, int width,
-                      Address x, Address seed, uint32_t threshold, float rescale, Address y,
-                      Grads... grads) {
-  const GatedActivation problem{DType(dtype), Activation(activation), rows, width, at(x),
-                                Dropout{at<uint64_t>(seed), threshold, rescale}, at(y)};
+                      Address x, Address seed, Address places, uint32_t threshold, float rescale,
+                      Address y, Grads... grads) {
+  const Dropout dropout{at<uint64_t>(seed), at<int64_t>(places), threshold, rescale};
+  const GatedActivation problem{DType(dtype), Activation(activation), rows, width, at(x), dropout,
+                                at(y)};
   if constexpr (sizeof...(grads) == 0) {
     gated_activation_forward(queue_of(queue), problem);
   } else {

@@ -19,6 +19,7 @@ __device__ __forceinline__ uint2 multiply_wide(uint32_t a, uint32_t b) {
 // keys constant, so that they cost neither instructions nor registers.
 __device__ __forceinline__ void dropout_factors(float (&factors)[kPack], const Dropout& dropout,
                                                 uint64_t seed, int64_t row, int column) {
+  if (dropout.places) row = dropout.places[row];
   uint32_t words[4] = {uint32_t(column), uint32_t(row), uint32_t(seed),
                        uint32_t((seed ^ row) >> 32)};
 #pragma unroll

@@ -324,7 +324,9 @@ def add_norm_forward(
     stats = None if y is None else empty_matrix(n_rows, 2, torch.float32)
     settings = (strides, None if residual is None else strides, p, norm.eps, sum_dtype, norm.rms)
     launch = run.once(kernels.layer_norm.forward_launch, run.device, n_rows, width, *settings)
-    launch(y, y_copy, total, stats, x, residual, norm.weight, norm.bias, x_bias, x_scale, seed)
+    launch(
+        y, y_copy, total, stats, x, residual, norm.weight, norm.bias, x_bias, x_scale, seed, None
+    )
     return y, y_copy, total, stats
 
 
@@ -343,7 +345,7 @@ def add_norm_backward(
         kernels.layer_norm.backward_launches, run.device, n_rows, width, strides, p, vectors, rms
     )
     partials = reduce and empty_matrix(programs, len(vectors) * width, torch.float32)
-    launch(dx, d_residual, partials, *incoming, *saved)
+    launch(dx, d_residual, partials, *incoming, *saved, None)
     grads = [empty_vector(width, run.stored) if wanted else None for wanted in vectors]
     if reduce is not None:
         reduce(partials, *grads)

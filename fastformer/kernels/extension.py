@@ -95,8 +95,13 @@ def bias_activation(
     activation: str,
     dropout_p: float,
     grads: tuple[Tensor, Tensor, Tensor | None] | None = None,
+    *,
+    places: Tensor | None = None,
 ) -> None:
-    """Fill `y` if it is there. Given `grads` = (dy, dx, d_bias), fill the last two as well."""
+    """Fill `y` if it is there. Given `grads` = (dy, dx, d_bias), fill the last two as well.
+
+    `places` is contiguous int64: for each row, the row whose dropout mask it takes.
+    """
     module, queue = _cuda_build(), _queue(x)
     width = x.shape[-1]
     rows = x.numel() // width
@@ -105,7 +110,7 @@ def bias_activation(
     problem = (
         queue, _DTYPES[x.dtype], ACTIVATIONS.index(activation), rows, width, height,
         x.data_ptr(), x_stride, _address(bias), _DTYPES[x.dtype if bias is None else bias.dtype],
-        _address(seed), *dropout_constants(dropout_p), _address(y),
+        _address(seed), _address(places), *dropout_constants(dropout_p), _address(y),
     )  # fmt: skip
     if grads is None:
         module.bias_activation_forward(*problem)
@@ -129,12 +134,14 @@ def gated_activation(
     activation: str,
     dropout_p: float,
     grads: tuple[Tensor, Tensor] | None = None,
+    *,
+    places: Tensor | None = None,
 ) -> None:
     """Fill `y` if it is there, and given `grads` = (dy, dx), `dx` too. All are contiguous."""
     module, width = _cuda_build(), x.shape[-1]
     problem = (
         _queue(x), _DTYPES[x.dtype], ACTIVATIONS.index(activation), x.numel() // width, width // 2,
-        x.data_ptr(), _address(seed), *dropout_constants(dropout_p), _address(y),
+        x.data_ptr(), _address(seed), _address(places), *dropout_constants(dropout_p), _address(y),
     )  # fmt: skip
     if grads is None:
         module.gated_activation_forward(*problem)

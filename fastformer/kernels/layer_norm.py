@@ -2,7 +2,8 @@
 
 Any of the steps may be absent, which a None pointer says. The sum is rounded to its storage type
 before it is normalised, so that backward differentiates exactly what forward computed. With `RMS`
-no mean is subtracted.
+no mean is subtracted. `Places` gives each row the dropout mask of another row: that of the same
+token in the padded batch.
 
 The normalised rows can be written twice. In a post-norm stack they feed both a matrix product and
 the next residual add: under autocast those want different types, and in backward their two
@@ -25,10 +26,12 @@ from .target import processors
 SUMS = 4  # the gradients of the weight, the bias, x_bias and x_scale
 
 
-@triton.jit(do_not_specialize=["n_rows", "threshold"], do_not_specialize_on_alignment=["Seed"])
+@triton.jit(
+    do_not_specialize=["n_rows", "threshold"], do_not_specialize_on_alignment=["Seed", "Places"]
+)
 def add_norm_forward(
     Y, YCopy, Sum, Stats, X, x_strides, Residual, residual_strides, Weight, Bias, XBias, XScale,
-    Seed, threshold, rescale, eps, n_rows, RMS: tl.constexpr,
+    Seed, Places, threshold, rescale, eps, n_rows, RMS: tl.constexpr,
     SUM_TYPE: tl.constexpr, WIDTH: tl.constexpr, COLUMNS: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
@@ -37,7 +40,7 @@ def add_norm_forward(
     residual = parts.load(Residual, residual_strides, block, WIDTH, COLUMNS)
     x = parts.plus(x, parts.load_vector(XBias, ROWS, WIDTH, COLUMNS))
     x = parts.times(x, parts.load_vector(XScale, ROWS, WIDTH, COLUMNS))
-    x = parts.dropped(x, only_stream(Seed), block, threshold, rescale)
+    x = parts.dropped(x, only_stream(Seed), parts.mask_rows(Places, block), threshold, rescale)
     x = parts.rounded(parts.plus(x, residual), SUM_TYPE)
     parts.store(Sum, x, block, WIDTH)
 
@@ -56,10 +59,12 @@ def add_norm_forward(
         parts.store(YCopy, y, block, WIDTH)
 
 
-@triton.jit(do_not_specialize=["n_rows", "threshold"], do_not_specialize_on_alignment=["Seed"])
+@triton.jit(
+    do_not_specialize=["n_rows", "threshold"], do_not_specialize_on_alignment=["Seed", "Places"]
+)
 def add_norm_backward(
     DX, DResidual, Partials, DY, dy_strides, DYCopy, dy_copy_strides, DSum, d_sum_strides,
-    Sum, sum_strides, Stats, Weight, Seed, X, XBias, XScale, threshold, rescale, n_rows,
+    Sum, sum_strides, Stats, Weight, Seed, X, XBias, XScale, Places, threshold, rescale, n_rows,
     RMS: tl.constexpr,
     D_WEIGHT: tl.constexpr, D_BIAS: tl.constexpr, D_X_BIAS: tl.constexpr, D_X_SCALE: tl.constexpr,
     WIDTH: tl.constexpr, COLUMNS: tl.constexpr, ROWS: tl.constexpr, STAGES: tl.constexpr,
@@ -97,7 +102,7 @@ def add_norm_backward(
                 dy = parts.centred(dy, parts.mean(dy, WIDTH), WIDTH)
             dx = parts.plus(parts.scaled(parts.plus(dy, parts.scaled(normed, -along)), rstd), dx)
         parts.store(DResidual, dx, block, WIDTH)
-        dx = parts.dropped(dx, stream, block, threshold, rescale)
+        dx = parts.dropped(dx, stream, parts.mask_rows(Places, block), threshold, rescale)
         if D_X_SCALE:
             x = parts.load(X, (WIDTH, 1), block, WIDTH, COLUMNS)
             x = parts.plus(x, parts.load_vector(XBias, ROWS, WIDTH, COLUMNS))
@@ -182,7 +187,10 @@ def forward_launch(
     device: torch.device, n_rows: int, width: int, x: Strides, residual: Strides,
     dropout_p: float, eps: float, sum_dtype: torch.dtype, rms: bool,
 ) -> Launch:  # fmt: skip
-    """Fills y, y_copy, sum and stats, from x, residual, weight, bias, x_bias, x_scale and seed."""
+    """Takes y, y_copy, sum, stats, x, residual, weight, bias, x_bias, x_scale, seed and places.
+
+    It fills the first four.
+    """
     columns, rows, warps, _ = choose_shape(device, width, backward=False)
     return Launch(
         add_norm_forward, (-(-n_rows // rows), 1), x, residual, *dropout_constants(dropout_p),
@@ -197,8 +205,8 @@ def backward_launches(
     """Two launches, and the rows of the float32 (rows, SUMS, width) partial sums between them.
 
     The first takes dx, d_residual, partials, dy, dy_copy, d_sum, sum, stats, weight, seed, a
-    contiguous x, x_bias and x_scale. The second takes partials, d_weight, d_bias, d_x_bias and
-    d_x_scale, if `vectors` wants any of those. `strides` are those of dy, dy_copy, d_sum and sum.
+    contiguous x, x_bias, x_scale and places. The second takes partials, d_weight, d_bias, d_x_bias
+    and d_x_scale, if `vectors` wants any. `strides` are those of dy, dy_copy, d_sum and sum.
     """
     # A fourth sum leaves registers for fewer parts.
     shape = default_shape(width, 2) if vectors[-1] else choose_shape(device, width, backward=True)

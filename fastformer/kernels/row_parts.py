@@ -132,13 +132,22 @@ def mean(parts, WIDTH: tl.constexpr):
 
 
 @triton.jit
-def dropped(parts, stream, block, threshold, rescale):
+def mask_rows(Places, block):
+    """The rows whose dropout masks the block's rows take: their own, unless `Places` says."""
+    rows = block[0]
+    if Places is not None:
+        rows = tl.load(Places + rows, mask=block[1], other=0)
+    return rows
+
+
+@triton.jit
+def dropped(parts, stream, rows, threshold, rescale):
     results = parts
     if stream is not None:
         results = ()
         COLUMNS: tl.constexpr = parts[0].shape[1]
         for part in tl.static_range(len(parts)):
-            keep = keep_rows(stream, block[0], threshold, part * COLUMNS, COLUMNS)
+            keep = keep_rows(stream, rows, threshold, part * COLUMNS, COLUMNS)
             # A product, as in torch, so that dropping a NaN does not hide it.
             results += (parts[part] * tl.where(keep, tl.cast(rescale, tl.float32), 0.0),)
     return results

@@ -11,8 +11,9 @@ from torch import Tensor
 
 from ..kernels import extension
 from ..reference import activation as reference
+from ..reference.dropout import Places
 from . import routing
-from .arguments import check_floating, check_like, check_rate, seed_for
+from .arguments import check_floating, check_like, check_places, check_rate, places_for, seed_for
 from .library import Gradients, define, first_order, needs_dispatcher, trains
 
 
@@ -22,29 +23,33 @@ def _empty_result(x: Tensor, gated: bool) -> Tensor:
 
 def forward(
     x: Tensor, bias: Tensor | None, seed: Tensor | None, activation: str, dropout_p: float,
-    gated: bool = False, launch: bool = True,
+    gated: bool = False, places: Tensor | None = None, launch: bool = True,
 ) -> Tensor:  # fmt: skip
     y = _empty_result(x, gated)
     if launch and x.numel() and gated:
-        extension.gated_activation(y, x.contiguous(), seed, activation, dropout_p)
+        extension.gated_activation(y, x.contiguous(), seed, activation, dropout_p, places=places)
     elif launch and x.numel():
-        extension.bias_activation(y, x, bias, seed, activation, dropout_p)
+        extension.bias_activation(y, x, bias, seed, activation, dropout_p, places=places)
     return y
 
 
 def backward(
     dy: Tensor, bias_grad: bool, recompute: bool,
     x: Tensor, bias: Tensor | None, seed: Tensor | None, activation: str, dropout_p: float,
-    gated: bool = False, launch: bool = True,
+    gated: bool = False, places: Tensor | None = None, launch: bool = True,
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:  # fmt: skip
     """Returns the gradients of `x` and `bias`, and with `recompute` the forward's result again."""
     dx, y = x.new_empty(x.shape), _empty_result(x, gated) if recompute else None
     d_bias = bias.new_empty(bias.shape) if bias_grad and bias is not None else None
     if launch and x.numel() and gated:
         grads = (dy.contiguous(), dx)
-        extension.gated_activation(y, x.contiguous(), seed, activation, dropout_p, grads)
+        extension.gated_activation(
+            y, x.contiguous(), seed, activation, dropout_p, grads, places=places
+        )
     elif launch and x.numel():
-        extension.bias_activation(y, x, bias, seed, activation, dropout_p, (dy, dx, d_bias))
+        extension.bias_activation(
+            y, x, bias, seed, activation, dropout_p, (dy, dx, d_bias), places=places
+        )
     elif launch and d_bias is not None:
         d_bias.zero_()
     return dx, d_bias, y
@@ -52,18 +57,22 @@ def backward(
 
 def _save(
     ctx: Any, y: Tensor | None, x: Tensor, bias: Any, seed: Any,
-    activation: str, dropout_p: float, gated: bool,
+    activation: str, dropout_p: float, gated: bool, places: Tensor | None,
 ) -> None:  # fmt: skip
-    ctx.save_for_backward(x, bias, seed)
+    ctx.save_for_backward(x, bias, seed, places)
     ctx.bias_grad, ctx.options = trains(bias), (activation, dropout_p, gated)
 
 
 def _gradients(ctx: Any, dy: Tensor) -> Gradients:
-    dx, d_bias, _ = _backward_op(dy, ctx.bias_grad, False, *ctx.saved_tensors, *ctx.options)
+    *inputs, places = ctx.saved_tensors
+    dx, d_bias, _ = _backward_op(dy, ctx.bias_grad, False, *inputs, *ctx.options, places)
     return {"x": dx, "bias": d_bias}
 
 
-_INPUTS = "Tensor x, Tensor? bias, Tensor? seed, str activation, float dropout_p, bool gated=False"
+_INPUTS = (
+    "Tensor x, Tensor? bias, Tensor? seed, str activation, float dropout_p, bool gated=False, "
+    "Tensor? places=None"
+)
 _forward_op = define(f"bias_activation({_INPUTS}) -> Tensor", forward, _save, _gradients)
 _backward_op = define(
     f"bias_activation_backward(Tensor dy, bool bias_grad, bool recompute, {_INPUTS})"
@@ -81,24 +90,24 @@ class _ActivationLinear(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, weight: Tensor, x: Tensor, bias: Any, seed: Any,
-        activation: str, dropout_p: float, gated: bool,
+        activation: str, dropout_p: float, gated: bool, places: Tensor | None,
     ) -> Tensor:  # fmt: skip
         weight = weight.to(x.dtype)  # for autocast; autograd casts the gradient back
-        ctx.save_for_backward(weight, x, bias, seed)
+        ctx.save_for_backward(weight, x, bias, seed, places)
         ctx.options = (activation, dropout_p, gated)
-        return F.linear(_forward_op(x, bias, seed, *ctx.options), weight)
+        return F.linear(_forward_op(x, bias, seed, *ctx.options, places), weight)
 
     @staticmethod
     @first_order
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        weight, *inputs = ctx.saved_tensors
+        weight, *inputs, places = ctx.saved_tensors
         weight_grad, _, bias_grad, *_ = ctx.needs_input_grad
         d_out = d_out.reshape(-1, d_out.shape[-1])
         # With `out=`, an autocast block around the backward pass cannot change the dtype.
         dy = torch.mm(d_out, weight, out=d_out.new_empty(len(d_out), weight.shape[1]))
-        dx, d_bias, y = _backward_op(dy, bias_grad, weight_grad, *inputs, *ctx.options)
+        dx, d_bias, y = _backward_op(dy, bias_grad, weight_grad, *inputs, *ctx.options, places)
         d_weight = d_out.T.mm(y.view(-1, y.shape[-1])) if weight_grad else None
-        return d_weight, dx, d_bias, None, None, None, None
+        return d_weight, dx, d_bias, None, None, None, None, None
 
 
 def activate(
@@ -110,24 +119,30 @@ def activate(
     seed: Tensor | None = None,
     weight: Tensor | None = None,
     gated: bool = False,
+    places: Places | None = None,
 ) -> Tensor:
-    """The op, followed by `F.linear` with `weight` if one is given."""
+    """The op, followed by `F.linear` with `weight` if one is given.
+
+    With `places`, each row is dropped as in the whole batch.
+    """
     if activation not in reference.FUNCTIONS:
         raise ValueError(f"activation must be one of {[*reference.FUNCTIONS]}, got {activation!r}")
     check_floating("x", x)
     check_like("bias", bias, x.shape[-1:], x.device)
     check_rate(dropout_p)
+    check_places(places, x)
     if gated and (bias is not None or x.shape[-1] % 2):
         raise ValueError(f"a gated activation takes an even width and no bias, got {x.shape[-1]}")
     if routing.use_kernel("bias_activation", x, cuda_cpp=True):
         if bias is not None:
             bias = (bias if bias.dtype in (x.dtype, torch.float32) else bias.float()).contiguous()
-        inputs = (x, bias, seed_for(dropout_p, seed, x.device), activation, float(dropout_p), gated)
+        seed, rows = seed_for(dropout_p, seed, x.device), places_for(dropout_p, places)
+        inputs = (x, bias, seed, activation, float(dropout_p), gated, rows)
         if weight is not None and not needs_dispatcher(x) and torch.is_grad_enabled():
             return _ActivationLinear.apply(weight, *inputs)
         y = _forward_op(*inputs)
     else:
-        y = reference.fallback(x, bias, activation, dropout_p, gated)
+        y = reference.fallback(x, bias, activation, dropout_p, gated, places)
     return y if weight is None else F.linear(y, weight)
 
 

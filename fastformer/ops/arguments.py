@@ -1,7 +1,11 @@
 """What every op does to its arguments: checks, autocast, and the dropout seed."""
 
+import math
+
 import torch
 from torch import Tensor
+
+from ..reference.dropout import Places
 
 
 def check_rate(p: float, name: str = "dropout_p") -> None:
@@ -39,6 +43,18 @@ def check_like(
     check_device(name, tensor, device)
 
 
+def check_places(places: Places | None, x: Tensor) -> None:
+    if places is None:
+        return
+    rows, expected = places.rows, (math.prod(x.shape[:-1]),)
+    check_tensor("places.rows", rows)
+    if rows.dtype != torch.int64:
+        raise TypeError(f"places.rows must be torch.int64, got {rows.dtype}")
+    if rows.shape != expected:
+        raise ValueError(f"places.rows has shape {tuple(rows.shape)}, expected {expected}")
+    check_device("places.rows", rows, x.device)
+
+
 def autocast_dtype(x: Tensor) -> torch.dtype | None:
     """The dtype in which autocast would run a matrix product of `x`, if it would touch it."""
     kind = x.device.type
@@ -66,3 +82,8 @@ def seed_for(p: float, seed: Tensor | None, device: torch.device) -> Tensor | No
     if not p:
         return None
     return draw_seeds(1, device) if seed is None else seed
+
+
+def places_for(p: float, places: Places | None) -> Tensor | None:
+    """The places as a kernel takes them. Only dropout reads them."""
+    return places.rows.contiguous() if p and places is not None else None

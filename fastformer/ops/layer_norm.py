@@ -7,8 +7,17 @@ from torch import Tensor
 
 from .. import kernels
 from ..reference import layer_norm as reference
+from ..reference.dropout import Places
 from . import hand_offs, routing
-from .arguments import autocast_dtype, check_floating, check_like, check_rate, seed_for
+from .arguments import (
+    autocast_dtype,
+    check_floating,
+    check_like,
+    check_places,
+    check_rate,
+    places_for,
+    seed_for,
+)
 from .library import Gradients, define, needs_dispatcher, trains
 
 MAX_WIDTH = 16384
@@ -43,7 +52,8 @@ def _as_matrix(x: Tensor | None) -> tuple[Any, Any]:
 def forward(
     x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None,
     x_bias: Tensor | None, seed: Tensor | None, dropout_p: float, eps: float,
-    y_dtype: DType, copy_dtype: DType, keep_sum: bool, rms: bool = False, launch: bool = True,
+    y_dtype: DType, copy_dtype: DType, keep_sum: bool, rms: bool = False,
+    places: Tensor | None = None, launch: bool = True,
 ) -> tuple[Any, Any, Any, Any]:  # fmt: skip
     """Returns the normalised rows, a copy of them for the next residual add, the sum, and stats.
 
@@ -61,7 +71,7 @@ def forward(
         (x, x_strides), (residual, strides) = _as_matrix(x), _as_matrix(residual)
         sizes = (x.device, x.numel() // shape[-1], shape[-1], x_strides, strides)
         run = kernels.layer_norm.forward_launch(*sizes, dropout_p, eps, sum_dtype, rms)
-        run(y, y_copy, total, stats, x, residual, weight, bias, x_bias, None, seed)
+        run(y, y_copy, total, stats, x, residual, weight, bias, x_bias, None, seed, places)
     return y, y.detach() if y is not None and copy_dtype == y_dtype else y_copy, total, stats
 
 
@@ -69,7 +79,8 @@ def backward(
     grad: Tensor, dy_copy: Tensor | None, d_sum: Tensor | None, total: Tensor | None,
     stats: Tensor | None, weight: Tensor | None, seed: Tensor | None, dropout_p: float,
     x_dtype: DType, residual_dtype: DType, weight_dtype: DType, bias_dtype: DType,
-    x_bias_dtype: DType, rms: bool = False, launch: bool = True,
+    x_bias_dtype: DType, rms: bool = False,
+    places: Tensor | None = None, launch: bool = True,
 ) -> tuple[Any, ...]:  # fmt: skip
     """Returns the five inputs' gradients. `grad` is that of `y`, or without `stats` the sum's."""
     shape = grad.shape
@@ -85,7 +96,7 @@ def backward(
         run, reduce, programs = kernels.layer_norm.backward_launches(grad.device, *sizes)
         sums = (programs, kernels.layer_norm.SUMS, shape[-1])
         partials = reduce and grad.new_empty(sums, dtype=torch.float32)
-        run(*rows, partials, *matrices, stats, weight, seed, None, None, None)
+        run(*rows, partials, *matrices, stats, weight, seed, None, None, None, places)
         if reduce is not None:
             reduce(partials, *vectors, None)
     return *rows, *vectors
@@ -94,7 +105,7 @@ def backward(
 def _save(
     ctx: Any, outputs: tuple[Any, ...], x: Tensor, residual: Any, weight: Any, bias: Any,
     x_bias: Any, seed: Any, dropout_p: float, eps: float,
-    y_dtype: DType, copy_dtype: DType, keep_sum: bool, rms: bool,
+    y_dtype: DType, copy_dtype: DType, keep_sum: bool, rms: bool, places: Tensor | None,
 ) -> None:  # fmt: skip
     y, _, total, stats = outputs
     if y is None:
@@ -103,7 +114,7 @@ def _save(
         total = x
     elif total is None:
         raise RuntimeError("add_norm needs keep_sum=True to be differentiated")
-    ctx.save_for_backward(total, stats, weight, seed)
+    ctx.save_for_backward(total, stats, weight, seed, places)
     ctx.dropout_p, ctx.rms = dropout_p, rms
     ctx.dtypes = [t.dtype if trains(t) else None for t in (x, residual, weight, bias, x_bias)]
     ctx.set_materialize_grads(False)
@@ -112,7 +123,7 @@ def _save(
 
 
 def _gradients(ctx: Any, dy: Any, dy_copy: Any, d_sum: Any, _: None) -> Gradients:
-    total, stats, weight, seed = ctx.saved_tensors
+    total, stats, weight, seed, places = ctx.saved_tensors
     x_dtype, residual_dtype, weight_dtype, bias_dtype, x_bias_dtype = ctx.dtypes
     if dy is None:
         dy, dy_copy = dy_copy, None
@@ -124,7 +135,8 @@ def _gradients(ctx: Any, dy: Any, dy_copy: Any, d_sum: Any, _: None) -> Gradient
     alike = seed is None and x_dtype == residual_dtype  # then one tensor is both gradients
     dx, d_residual, d_weight, d_bias, d_x_bias = _backward_op(
         dy, dy_copy, d_sum, total, stats, weight, seed, ctx.dropout_p,
-        x_dtype, None if alike else residual_dtype, weight_dtype, bias_dtype, x_bias_dtype, ctx.rms,
+        x_dtype, None if alike else residual_dtype, weight_dtype, bias_dtype, x_bias_dtype,
+        ctx.rms, places,
     )  # fmt: skip
     d_residual = dx if alike else d_residual
     return {"x": dx, "residual": d_residual, "weight": d_weight, "bias": d_bias, "x_bias": d_x_bias}
@@ -133,7 +145,7 @@ def _gradients(ctx: Any, dy: Any, dy_copy: Any, d_sum: Any, _: None) -> Gradient
 _forward_op = define(
     "add_norm(Tensor x, Tensor? residual, Tensor? weight, Tensor? bias, Tensor? x_bias, "
     "Tensor? seed, float dropout_p, float eps, ScalarType? y_dtype, ScalarType? twin_dtype, "
-    "bool keep_sum, bool rms=False) -> (Tensor?, Tensor?, Tensor?, Tensor?)",
+    "bool keep_sum, bool rms=False, Tensor? places=None) -> (Tensor?, Tensor?, Tensor?, Tensor?)",
     forward,
     _save,
     _gradients,
@@ -141,8 +153,8 @@ _forward_op = define(
 _backward_op = define(
     "add_norm_backward(Tensor grad, Tensor? d_twin, Tensor? d_sum, Tensor? total, Tensor? stats, "
     "Tensor? weight, Tensor? seed, float dropout_p, ScalarType? dx, ScalarType? d_residual, "
-    "ScalarType? d_weight, ScalarType? d_bias, ScalarType? d_x_bias, bool rms=False)"
-    " -> (Tensor?, Tensor?, Tensor?, Tensor?, Tensor?)",
+    "ScalarType? d_weight, ScalarType? d_bias, ScalarType? d_x_bias, bool rms=False, "
+    "Tensor? places=None) -> (Tensor?, Tensor?, Tensor?, Tensor?, Tensor?)",
     backward,
 )
 
@@ -166,16 +178,18 @@ def add_norm(
     seed: Tensor | None = None,
     pre_norm: bool = False,
     for_matmul: bool = False,
+    places: Places | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Returns what the next sublayer reads, and what its output is added to.
 
     The first is the normalised sum, or with no `norm` the sum. The second is the sum if `pre_norm`,
     and else equals the first. `for_matmul` promises that only matrix products read the first, so
-    it may come in autocast's dtype.
+    it may come in autocast's dtype. With `places`, each row is dropped as in the whole batch.
     """
     weight, bias, eps, _, rms = norm or NO_NORM
     check_floating("x", x)
     check_rate(dropout_p)
+    check_places(places, x)
     device, width = x.device, x.shape[-1:]
     check_like("residual", residual, x.shape, device)
     for name, vector in (("weight", weight), ("bias", bias), ("x_bias", x_bias)):
@@ -190,7 +204,7 @@ def add_norm(
         limit = hand_off_reason(x, weight, bias)
 
     if not routing.use_kernel("add_norm", x, limit):
-        total = reference.dropout_add(x, residual, x_bias, dropout_p)
+        total = reference.dropout_add(x, residual, x_bias, dropout_p, places)
         if rms:
             y = reference.rms_normalize(total, weight, eps)
         else:
@@ -216,6 +230,7 @@ def add_norm(
     y, y_copy, total, _ = _forward_op(
         x, residual, weight, bias, x_bias, seed_for(dropout_p, seed, device),
         float(dropout_p), float(eps), y_dtype, copy_dtype, keep_sum, rms,
+        places_for(dropout_p, places),
     )  # fmt: skip
     if y is None:
         return total, total

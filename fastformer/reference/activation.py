@@ -6,6 +6,7 @@ from functools import partial
 import torch.nn.functional as F
 from torch import Tensor
 
+from .dropout import Places
 from .dropout import dropout as drop
 
 FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -32,6 +33,11 @@ def explicit(
 
 
 def fallback(
-    x: Tensor, bias: Tensor | None, activation: str, dropout_p: float, gated: bool = False
+    x: Tensor,
+    bias: Tensor | None,
+    activation: str,
+    dropout_p: float,
+    gated: bool = False,
+    places: Places | None = None,
 ) -> Tensor:
-    return drop(explicit(x, bias, activation, None, gated), dropout_p)
+    return drop(explicit(x, bias, activation, None, gated), dropout_p, places)

@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .dropout import Places
 from .dropout import dropout as drop
 
 
@@ -35,10 +36,16 @@ def explicit(
     return y.to(total.dtype), total
 
 
-def dropout_add(x: Tensor, residual: Tensor | None, x_bias: Tensor | None, p: float) -> Tensor:
+def dropout_add(
+    x: Tensor,
+    residual: Tensor | None,
+    x_bias: Tensor | None,
+    p: float,
+    places: Places | None = None,
+) -> Tensor:
     if x_bias is not None:
         x = x + x_bias.to(x.dtype)
-    x = drop(x, p)
+    x = drop(x, p, places)
     return x if residual is None else residual + x
 
 

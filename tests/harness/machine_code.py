@@ -24,6 +24,7 @@ from fastformer.ops import search as search_ops
 from fastformer.ops.attention import PackedSequences, Visibility, attend
 from fastformer.ops.layer_norm import Norm, add_norm
 from fastformer.ops.rotary import rotate
+from fastformer.reference.dropout import Places
 from fastformer.reference.search import Beams, Rules
 from tests.simulator.environment import environment
 
@@ -94,10 +95,18 @@ def layer_norm(dtype, width):
     _backward(*ff.functional.dropout_add_layer_norm(x, residual, weight, bias, **options))
 
 
-def rms_norm(width):
+def placed_layer_norm(dtype, width):
+    x, residual = _leaf(64, width, dtype=dtype), _leaf(64, width, dtype=torch.float32)
+    weight, bias, x_bias = (_leaf(width, dtype=torch.float32) for _ in range(3))
+    options = {"dropout_p": 0.1, "x_bias": x_bias, "places": Places(torch.arange(64), 128)}
+    _backward(*add_norm(x, residual, Norm(weight, bias, 1e-5), pre_norm=True, **options))
+
+
+def rms_norm(width, placed=False):
     x, residual = _leaf(64, width, dtype=torch.bfloat16), _leaf(64, width, dtype=torch.float32)
     norm = Norm(_leaf(width, dtype=torch.float32), None, 1e-6, rms=True)
-    _backward(*add_norm(x, residual, norm, dropout_p=0.1, pre_norm=True))
+    places = Places(torch.arange(64), 128) if placed else None
+    _backward(*add_norm(x, residual, norm, dropout_p=0.1, pre_norm=True, places=places))
 
 
 def layer_scale():
@@ -187,9 +196,12 @@ def cases(arch):
         (torch.float32, 2048),
         (torch.half, 16384),
     ):
-        run = partial(layer_norm, dtype, width)
-        yield Case(f"layer norm {dtype}, width {width}", arch, run, arch in TUNED and width < 4096)
+        strict, sizes = arch in TUNED and width < 4096, f"{dtype}, width {width}"
+        yield Case(f"layer norm {sizes}", arch, partial(layer_norm, dtype, width), strict)
+        run = partial(placed_layer_norm, dtype, width)
+        yield Case(f"layer norm with places, {sizes}", arch, run, strict)
     yield Case("RMSNorm", arch, partial(rms_norm, 1024), arch in TUNED)
+    yield Case("RMSNorm with places", arch, partial(rms_norm, 1024, True), arch in TUNED)
     yield Case("layer scale", arch, partial(layer_scale), arch in TUNED)
     yield Case("rotary positions", arch, partial(rotary), True, "LDG.E.128")
     yield Case(

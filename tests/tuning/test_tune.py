@@ -82,8 +82,8 @@ def test_the_winner_is_checked_reported_and_saved(cache, capsys, monkeypatch, on
 def test_a_fast_wrong_candidate_loses_to_the_next(cache, capsys, monkeypatch):
     right = extension.bias_activation
 
-    def broken(y, *args):
-        right(y, *args)
+    def broken(y, *args, **options):
+        right(y, *args, **options)
         if tuned.choice(0, FEW_ROWS) == (64,) and y is not None:
             y[-1] = 0
 
