@@ -192,7 +192,7 @@ def search_step(*, tiny):
         penalties, rules = torch.ones(step + 3), Rules(1, step + 2)
     best = partial(decoding.beam_topk, logits, scores, 2 * beams, [])
     attend = partial(decoding.cached_attention, qkv, cache, origins[:, :-1].contiguous(), at)
-    rule = partial(search.score_words, logits, state, flags, None, rules)
+    rule = partial(search.score_tokens, logits, state, flags, None, rules)
     advance = partial(kernels.search.advance, state, *best(), origins, flags, penalties, rules)
     return {
         "cached attention": Job(attend, _size(cache, qkv) + qkv.nbytes // 3, 2 * cache.numel()),

@@ -85,15 +85,16 @@ void cached_attention(Queue queue, const CachedAttention& problem);
 struct BeamTopK {
   DType dtype;
   int64_t sequences;
-  int beams, words, k;
+  int beams, vocab_size, k;
   bool normalize;                  // false if the logits are log-probabilities already
-  int banned[2];                   // words that score -inf, or -1
-  const void* logits;              // (sequences, beams, words)
+  int banned[2];                   // tokens that score -inf, or -1
+  const void* logits;              // (sequences, beams, vocab_size)
   int64_t stride;                  // between its rows
   const float* scores;             // (sequences, beams)
+  const float* normalizers;        // (rows, 2) to subtract in place of the softmax's, or null
   unsigned long long* candidates;  // scratch of (sequences, beams, k)
   float* values;                   // (sequences, k), best first
-  int64_t* indices;                // beam * words + word
+  int64_t* indices;                // beam * vocab_size + token
 };
 
 void beam_topk(Queue queue, const BeamTopK& problem);

@@ -66,14 +66,14 @@ __device__ __forceinline__ T block_reduce(T value, Op op) {
 }
 
 template <typename T, bool kAligned>
-__global__ void __launch_bounds__(kThreads) select_words_kernel(BeamTopK p, int per_row) {
+__global__ void __launch_bounds__(kThreads) select_tokens_kernel(BeamTopK p, int per_row) {
   const int64_t row = blockIdx.x;
   const T* logits = static_cast<const T*>(p.logits) + row * p.stride;
-  const int packs = (p.words - 1) / kPack + 1;
+  const int packs = (p.vocab_size - 1) / kPack + 1;
 
   // With -inf past the row's end.
   const auto load = [&](int pack, float (&x)[kPack]) {
-    const int count = p.words - pack * kPack;
+    const int count = p.vocab_size - pack * kPack;
     if (kAligned && count >= kPack) return load_floats<true>(x, logits + pack * kPack, count);
     load_floats<false>(x, logits + pack * kPack, count);
 #pragma unroll
@@ -87,9 +87,10 @@ __global__ void __launch_bounds__(kThreads) select_words_kernel(BeamTopK p, int 
     Ranked best = 0;
 #pragma unroll
     for (int i = 0; i < kPack; ++i) {
-      const int word = pack * kPack + i;
-      if (word >= p.words) continue;
-      const Ranked entry = rank(word == p.banned[0] || word == p.banned[1] ? -INFINITY : x[i], word);
+      const int token = pack * kPack + i;
+      if (token >= p.vocab_size) continue;
+      const bool banned = token == p.banned[0] || token == p.banned[1];
+      const Ranked entry = rank(banned ? -INFINITY : x[i], token);
       if (entry <= limit && entry > best) best = entry;
     }
     return best;
@@ -134,9 +135,11 @@ __global__ void __launch_bounds__(kThreads) select_words_kernel(BeamTopK p, int 
     next = warp_reduce(next, Larger{});
     if (threadIdx.x != owner) continue;
     mine = next;
-    const float own = p.normalize ? value_of(best) - overall - log_total : value_of(best);
+    float own = value_of(best);
+    if (p.normalizers) own = own - p.normalizers[2 * row] - p.normalizers[2 * row + 1];
+    else if (p.normalize) own = own - overall - log_total;
     const float value = own + p.scores[row];
-    p.candidates[row * per_row + place] = rank(value, row % p.beams * p.words + index_of(best));
+    p.candidates[row * per_row + place] = rank(value, row % p.beams * p.vocab_size + index_of(best));
   }
 }
 
@@ -157,12 +160,14 @@ __global__ void __launch_bounds__(kThreads) merge_beams_kernel(BeamTopK p, int p
 }  // namespace
 
 void beam_topk(Queue queue, const BeamTopK& p) {
-  if (int64_t{p.beams} * p.words > INT32_MAX) throw std::length_error("beams * words is over 2^31");
-  const int per_row = p.k < p.words ? p.k : p.words;
+  if (int64_t{p.beams} * p.vocab_size > INT32_MAX)
+    throw std::length_error("beams * vocab_size is over 2^31");
+  const int per_row = p.k < p.vocab_size ? p.k : p.vocab_size;
   with_type(p.dtype, [&](auto element) {
     using T = decltype(element);
     launch(queue,
-           aligned(p.logits, p.stride) ? select_words_kernel<T, true> : select_words_kernel<T, false>,
+           aligned(p.logits, p.stride) ? select_tokens_kernel<T, true>
+                                       : select_tokens_kernel<T, false>,
            p.sequences * p.beams, kThreads, p, per_row);
   });
   launch(queue, merge_beams_kernel, p.sequences, kThreads, p, per_row);

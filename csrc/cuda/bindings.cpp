@@ -66,12 +66,12 @@ PYBIND11_MODULE(_C, module) {
                       at(qkv), at(cache), at<int32_t>(origins), at<int64_t>(step), at(out)});
   });
   module.def("beam_topk", [](DeviceAndStream queue, int dtype, int64_t sequences, int beams,
-                             int words, int k, bool normalize, int banned0, int banned1,
-                             int64_t stride, Address logits, Address scores, Address candidates,
-                             Address values, Address indices) {
+                             int vocab_size, int k, bool normalize, int banned0, int banned1,
+                             int64_t stride, Address logits, Address scores, Address normalizers,
+                             Address candidates, Address values, Address indices) {
     beam_topk(queue_of(queue),
-              {DType(dtype), sequences, beams, words, k, normalize, {banned0, banned1}, at(logits),
-               stride, at<float>(scores), at<unsigned long long>(candidates), at<float>(values),
-               at<int64_t>(indices)});
+              {DType(dtype), sequences, beams, vocab_size, k, normalize, {banned0, banned1},
+               at(logits), stride, at<float>(scores), at<float>(normalizers),
+               at<unsigned long long>(candidates), at<float>(values), at<int64_t>(indices)});
   });
 }

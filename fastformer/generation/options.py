@@ -1,7 +1,7 @@
 """The settings of a search, and their limits."""
 
 import math
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from ..reference.search import Rules
 
@@ -10,7 +10,7 @@ MAX_NEW_TOKENS = 2**24  # lengths up to here are exact in float32
 MAX_PENALTY = 1e35  # of length ** abs(length_penalty), which scores must survive in float32
 
 
-def check_integer(name: str, value: Any, least: int | None = None, most: int | None = None) -> None:
+def check_integer(name: str, value: int, least: int | None = None, most: int | None = None) -> None:
     if not hasattr(value, "__index__"):
         raise TypeError(f"{name} must be an integer, got {value!r}")
     if least is not None and value < least:
@@ -19,7 +19,7 @@ def check_integer(name: str, value: Any, least: int | None = None, most: int | N
         raise ValueError(f"{name} must be at most {most:,}, got {value}")
 
 
-def _check_number(name: str, value: Any, positive: bool = True) -> None:
+def _check_number(name: str, value: float, positive: bool = True) -> None:
     if not hasattr(value, "__float__"):
         raise TypeError(f"{name} must be a number, got {value!r}")
     if not math.isfinite(value):
@@ -57,8 +57,8 @@ class Options(NamedTuple):
     repetition_penalty: float = 1.0
     banned: tuple[int, ...] = ()
     banned_first: tuple[int, ...] = ()  # as the first new token
-    first_word: int = -1
-    last_word: int = -1
+    first_word: int = -1  # if not negative, the token that is forced first
+    last_word: int = -1  # and the one that is forced at `max_new_tokens`
     renormalize: bool = False  # whether what the rules leave is made a distribution again
     sampling: Sampling | None = None
     prompt_length: int = 1  # how many tokens each sequence starts with
@@ -99,12 +99,16 @@ class Options(NamedTuple):
             hopes_for_length=self.early_stopping == "never" and bool(self.length_penalty > 0),
         )
 
+    def draws(self) -> bool:
+        """Whether chance picks the tokens. Sampling from the best one alone is greedy search."""
+        return self.sampling is not None and self.sampling.top_k != 1
+
     def selection_applies_the_rules(self) -> bool:
-        """Whether they only ban two words at most, which top-k does as it reads the logits."""
+        """Whether they only ban two tokens at most, which top-k does as it reads the logits."""
         return (
             len(self.banned) <= 2
             and not (self.banned_first or self.min_new_tokens or self.no_repeat_ngram_size)
-            and not (self.renormalize or self.sampling)
+            and not (self.renormalize or self.draws())
             and self.repetition_penalty == 1
             and self.first_word == self.last_word == -1
         )

@@ -5,7 +5,7 @@ a few positions at first, and doubles when they run out, so memory and time foll
 not `max_new_tokens`. On the CPU, where shapes are free to change, sequences leave as they finish.
 """
 
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -35,7 +35,7 @@ class StepDecoder(Protocol):
         """The part of a step that no graph may hold. `so_far` ends at position `step`."""
 
     def logits(self, latest: Tensor, step: Tensor) -> Tensor:
-        """(rows, words) for what follows."""
+        """(rows, vocab_size) for what follows."""
 
     def select(self, sequences: Tensor) -> Tensor | None:
         """Go on with these alone, if the decoder is `known`. Returns what `reserve` does."""
@@ -78,7 +78,7 @@ class Search:
         self.device, self.positions = memory.device, 0
         self.replayed = Replayed(self.device, decoder.capturable)
         self.uniform = floats.new_zeros(batch, 1)
-        self.flags: Any = None  # of each word, once the logits have shown how many there are
+        self.flags: Tensor | None = None  # of each token, once the logits show how many there are
         self.prefix: Tensor | None = None  # the new tokens that are forced
 
     def _grow(self, needed: int) -> None:
@@ -111,35 +111,41 @@ class Search:
         state.finished_lengths.zero_()
         state.searching.fill_(True)
 
-    def _flag_words(self, words: int) -> None:
-        options, flags = self.options, torch.zeros(words, dtype=torch.uint8, device="cpu")
-        for word in options.eos_ids:
-            if not 0 <= word < words:
-                raise ValueError(f"eos_id is {word}, but there are {words} words")
+    def _token_flags(self, vocab_size: int) -> Tensor:
+        options, flags = self.options, torch.zeros(vocab_size, dtype=torch.uint8, device="cpu")
+        for token in options.eos_ids:
+            if not 0 <= token < vocab_size:
+                raise ValueError(f"eos_id is {token}, but there are {vocab_size} words")
         kinds = (options.banned, options.banned_first, options.eos_ids)
         for flag, chosen in zip((BANNED, BANNED_FIRST, ENDS), kinds):
-            flags[[word for word in chosen if 0 <= word < words]] |= flag
-        self.flags = upload(flags, self.device)
+            flags[[token for token in chosen if 0 <= token < vocab_size]] |= flag
+        return upload(flags, self.device)
+
+    def _candidates(self, logits: Tensor, flags: Tensor) -> tuple[Tensor, Tensor]:
+        """Each sequence's best continuations, as `beam_topk` returns them."""
+        options, state, vocab_size = self.options, self.state, logits.shape[1]
+        # So many that a beam's worth is left if each beam ends in every way. Greedy search takes
+        # the best token and nothing else, also when that token is EOS.
+        beams = state.scores.shape[1]
+        k = beams * min(1 + max(len(options.eos_ids), 1), vocab_size) if beams > 1 else 1
+        if options.selection_applies_the_rules() and self.prefix is None:
+            banned = [token for token in options.banned if 0 <= token < vocab_size]
+            return beam_topk(logits, state.scores, k, banned)
+        if beams == 1 and not options.draws():
+            ruled = ops.rule_logits(logits, state, flags, self.prefix, self.rules)
+            normalizers = None if options.renormalize else ruled.normalizers
+            return beam_topk(ruled.logits, state.scores, k, [], normalizers=normalizers)
+        scores = ops.score_tokens(logits, state, flags, self.prefix, self.rules)
+        if options.sampling is None:
+            return beam_topk(scores, state.scores, k, [], options.renormalize)
+        drawn = draw(scores, self.uniform, options.sampling)
+        return state.scores + scores.gather(1, drawn), drawn
 
     def choose(self, logits: Tensor) -> None:
-        options, state, words = self.options, self.state, logits.shape[1]
         if self.flags is None:
-            self._flag_words(words)
-        # So many that a beam's worth is left if each beam ends in every way. Greedy search takes
-        # the best word and nothing else, also when that word is EOS.
-        beams = state.scores.shape[1]
-        k = beams * min(1 + max(len(options.eos_ids), 1), words) if beams > 1 else 1
-        if options.selection_applies_the_rules() and self.prefix is None:
-            banned = [word for word in options.banned if 0 <= word < words]
-            best = beam_topk(logits, state.scores, k, banned)
-        else:
-            scores = ops.score_words(logits, state, self.flags, self.prefix, self.rules)
-            if options.sampling is None:
-                best = beam_topk(scores, state.scores, k, [], options.renormalize)
-            else:
-                word = draw(scores, self.uniform, options.sampling)
-                best = state.scores + scores.gather(1, word), word
-        ops.advance(state, *best, self.origins, self.flags, self.penalties, self.rules)
+            self.flags = self._token_flags(logits.shape[1])
+        best = self._candidates(logits, self.flags)
+        ops.advance(self.state, *best, self.origins, self.flags, self.penalties, self.rules)
 
     def advance(self) -> None:
         self.choose(self.decoder.logits(self.state.latest, self.state.step))

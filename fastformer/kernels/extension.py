@@ -166,10 +166,10 @@ def cached_attention(
 
 def beam_topk(
     outputs: tuple[Tensor, Tensor], logits: Tensor, scores: Tensor,
-    k: int, banned: list[int], normalize: bool,
+    k: int, banned: list[int], normalize: bool, normalizers: Tensor | None,
 ) -> None:  # fmt: skip
     module, queue = _cuda_build(), _queue(logits)
     candidates = scores.new_empty((*scores.shape, k), dtype=torch.int64)
-    addresses = (tensor.data_ptr() for tensor in (logits, scores, candidates, *outputs))
+    addresses = map(_address, (logits, scores, normalizers, candidates, *outputs))
     sizes = (*scores.shape, logits.shape[1], k, normalize, *[*banned, -1, -1][:2])
     module.beam_topk(queue, _DTYPES[logits.dtype], *sizes, logits.stride(0), *addresses)

@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..reference import search as reference
-from ..reference.search import Beams, Rules
+from ..reference.search import Beams, RuledLogits, Rules
 from .launching import Launch
 from .softmax import absorb, combine, start_softmax
 
@@ -21,14 +21,14 @@ _LENGTHS = ["width", "prompt", "max_new_tokens"]
 
 
 @triton.jit
-def _log_total(Logits, words, BLOCK: tl.constexpr):
+def _log_total(Logits, vocab_size, BLOCK: tl.constexpr):
     """A row's maximum, and the log of the sum of its exponentials once that is subtracted."""
     state = start_softmax(BLOCK)
-    for start in range(0, words, BLOCK):
+    for start in range(0, vocab_size, BLOCK):
         columns = (
             start + tl.arange(0, BLOCK // 8)[:, None] + tl.arange(0, 8)[None, :] * (BLOCK // 8)
         )
-        x = tl.load(Logits + columns, mask=columns < words, other=_NEVER).to(tl.float32)
+        x = tl.load(Logits + columns, mask=columns < vocab_size, other=_NEVER).to(tl.float32)
         state = absorb(state, x)
     maximum, total = combine(state)
     return maximum, tl.log(total)
@@ -38,34 +38,42 @@ def _log_total(Logits, words, BLOCK: tl.constexpr):
 # scores' rows are not, so each store would then touch eight times the sectors.
 @triton.jit(
     do_not_specialize=[
-        *_LENGTHS, "stride", "beams", "prefix_length", "min_new_tokens", "ngram", "first_word",
-        "last_word",
+        *_LENGTHS, "stride", "beams", "prefix_length", "min_new_tokens", "ngram",
+        "forced_first", "forced_last",
     ],
     do_not_specialize_on_alignment=["Flags"],
 )  # fmt: skip
-def search_score_words(
-    Scores, Logits, Tokens, Step, Flags, Prefix, words, stride, width, beams, prefix_length,
-    prompt, max_new_tokens, min_new_tokens, ngram, penalty, first_word, last_word,
-    BLOCK: tl.constexpr, HISTORY: tl.constexpr,
+def search_score_tokens(
+    Scores, Normalizers, Logits, Tokens, Step, Flags, Prefix, vocab_size, stride, width, beams,
+    prefix_length, prompt, max_new_tokens, min_new_tokens, ngram, penalty,
+    forced_first, forced_last, BLOCK: tl.constexpr, HISTORY: tl.constexpr,
 ):  # fmt: skip
-    """One program writes a whole row, and then corrects the few words that its past concerns."""
+    """One program writes a whole row, and then corrects the few tokens that its past concerns.
+
+    Given `Normalizers`, it stores there what it would otherwise subtract from the logits.
+    """
     row = tl.program_id(0).to(tl.int64)
-    Scores, Logits, Tokens = Scores + row * words, Logits + row * stride, Tokens + row * width
+    Scores, Logits, Tokens = Scores + row * vocab_size, Logits + row * stride, Tokens + row * width
     step = tl.load(Step).to(tl.int32)
     made = step + 1 - prompt
-    maximum, log_total = _log_total(Logits, words, BLOCK)
+    maximum, log_total = _log_total(Logits, vocab_size, BLOCK)
     if Prefix is not None:
         cell = Prefix + row // beams * prefix_length + made
         forced = tl.load(cell, mask=made < prefix_length, other=-1).to(tl.int32)
     else:
-        forced = tl.where(made == 0, first_word, -1)
-        forced = tl.where((made == max_new_tokens - 1) & (last_word >= 0), last_word, forced)
+        forced = tl.where(made == 0, forced_first, -1)
+        forced = tl.where((made == max_new_tokens - 1) & (forced_last >= 0), forced_last, forced)
     barred = _BANNED + tl.where(made == 0, _BANNED_FIRST, 0)
     barred += tl.where(made < min_new_tokens, _ENDS, 0)
+    if Normalizers is not None:
+        costs = (forced < 0) | (Prefix is not None)  # a token that the rules force is free
+        tl.store(Normalizers + 2 * row, tl.where(costs, maximum, 0.0))
+        tl.store(Normalizers + 2 * row + 1, tl.where(costs, log_total, 0.0))
+        maximum, log_total = 0.0, 0.0
 
-    for start in range(0, words, BLOCK):
+    for start in range(0, vocab_size, BLOCK):
         columns = start + tl.arange(0, BLOCK)
-        inside = columns < words
+        inside = columns < vocab_size
         plain = tl.load(Logits + columns, mask=inside).to(tl.float32) - maximum - log_total
         scores = plain + tl.where(tl.load(Flags + columns, mask=inside) & barred != 0, _NEVER, 0.0)
         only = tl.where(columns == forced, plain if Prefix is not None else 0.0, _NEVER)
@@ -77,14 +85,14 @@ def search_score_words(
     if penalty != 1.0:
         tl.debug_barrier()
         for start in range(0, step + 1, HISTORY):
-            # Each write starts from the logits, so a word that came twice is penalised once.
+            # Each write starts from the logits, so a token that came twice is penalised once.
             positions = start + tl.arange(0, HISTORY)
-            word = tl.load(Tokens + tl.minimum(positions, step))
-            raw = tl.load(Logits + word).to(tl.float32)
+            token = tl.load(Tokens + tl.minimum(positions, step))
+            raw = tl.load(Logits + token).to(tl.float32)
             raw = tl.where(beams == 1, raw, raw - maximum - log_total)
-            after = tl.where(raw < 0, raw * penalty, raw / penalty)
+            after = tl.where(raw < 0, raw * penalty, tl.div_rn(raw, penalty))
             after = tl.where(beams == 1, after - maximum - log_total, after)
-            tl.store(Scores + word, after, mask=tl.load(Flags + word) & barred == 0)
+            tl.store(Scores + token, after, mask=tl.load(Flags + token) & barred == 0)
     if ngram > 0:
         tl.debug_barrier()
         for start in range(ngram - 1, step + 1, HISTORY):
@@ -107,11 +115,11 @@ def _nan_first(scores):
     return tl.where(scores != scores, float("inf"), scores)
 
 
-@triton.jit(do_not_specialize=[*_LENGTHS, "words", "candidates", "beams", "kept", "longest"])
+@triton.jit(do_not_specialize=[*_LENGTHS, "vocab_size", "candidates", "beams", "kept", "longest"])
 def search_advance(
     Step, Latest, Tokens, Scores, Finished, FinishedScores, FinishedLengths, Searching,
-    Values, Indices, Origins, Flags, Penalties, words, candidates, beams, kept, width, longest,
-    prompt, max_new_tokens, STOPS_WHEN_FULL: tl.constexpr, HOPES_FOR_LENGTH: tl.constexpr,
+    Values, Indices, Origins, Flags, Penalties, vocab_size, candidates, beams, kept, width,
+    longest, prompt, max_new_tokens, STOPS_WHEN_FULL: tl.constexpr, HOPES_FOR_LENGTH: tl.constexpr,
     CANDIDATES: tl.constexpr, BEAMS: tl.constexpr, POSITIONS: tl.constexpr,
 ):  # fmt: skip
     """One program per sequence. The candidates come sorted, so a running count places each."""
@@ -121,14 +129,14 @@ def search_advance(
     real, is_beam, is_kept = ranks < candidates, slots < beams, slots < kept
     values = tl.load(Values + sequence * candidates + ranks, mask=real, other=_NEVER)
     indices = tl.load(Indices + sequence * candidates + ranks, mask=real, other=0).to(tl.int32)
-    parents, word = indices // words, indices % words
-    ended = real & ((tl.load(Flags + word) & _ENDS != 0) | (made >= max_new_tokens))
+    parents, token = indices // vocab_size, indices % vocab_size
+    ended = real & ((tl.load(Flags + token) & _ENDS != 0) | (made >= max_new_tokens))
     going = (real & ~ended).to(tl.int32)
 
     places = tl.where(ended, tl.sum(going) + tl.cumsum(ended.to(tl.int32)), tl.cumsum(going)) - 1
     runs_on = (places[None, :] == slots[:, None]) & real[None, :]
     scores = _pick(runs_on, tl.where(ended, _NEVER, values))
-    next_rows, next_word = sequence * beams + _pick(runs_on, parents), _pick(runs_on, word)
+    next_rows, next_token = sequence * beams + _pick(runs_on, parents), _pick(runs_on, token)
 
     searching, penalty = tl.load(Searching + sequence) != 0, tl.load(Penalties + made - 1)
     ending = tl.where(ended & (ranks < beams) & searching, tl.div_rn(values, penalty), _NEVER)
@@ -143,7 +151,7 @@ def search_advance(
     is_new = tl.sum(joins.to(tl.int32), 1) > 0
     finished_scores = tl.where(is_new, _pick(joins, ending), _pick(stays, old_scores))
     finished_lengths = tl.where(is_new, made, _pick(stays, old_lengths))
-    ended_rows, ended_word = sequence * beams + _pick(joins, parents), _pick(joins, word)
+    ended_rows, ended_token = sequence * beams + _pick(joins, parents), _pick(joins, token)
     old_rows = sequence * kept + _pick(stays, slots)
     changes = is_kept & (tl.sum((is_new & is_kept).to(tl.int32)) > 0)
 
@@ -158,16 +166,16 @@ def search_advance(
         if Origins is not None:
             origins = tl.load(Origins + next_rows[:, None] * (width - 1) + positions, mask=running)
         tl.debug_barrier()  # the rows are permuted in place
-        tokens = tl.where(past, tokens, next_word[:, None])
+        tokens = tl.where(past, tokens, next_token[:, None])
         tl.store(Tokens + rows[:, None] * width + positions, tokens, is_beam[:, None] & present)
-        old = tl.where(is_new[:, None], tl.where(past, fresh, ended_word[:, None]), old)
+        old = tl.where(is_new[:, None], tl.where(past, fresh, ended_token[:, None]), old)
         tl.store(
             Finished + kept_slots[:, None] * width + positions, old, changes[:, None] & present
         )
         if Origins is not None:
             tl.store(Origins + rows[:, None] * (width - 1) + positions, origins, mask=running)
 
-    tl.store(Latest + rows, next_word, mask=is_beam)
+    tl.store(Latest + rows, next_token, mask=is_beam)
     tl.store(Scores + rows, scores, mask=is_beam)
     tl.store(FinishedScores + kept_slots, finished_scores, mask=is_kept)
     tl.store(FinishedLengths + kept_slots, finished_lengths, mask=is_kept)
@@ -180,19 +188,31 @@ def search_advance(
     tl.store(Searching + sequence, searching)
 
 
-def score_words(
-    logits: Tensor, state: Beams, flags: Tensor, prefix: Tensor | None, rules: Rules
+def score_tokens(
+    logits: Tensor,
+    state: Beams,
+    flags: Tensor,
+    prefix: Tensor | None,
+    rules: Rules,
+    normalizers: Tensor | None = None,
 ) -> Tensor:
-    (rows, words), (_, beams, width) = logits.shape, state.tokens.shape
-    scores = state.scores.new_empty(rows, words)
-    sizes = (words, logits.stride(0), width, beams, 0 if prefix is None else prefix.shape[1])
+    (rows, vocab_size), (_, beams, width) = logits.shape, state.tokens.shape
+    scores = state.scores.new_empty(rows, vocab_size)
+    sizes = (vocab_size, logits.stride(0), width, beams, 0 if prefix is None else prefix.shape[1])
     settings = (
         rules.prompt_length, rules.max_new_tokens, rules.min_new_tokens, rules.ngram,
-        float(rules.repetition_penalty), rules.first_word, rules.last_word,
+        float(rules.repetition_penalty), rules.forced_first, rules.forced_last,
     )  # fmt: skip
-    launch = Launch(search_score_words, (rows, 1), *sizes, *settings, 4096, 512, warps=16)
-    launch(scores, logits, state.tokens, state.step, flags, prefix)
+    launch = Launch(search_score_tokens, (rows, 1), *sizes, *settings, 4096, 512, warps=16)
+    launch(scores, normalizers, logits, state.tokens, state.step, flags, prefix)
     return scores
+
+
+def rule_logits(
+    logits: Tensor, state: Beams, flags: Tensor, prefix: Tensor | None, rules: Rules
+) -> RuledLogits:
+    normalizers = state.scores.new_empty(len(logits), 2)
+    return RuledLogits(score_tokens(logits, state, flags, prefix, rules, normalizers), normalizers)
 
 
 def advance(

@@ -30,12 +30,13 @@ def _select(
     k: int,
     banned: list[int],
     normalize: bool = True,
+    normalizers: Tensor | None = None,
     launch: bool = True,
 ) -> tuple[Tensor, Tensor]:
     shape = (scores.shape[0], k)
     outputs = scores.new_empty(shape), scores.new_empty(shape, dtype=torch.int64)
     if launch:
-        extension.beam_topk(outputs, logits, scores, k, banned, normalize)
+        extension.beam_topk(outputs, logits, scores, k, banned, normalize, normalizers)
     return outputs
 
 
@@ -45,8 +46,8 @@ _cached_attention = define(
     _attend,
 )
 _beam_topk = define(
-    "beam_topk(Tensor logits, Tensor scores, int k, int[] banned, bool normalize=True)"
-    " -> (Tensor, Tensor)",
+    "beam_topk(Tensor logits, Tensor scores, int k, int[] banned, bool normalize=True, "
+    "Tensor? normalizers=None) -> (Tensor, Tensor)",
     _select,
 )
 
@@ -88,14 +89,24 @@ def cached_attention(
 
 
 def beam_topk(
-    logits: Tensor, scores: Tensor, k: int, banned: list[int], normalize: bool = True
+    logits: Tensor,
+    scores: Tensor,
+    k: int,
+    banned: list[int],
+    normalize: bool = True,
+    normalizers: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    rows, words = logits.shape
+    rows, vocab_size = logits.shape
     wide = torch.promote_types(logits.dtype, torch.float32)
     _expect("scores", scores, (len(scores), rows // max(len(scores), 1)), wide, logits)
-    if not 1 <= k <= scores.shape[1] * words or len(banned) > 2:
-        raise ValueError(f"cannot take {k} of {words} words with {len(banned)} of them banned")
+    if normalizers is not None:
+        _expect("normalizers", normalizers, (rows, 2), wide, logits)
+        normalizers = normalizers.contiguous()
+    if not 1 <= k <= scores.shape[1] * vocab_size or len(banned) > 2:
+        raise ValueError(f"cannot take {k} of {vocab_size} words with {len(banned)} of them banned")
     limit = f"{k} candidates are over {MAX_CANDIDATES}" if k > MAX_CANDIDATES else None
     if routing.use_kernel("beam_topk", logits, limit, cuda_cpp=True):
-        return _beam_topk(with_dense_rows(logits), scores.contiguous(), k, banned, normalize)
-    return reference.beam_topk(logits, scores, k, banned, normalize)
+        return _beam_topk(
+            with_dense_rows(logits), scores.contiguous(), k, banned, normalize, normalizers
+        )
+    return reference.beam_topk(logits, scores, k, banned, normalize, normalizers)

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from .. import kernels
 from ..reference import search as reference
-from ..reference.search import Beams, Rules
+from ..reference.search import Beams, RuledLogits, Rules
 from . import routing
 from .decoding import MAX_CANDIDATES
 from .library import needs_dispatcher
@@ -17,19 +17,33 @@ def _uses_kernel(op: str, scores: Tensor, limit: str | None = None) -> bool:
     return not needs_dispatcher(scores) and routing.use_kernel(op, scores, limit)
 
 
-def score_words(
+def score_tokens(
     logits: Tensor, state: Beams, flags: Tensor, prefix: Tensor | None, rules: Rules
 ) -> Tensor:
-    if not _uses_kernel("score_words", logits):
-        return reference.score_words(logits, state, flags, prefix, rules)
+    if not _uses_kernel("score_tokens", logits):
+        return reference.score_tokens(logits, state, flags, prefix, rules)
     with torch.cuda.device(logits.device):
-        return kernels.search.score_words(with_dense_rows(logits), state, flags, prefix, rules)
+        return kernels.search.score_tokens(with_dense_rows(logits), state, flags, prefix, rules)
+
+
+def rule_logits(
+    logits: Tensor, state: Beams, flags: Tensor, prefix: Tensor | None, rules: Rules
+) -> RuledLogits:
+    if not _uses_kernel("score_tokens", logits):
+        return reference.rule_logits(logits, state, flags, prefix, rules)
+    with torch.cuda.device(logits.device):
+        return kernels.search.rule_logits(with_dense_rows(logits), state, flags, prefix, rules)
 
 
 def advance(
-    state: Beams, values: Tensor, indices: Tensor, origins: Tensor | None,
-    flags: Tensor, penalties: Tensor, rules: Rules,
-) -> None:  # fmt: skip
+    state: Beams,
+    values: Tensor,
+    indices: Tensor,
+    origins: Tensor | None,
+    flags: Tensor,
+    penalties: Tensor,
+    rules: Rules,
+) -> None:
     count = values.shape[1]
     limit = f"{count} candidates are over {MAX_CANDIDATES}" if count > MAX_CANDIDATES else None
     if _uses_kernel("advance_beams", values, limit):

@@ -37,18 +37,36 @@ def cached_attention(
 
 
 def beam_topk(
-    logits: Tensor, scores: Tensor, k: int, banned: list[int], normalize: bool = True
+    logits: Tensor,
+    scores: Tensor,
+    k: int,
+    banned: list[int],
+    normalize: bool = True,
+    normalizers: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The `k` best of `scores[sequence, beam] + log_softmax(logits)` per sequence, best first.
 
-    Returns the values, and the indices as `beam * words + word`. `banned` words count in the
-    softmax, and score -inf. Without `normalize`, the logits are taken as they are.
+    Returns the values, and the indices as `beam * vocab_size + token`. `banned` tokens count in the
+    softmax, and score -inf. Without `normalize`, the logits are taken as they are. Given
+    (rows, 2) `normalizers`, a row's two are subtracted in turn, in place of the softmax.
+
+    The best of a single beam is the largest logit, and of equal ones the first.
     """
-    if normalize:
+    if normalizers is not None:
+        totals = logits - normalizers[:, :1]
+        totals.sub_(normalizers[:, 1:]).add_(scores.view(-1, 1))
+    elif normalize:
         totals = logits.log_softmax(-1, dtype=scores.dtype).add_(scores.view(-1, 1))
     else:
         totals = logits + scores.view(-1, 1)
-    for word in banned:
-        totals[:, word] = -torch.inf
-    values, indices = totals.view(len(scores), -1).topk(k)
-    return values, indices
+    for token in banned:
+        totals[:, token] = -torch.inf
+    if k > 1 or scores.shape[1] > 1:
+        values, indices = totals.view(len(scores), -1).topk(k)
+        return values, indices
+    # The totals are rounded at the size of the running score, so close logits tie in them.
+    allowed = logits.clone() if banned else logits
+    for token in banned:
+        allowed[:, token] = -torch.inf
+    indices = allowed.max(-1, keepdim=True).indices
+    return totals.gather(1, indices), indices

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-BANNED, BANNED_FIRST, ENDS = 1, 2, 4  # the bits of a word's flags
+BANNED, BANNED_FIRST, ENDS = 1, 2, 4  # the bits of a token's flags
 
 
 class Rules(NamedTuple):
@@ -17,8 +17,8 @@ class Rules(NamedTuple):
     min_new_tokens: int = 0
     ngram: int = 0  # no run of so many tokens comes twice
     repetition_penalty: float = 1.0
-    first_word: int = -1  # if not negative, this is the first new token and costs nothing
-    last_word: int = -1  # and this is the one at `max_new_tokens`
+    forced_first: int = -1  # if not negative, this is the first new token and costs nothing
+    forced_last: int = -1  # and this is the one at `max_new_tokens`
     stops_when_full: bool = False  # a sequence is done once its finished list is
     hopes_for_length: bool = False  # a running beam is judged as if it reached `max_new_tokens`
 
@@ -36,51 +36,100 @@ class Beams(NamedTuple):
     searching: Tensor  # (sequences,): once False, the finished list never changes
 
 
-def score_words(
-    logits: Tensor, state: Beams, flags: Tensor, prefix: Tensor | None, rules: Rules
-) -> Tensor:
-    """(rows, words) log-probabilities, after the rules. In `prefix`, -1 forces no word.
+class RuledLogits(NamedTuple):
+    """What the rules make of a single beam's logits.
 
-    As in transformers, repetition is penalised in the logits for one beam, and else afterwards.
+    Less a row's two normalizers they are its log-probabilities. That subtraction rounds, and can
+    make a tie of two logits that differ, so greedy search chooses before it.
     """
-    words, step, beams = logits.shape[1], state.step, state.scores.shape[1]
-    plain = logits.log_softmax(-1, dtype=state.scores.dtype)
+
+    logits: Tensor  # (rows, vocab_size)
+    normalizers: Tensor  # (rows, 2): the softmax's maximum, and the log of its sum
+
+
+def _forced_tokens(state: Beams, prefix: Tensor | None, rules: Rules) -> Tensor | None:
+    """The token that each row must take now, or -1. None if no step forces any."""
+    if prefix is None and max(rules.forced_first, rules.forced_last) < 0:
+        return None
+    made = state.step + 1 - rules.prompt_length
+    if prefix is not None:
+        forced = F.pad(prefix, (0, 1), value=-1)[:, made.clamp(max=prefix.shape[1])]
+        return forced.repeat_interleave(state.scores.shape[1], 0)
+    forced = torch.where(made == 0, rules.forced_first, -1)
+    if rules.forced_last >= 0:
+        forced = torch.where(made == rules.max_new_tokens - 1, rules.forced_last, forced)
+    return forced
+
+
+def _penalize_and_ban(scores: Tensor, state: Beams, flags: Tensor, rules: Rules) -> Tensor:
+    """`scores` are logits or log-probabilities."""
+    vocab_size, step = scores.shape[1], state.step
     tokens, made = state.tokens.flatten(0, 1), step + 1 - rules.prompt_length
     positions = torch.arange(tokens.shape[1], device=step.device)
-    scores = F.pad(plain, (0, 1))  # the spare column takes the writes that must not count
-    if rules.repetition_penalty != 1:
+    scores = F.pad(scores, (0, 1))  # the spare column takes the writes that must not count
+    if (penalty := rules.repetition_penalty) != 1:
         seen = torch.where(positions <= step, tokens, tokens[:, :1])
-        before = plain.gather(1, seen)
-        raw = logits.gather(1, seen).to(plain.dtype) if beams == 1 else before
-        after = torch.where(raw < 0, raw * rules.repetition_penalty, raw / rules.repetition_penalty)
-        shifted = torch.where(raw.isinf(), before, after - raw + before)
-        scores.scatter_(1, seen, shifted if beams == 1 else after)
+        before = scores.gather(1, seen)
+        scores.scatter_(1, seen, torch.where(before < 0, before * penalty, before / penalty))
     if 0 < rules.ngram <= tokens.shape[1]:
         runs, size = tokens.unfold(1, rules.ngram, 1), rules.ngram - 1
         tail = tokens[:, (step + 1 - size + positions[:size]).clamp(min=0)]
         repeats = (runs[..., :-1] == tail[:, None]).all(2) & (positions[size:] <= step)
-        scores.scatter_(1, torch.where(repeats, runs[..., -1], words), -torch.inf)
+        scores.scatter_(1, torch.where(repeats, runs[..., -1], vocab_size), -torch.inf)
     barred = BANNED + BANNED_FIRST * (made == 0) + ENDS * (made < rules.min_new_tokens)
     zero = scores.new_zeros(())  # between two Python numbers, `where` gives the default dtype
-    scores = scores[:, :words] + torch.where(flags & barred != 0, -torch.inf, zero)
-    if prefix is None and max(rules.first_word, rules.last_word) < 0:
-        return scores
-    forced = torch.where(made == 0, rules.first_word, -1)
-    if rules.last_word >= 0:
-        forced = torch.where(made == rules.max_new_tokens - 1, rules.last_word, forced)
+    return scores[:, :vocab_size] + torch.where(flags & barred != 0, -torch.inf, zero)
+
+
+def _force(scores: Tensor, forced: Tensor, own: Tensor) -> Tensor:
+    """In a row with a forced token, that one scores as in `own` and all others -inf."""
+    chosen = torch.arange(scores.shape[1], device=scores.device) == forced
+    return torch.where(forced < 0, scores, torch.where(chosen, own, -torch.inf))
+
+
+def rule_logits(
+    logits: Tensor, state: Beams, flags: Tensor, prefix: Tensor | None, rules: Rules
+) -> RuledLogits:
+    """`score_tokens` for a single beam, short of normalising."""
+    logits = logits.to(state.scores.dtype)
+    log_total = -logits.log_softmax(-1).amax(-1)  # the largest logit is 0 after the first shift
+    normalizers = torch.stack([logits.amax(-1), log_total], 1)
+    ruled = _penalize_and_ban(logits, state, flags, rules)
+    if (forced := _forced_tokens(state, prefix, rules)) is None:
+        return RuledLogits(ruled, normalizers)
     if prefix is not None:
-        forced = F.pad(prefix, (0, 1), value=-1)[:, made.clamp(max=prefix.shape[1])]
-        forced = forced.repeat_interleave(beams, 0)
-    chosen = torch.arange(words, device=step.device) == forced
-    only = torch.where(chosen, plain if prefix is not None else zero, -torch.inf)
-    return torch.where(forced < 0, scores, only)
+        return RuledLogits(_force(ruled, forced, logits), normalizers)
+    free = normalizers.masked_fill(forced >= 0, 0)  # a token that the rules force costs nothing
+    return RuledLogits(_force(ruled, forced, logits.new_zeros(())), free)
+
+
+def score_tokens(
+    logits: Tensor, state: Beams, flags: Tensor, prefix: Tensor | None, rules: Rules
+) -> Tensor:
+    """(rows, vocab_size) log-probabilities, after the rules. In `prefix`, -1 forces no token.
+
+    As in transformers, repetition is penalised in the logits for one beam, and else afterwards.
+    """
+    if state.scores.shape[1] == 1 and rules.repetition_penalty != 1:
+        ruled, normalizers = rule_logits(logits, state, flags, prefix, rules)
+        return ruled.sub_(normalizers[:, :1]).sub_(normalizers[:, 1:])
+    plain = logits.log_softmax(-1, dtype=state.scores.dtype)
+    scores = _penalize_and_ban(plain, state, flags, rules)
+    if (forced := _forced_tokens(state, prefix, rules)) is None:
+        return scores
+    return _force(scores, forced, plain.new_zeros(()) if prefix is None else plain)
 
 
 def advance(
-    state: Beams, values: Tensor, indices: Tensor, origins: Tensor | None,
-    flags: Tensor, penalties: Tensor, rules: Rules,
-) -> None:  # fmt: skip
-    """Take in each sequence's best continuations, given best first as `beam * words + word`.
+    state: Beams,
+    values: Tensor,
+    indices: Tensor,
+    origins: Tensor | None,
+    flags: Tensor,
+    penalties: Tensor,
+    rules: Rules,
+) -> None:
+    """Take in each sequence's best continuations, best first, as `beam * vocab_size + token`.
 
     Those that end among the first `beams` are offered to the finished list, and the best `beams` of
     the others go on. `penalties[n]` is that of n + 1 new tokens, and the last is that of the limit.
@@ -88,9 +137,9 @@ def advance(
     (sequences, beams), step, kept = state.scores.shape, state.step, state.finished.shape[1]
     made = step + 2 - rules.prompt_length
     first_rows = torch.arange(sequences, device=step.device)[:, None] * beams
-    parents, word = indices // len(flags) + first_rows, indices % len(flags)
-    tokens = state.tokens.flatten(0, 1)[parents].index_copy_(2, step + 1, word[..., None])
-    ended = (flags[word] & ENDS != 0) | (made >= rules.max_new_tokens)
+    parents, token = indices // len(flags) + first_rows, indices % len(flags)
+    tokens = state.tokens.flatten(0, 1)[parents].index_copy_(2, step + 1, token[..., None])
+    ended = (flags[token] & ENDS != 0) | (made >= rules.max_new_tokens)
 
     penalty = penalties.index_select(0, made - 1)
     offered = ended[:, :beams] & state.searching[:, None]
@@ -106,7 +155,7 @@ def advance(
     order = ended.int().argsort(dim=1, stable=True)[:, :beams]
     state.scores.copy_(values.masked_fill(ended, -torch.inf).gather(1, order))
     state.tokens.copy_(_take(tokens, order))
-    state.latest.copy_(word.gather(1, order).flatten())
+    state.latest.copy_(token.gather(1, order).flatten())
     if origins is not None and beams > 1:
         past = torch.arange(origins.shape[1], device=step.device) <= step
         origins.copy_(torch.where(past, origins[parents.gather(1, order).flatten()], origins))

@@ -20,7 +20,7 @@ EXTENSION = {
     "gated_activation_forward": r"gated_activation_kernel<.*, false>",
     "gated_activation_backward": r"gated_activation_kernel<.*, true>",
     "cached_attention": r"cached_attention_kernel<.*>",
-    "beam_topk": r"select_words_kernel<.*>",
+    "beam_topk": r"select_tokens_kernel<.*>",
 }
 # On short sentences one kernel does the work of these two.
 JOINT = "attention_backward_joint"

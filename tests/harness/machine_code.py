@@ -135,7 +135,8 @@ def search(beams):
     state = Beams(ids[0, 0, :1], ids, ids, scores, ids, scores, ids, scores.bool())
     flags, rules = torch.zeros(50265, dtype=torch.uint8), Rules(1, 8)
     logits = torch.empty(2 * beams, len(flags), dtype=torch.bfloat16)
-    values = search_ops.score_words(logits, state, flags, None, rules)[:2, : 2 * beams]
+    values = search_ops.score_tokens(logits, state, flags, None, rules)[:2, : 2 * beams]
+    search_ops.rule_logits(logits, state, flags, None, rules)
     search_ops.advance(state, values, ids, ids.int(), flags, scores, rules)
 
 

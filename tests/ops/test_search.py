@@ -17,45 +17,56 @@ def integers(high, *shape, dtype=torch.int64):
     return torch.randint(high, shape, dtype=dtype).to(DEVICE)
 
 
-def some_state(beams, kept, step, positions, sentences=3):
-    tokens, finished = (integers(4, sentences, rows, positions + 1) for rows in (beams, kept))
+def some_state(beams, kept, step, positions, sequences=3):
+    tokens, finished = (integers(4, sequences, rows, positions + 1) for rows in (beams, kept))
     tokens[..., step + 1 :] = finished[..., step + 1 :] = 9
     scores, finished_scores = (
-        (-randn(sentences, n).abs()).sort(descending=True)[0] for n in (beams, kept)
+        (-randn(sequences, n).abs()).sort(descending=True)[0] for n in (beams, kept)
     )
     finished_scores[0, kept // 2 :] = -torch.inf
     return Beams(
         torch.tensor([step], device=DEVICE), tokens[..., step].flatten().clone(), tokens, scores,
-        finished, finished_scores, integers(step + 1, sentences, kept),
-        torch.arange(sentences, device=DEVICE) != 1,
+        finished, finished_scores, integers(step + 1, sequences, kept),
+        torch.arange(sequences, device=DEVICE) != 1,
     )  # fmt: skip
 
 
 @pytest.mark.sanitize
 @pytest.mark.parametrize(
-    "beams, step, words, rules, prefix",
+    "beams, step, vocab_size, rules, prefix",
     [
         (2, 520, 11, Rules(1, 600, 0, 5, 1.5), None),
         (1, 6, 4100, Rules(3, 9, 5, 1, 0.7), None),
+        (1, 0, 11, Rules(1, 9, 3, 3, 1.5, forced_first=5), None),
+        (1, 1, 11, Rules(1, 9, 3, 1), [[3, 2], [3, -1], [-1, -1]]),
         (2, 2, 11, Rules(3, 9, 0, 2, 2.0), None),
-        (2, 0, 11, Rules(1, 9, 3, 3, first_word=5, last_word=2), None),
-        (2, 8, 11, Rules(1, 9, 9, 2, first_word=5, last_word=2), None),
+        (2, 0, 11, Rules(1, 9, 3, 3, forced_first=5, forced_last=2), None),
+        (2, 8, 11, Rules(1, 9, 9, 2, forced_first=5, forced_last=2), None),
         (2, 1, 11, Rules(1, 9, 3, 1), [[3, 2], [3, -1], [-1, -1]]),
     ],
 )
-def test_score_words(beams, step, words, rules, prefix):
-    state, flags = some_state(beams, 1, step, step + 3), integers(8, words, dtype=torch.uint8)
+def test_score_tokens(beams, step, vocab_size, rules, prefix):
+    state, flags = some_state(beams, 1, step, step + 3), integers(8, vocab_size, dtype=torch.uint8)
     flags[:2] = 0
     prefix = prefix and torch.tensor(prefix, device=DEVICE)
-    logits = randn(3 * beams, words) * 3
+    logits = randn(3 * beams, vocab_size) * 3
 
     def explicit(logits):
         wide = state._replace(scores=state.scores.to(logits.dtype))
-        return {"scores": reference.score_words(logits, wide, flags, prefix, rules)}
+        return {"scores": reference.score_tokens(logits, wide, flags, prefix, rules)}
 
-    with fused("search_score_words"):
-        scores = ops.score_words(logits, state, flags, prefix, rules)
+    with fused("search_score_tokens"):
+        scores = ops.score_tokens(logits, state, flags, prefix, rules)
     assert_within_tolerance({"scores": scores}, explicit, {"logits": logits})
+    if beams == 1:
+        with fused("search_score_tokens"):
+            on_the_kernel = ops.rule_logits(logits, state, flags, prefix, rules)
+        for ruled, shifts in (
+            on_the_kernel,
+            reference.rule_logits(logits, state, flags, prefix, rules),
+        ):
+            scores = ruled - shifts[:, :1] - shifts[:, 1:]
+            assert_within_tolerance({"scores": scores}, explicit, {"logits": logits})
 
 
 @pytest.mark.parametrize(
