@@ -9,7 +9,7 @@ from functools import partial
 
 import pytest
 
-from fastformer.integrations.huggingface import relative_positions
+from fastformer.integrations.huggingface.families import relative_positions
 from tests import simulator
 
 from . import steps

@@ -1,9 +1,9 @@
 """Faster, leaner PyTorch Transformers with one changed line: `fastformer.accelerate(model)`."""
 
 from . import _old_names, functional, models, nn  # noqa: F401
+from .api import accelerate, freeze, restore
 from .diagnostics.explanation import explain
 from .graphs import graphed
-from .integrations import accelerate, freeze, restore
 from .ops.routing import backend
 
 __version__ = "0.1.0"

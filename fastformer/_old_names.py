@@ -8,9 +8,11 @@ import sys
 from .diagnostics import explanation
 from .integrations import huggingface, torch_nn
 from .integrations.huggingface import encoder, heads, layers
+from .integrations.huggingface.heads import seq2seq
 from .models.bert import config, modules
 
 sys.modules["fastformer.explanation"] = explanation
+sys.modules["fastformer.integrations.huggingface.seq2seq_heads"] = seq2seq
 sys.modules["fastformer.models.bert_config"] = config
 sys.modules["fastformer.models.bert_modules"] = modules
 vars(torch_nn).update(_drop_in=torch_nn.drop_in)

@@ -8,7 +8,7 @@ import platform
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -37,7 +37,18 @@ _unpatched: dict[object, bool] = {}
 _Function = TypeVar("_Function", bound=Callable[..., object])
 
 
-def children(module: Any) -> dict[str, Any]:
+if TYPE_CHECKING:
+
+    class DynamicModule(nn.Module):
+        """A module whose attributes a type checker cannot know, as those of transformers."""
+
+        def __getattr__(self, name: str) -> Any: ...
+
+else:
+    DynamicModule = nn.Module
+
+
+def children(module: Any) -> dict[str, DynamicModule]:
     """By name. Reading one as an attribute takes ten times as long."""
     return module._modules
 
@@ -120,12 +131,8 @@ def overrides_blocks(layer: nn.Module, base: type) -> bool:
 
 
 def checkpoint_function(layer: Any) -> Callable[..., Tensor] | None:
-    """What a layer of transformers would checkpoint this call with."""
-    if (
-        getattr(layer, "gradient_checkpointing", False)
-        and layer.training
-        and torch.is_grad_enabled()
-    ):
+    """What a layer of transformers checkpoints its calls with, if it does."""
+    if getattr(layer, "gradient_checkpointing", False) and layer.training:
         return layer._gradient_checkpointing_func
     return None
 
@@ -443,6 +450,11 @@ def triton_launcher(compiled: Any, device: int) -> Callable[[tuple[int, int], An
 def own_parameters(module: nn.Module) -> dict[str, nn.Parameter | None]:
     """The module's own table, so a parameter that is replaced later shows in it."""
     return module._parameters
+
+
+def tensor_tables(module: nn.Module) -> tuple[Mapping[str, Tensor | None], ...]:
+    """Those of its own parameters, and of its own buffers."""
+    return module._parameters, module._buffers
 
 
 def global_hooks() -> list[Mapping[int, object]]:

@@ -1,9 +1,7 @@
 """`explain`: which path each module takes, and why."""
 
-import inspect
 from collections.abc import Callable
-from types import FrameType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import nn
 
@@ -31,28 +29,21 @@ class Explanation(list[Step]):
         return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
-def _caller(frame: FrameType | None, names: dict[int, str]) -> str:
-    """The module, or part of a spec, that the innermost function takes first.
-
-    Hooks would find it too, but they switch fusion off.
-    """
-    while frame is not None:
-        code = frame.f_code
-        first = frame.f_locals.get(code.co_varnames[0]) if code.co_argcount else None
-        module = getattr(first, "module", None) if isinstance(first, tuple) else first
-        if id(module) in names:
-            return names[id(module)]
-        frame = frame.f_back
-    return ""
+def _owner(function: object) -> nn.Module | None:
+    """The module itself, or the one that a method belongs to, through any wrappers."""
+    while function is not None and not isinstance(function, nn.Module):
+        inner = (getattr(function, name, None) for name in ("__self__", "func", "__wrapped__"))
+        function = next((one for one in inner if one is not None), None)
+    return None if function is None else unwrapped(function)
 
 
-def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
+def explain(model: Callable[..., object], /, *args: object, **kwargs: object) -> Explanation:
     """Call a model once, and list each step's (module, op, path, reason). It prints as a table.
 
     The path is "triton" or "cuda" for a kernel, "reference" for plain PyTorch, "module" for a
     child that was called instead of fused, and "torch" or "transformers" for the stock `forward`.
-    Other steps say whether the batch was "packed" or "padded", a graph "replayed" or "eager", the
-    weights "frozen" or "unfrozen", and the kernels "tuned".
+    Other steps say whether the batch was "packed" or "padded", a layer "unfused", a graph
+    "replayed" or "eager", the weights "frozen" or "unfrozen", and the kernels "tuned".
 
     Args:
         model: A module, a method such as `model.generate`, or a function.
@@ -62,19 +53,21 @@ def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanat
         >>> fastformer.explain(fastformer.nn.LayerNorm(8), torch.randn(2, 8))[0].op
         'add_norm'
     """
-    owner = getattr(inspect.unwrap(model), "__self__", model)
-    modules = [*unwrapped(owner).named_modules()] if isinstance(owner, nn.Module) else []
+    owner = _owner(model)
+    modules = [] if owner is None else [*owner.named_modules()]
     names = {id(module): name for name, module in modules}
     steps = Explanation()
 
     def record(op: str, path: str, reason: str) -> None:
-        steps.append(Step(_caller(inspect.currentframe(), names), op, path, reason))
+        module, below = routing.location()  # an op of a plan knows its path from its stack
+        name = ".".join(filter(None, (names.get(id(module), ""), below)))
+        steps.append(Step(name, op, path, reason))
 
     with routing.observing(record):
         model(*args, **kwargs)
     seen = {step.module for step in steps if step.path in ("torch", "transformers")}
     for name, module in modules:
-        if huggingface.is_transformers_model(module) and module.base_model is module:
+        if huggingface.is_base_model(module):
             inside = any(step.module.startswith(name) for step in steps)
             path, reason = "transformers", None if inside else huggingface.fallback_reason(module)
         else:

@@ -1,12 +1,18 @@
 """What one call of a stack brings along. It is passed, and never stored on a module."""
 
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from torch import Tensor
 
 from ..ops.attention import Visibility
 from .layout import Layout
-from .spec import Attention, StackSpec
+from .plan import Attend
+
+if TYPE_CHECKING:
+    from .stack import Stack
+
+# Q, K and V as `ops.attention` takes them. One that is None lies beside the one before it.
+Projected = tuple[Tensor, Tensor | None, Tensor | None]
 
 
 class Request(NamedTuple):
@@ -26,12 +32,12 @@ class Memory(NamedTuple):
 
     x: Tensor
     layout: Layout
-    encoder: StackSpec | None = None  # still to be run on `x`, so that one graph can hold both
+    encoder: "Stack | None" = None  # still to be run on `x`, so that one graph can hold both
 
 
 class Cache(Protocol):
-    def attend(self, attention: Attention, x: Tensor) -> Tensor:
-        """One decoding step of an attention, up to its output projection."""
+    def attend(self, op: Attend, projected: Projected) -> Tensor:
+        """One decoding step. Cross-attention is given its queries alone."""
 
 
 class Context:
@@ -41,24 +47,33 @@ class Context:
         self,
         layout: Layout,
         memory: Memory | None = None,
-        maps: list[Tensor] | None = None,
+        request: Request | None = None,
         cache: Cache | None = None,
-        distances: Tensor | None = None,
+        arguments: tuple[object, ...] = (),
     ) -> None:
-        self.layout, self.memory, self.maps, self.cache = layout, memory, maps, cache
-        self.distances = distances  # the stack's position bias
+        self.layout, self.memory, self.cache = layout, memory, cache
+        self.request = Request() if request is None else request
+        self.arguments = arguments  # the caller's own masks, for layers that have to be called
+        self.distances: Tensor | None = None  # the stack's position bias, as `Visibility` has it
 
     def with_tensors(self, memory: Tensor | None, distances: Tensor | None) -> "Context":
         """The same, with others in place of the two tensors that may have a gradient."""
         source = self.memory
         if source is not None and memory is not None:
             source = Memory(memory, source.layout)
-        return Context(self.layout, source, self.maps, self.cache, distances)
+        other = Context(self.layout, source, self.request, self.cache, self.arguments)
+        other.distances = distances
+        return other
 
-    def keys(self, cross: bool) -> Visibility:
-        source = self.memory.layout if cross and self.memory is not None else self.layout
-        keys = source.visibility(self.layout)
-        return keys if cross or self.distances is None else keys._replace(distances=self.distances)
+    def key_layout(self, cross: bool) -> Layout:
+        return self.memory.layout if cross and self.memory is not None else self.layout
+
+    def keys(self, op: Attend) -> Visibility:
+        keys = self.key_layout(op.cross).visibility(self.layout)
+        if op.position_bias or op.window is not None:
+            distances = self.distances if op.position_bias else None
+            keys = keys._replace(distances=distances, window=op.window)
+        return keys
 
     def source(self, x: Tensor, cross: bool) -> Tensor:
         """What an attention with the input `x` takes its keys and values from."""

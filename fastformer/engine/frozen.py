@@ -1,149 +1,53 @@
-"""The weights of a frozen model, laid out once, and the specs that use them.
+"""The weights of a frozen stack: joined, cast or packed once, and renewed when they change."""
 
-A stack is still described on every call, so hooks and replaced parts are seen as always. Only its
-Linears are then exchanged for copies, which last until an original changes or goes.
-"""
-
-import ctypes
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
-from ..compat import is_replica, version_of
-from ..ops import cpu_products, routing
+from ..compat import is_replica
+from ..ops import routing
 from ..ops.arguments import autocast_dtype
 from ..ops.host import read_obstacle
 from ..ops.library import needs_dispatcher
-from .spec import Attention, Called, Layer, Linear, Operands, StackSpec, Sublayer, input_projections
-from .weights import without_gaps
+from .backends import onednn
+from .backends.table import Backend, Bound, PackedMatrix
+from .copies import DeviceCopies, PackedCopies, identity, tensors_of
+from .plan import Project
+from .weights import Linears, Matrix, can_join, linears_of, needs_copy
 
-ATTRIBUTE = "_frozen"  # of a stack's module
-_ALL, _QUERIES, _KEYS_AND_VALUES = (0, 3), (0, 1), (1, 3)  # thirds of the stacked rows
-
-
-class _Copy(NamedTuple):
-    stamp: list[Any]  # of the originals, as they were
-    dtype: torch.dtype | None
-    made: Any
-    watchers: list[Any]
+if TYPE_CHECKING:
+    from .stack import Stack
 
 
-def _stamp(x: Tensor) -> tuple[Any, ...]:
-    """The first values catch most writes that torch does not count, such as PEFT's merge.
-
-    On a GPU, reading them would make the host wait.
-    """
-    address, readable = x.data_ptr(), x.is_cpu and x.is_contiguous()
-    first = ctypes.string_at(address, min(x.nbytes, 64)) if readable else x.stride()
-    return address, version_of(x), x.shape, first
-
-
-def _make(parts: Sequence[Linear], thirds: tuple[int, int], dtype: torch.dtype | None) -> Any:
-    def joined(tensors: Sequence[Any]) -> Any:
-        if tensors[0] is None:
-            return None
-        whole = torch.cat([*tensors])  # a copy even of one, which must not keep its original alive
-        return whole[len(whole) * thirds[0] // 3 : len(whole) * thirds[1] // 3]
-
-    weight, bias = map(joined, without_gaps([*zip(*parts)]))
-    if not weight.is_cuda:
-        return cpu_products.lay_out(weight, bias, dtype)
-    # A graph holds the addresses of Parameters only.
-    made: Any = [
-        x if x is None else nn.Parameter(x.to(dtype or x.dtype), False) for x in (weight, bias)
-    ]
-    torch.cuda.current_stream(weight.device).synchronize()  # other threads have other streams
-    return Linear(*made)
+def _can_copy(linears: Linears) -> bool:
+    """Not if a weight is computed for each call, since it would be copied for each."""
+    lasting = all(type(x) is nn.Parameter for x in tensors_of([linears]))
+    return lasting and can_join(linears) and linears[0].weight.dtype in routing.KERNEL_DTYPES
 
 
 class FrozenWeights:
-    """All the stacks of a model share one."""
+    """Pickles name this class, so it has to keep its name and its module."""
 
     def __init__(self, dtype: torch.dtype | None) -> None:
         self.dtype, self.lock = dtype, threading.Lock()
-        self.copies: dict[tuple[Any, ...], _Copy] = {}
+        self.copies: dict[
+            str, DeviceCopies | PackedCopies
+        ] = {}  # of the layers, of the output layer
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """Pickles name this class, so it has to keep its name and its module."""
+    def __reduce__(self) -> tuple[object, ...]:
         return FrozenWeights, (self.dtype,)
 
     def forget(self, *_: object) -> None:
         self.copies.clear()
 
-    def _copy(self, parts: Sequence[Linear], dtype: Any, thirds: tuple[int, int] = _ALL) -> Any:
-        """One product for these Linears, or None if they cannot have one."""
-        tensors = [tensor for part in parts for tensor in part if tensor is not None]
-        if {*map(type, tensors)} != {nn.Parameter}:
-            return None  # it is computed for each call, and would be laid out for each
-        key, stamp = (thirds, *map(id, tensors)), [*map(_stamp, tensors)]
-        if (found := self.copies.get(key)) and found.stamp == stamp and found.dtype is dtype:
-            return found.made
-        kinds = {(part.weight.shape, part.weight.dtype) for part in parts}
-        if (
-            len(kinds) > 1
-            or tensors[0].dtype not in routing.KERNEL_DTYPES
-            or not tensors[0].numel()
-        ):
-            return None
-        owner = weakref.ref(self)
-
-        def drop(_: object) -> None:
-            """Memory that was freed may come back at the same address, with other values."""
-            if (alive := owner()) is not None:
-                alive.copies.pop(key, None)
-
-        with self.lock, torch.inference_mode(False), torch.no_grad():
-            found = self.copies.get(key)  # another thread may have made it meanwhile
-            if not (found and found.stamp == stamp and found.dtype is dtype):
-                watchers = [weakref.ref(x.untyped_storage(), drop) for x in tensors]
-                self.copies[key] = found = _Copy(
-                    stamp, dtype, _make(parts, thirds, dtype), watchers
-                )
-        return found.made
-
-    def _for_gpu(self, parts: Sequence[Any], dtype: torch.dtype | None) -> Any:
-        if Called in map(type, parts):
-            return None
-        if len(parts) > 1:
-            return self._copy(parts, dtype)
-        ((weight, bias),) = parts
-        # The kernel that follows reads a lone bias as it is stored.
-        cast = None if dtype in (None, weight.dtype) else self._copy([Linear(weight, None)], dtype)
-        return Linear(weight if cast is None else cast.weight, bias)
-
-    def _branch(self, branch: Any, dtype: Any, on_gpu: bool) -> Any:
-        """On the CPU, None unless each of its products can be laid out."""
-        copy, parts = self._for_gpu if on_gpu else self._copy, input_projections(branch)
-        if type(branch) is Attention and branch.cross and not on_gpu:
-            inputs = [self._copy(parts, dtype, thirds) for thirds in (_QUERIES, _KEYS_AND_VALUES)]
-        else:
-            inputs = [copy(parts, dtype)]
-        out = copy([branch.out], dtype)
-        if inputs[0] is None or out is None:
-            return branch if on_gpu else None
-        if type(branch) is Attention:
-            return branch._replace(inputs=tuple(inputs), out=out)
-        return branch._replace(up=inputs[0], gate=None, holds_gate=branch.gated, out=out)
-
-    def _layer(self, layer: Layer, dtype: Any, x: Tensor) -> Layer:
-        """`frozen_cpu` takes a layer whole or not at all."""
-        on_gpu, operands, sublayers = x.is_cuda, layer.operands, []
-        if reason := _obstacle(layer, x):
-            routing.note("weights", "unfrozen", reason)
-            return layer
-        for branch, *rest in layer.sublayers:
-            if (laid_out := self._branch(branch, dtype, on_gpu)) is None:
-                routing.note("weights", "unfrozen", "a weight is float64, odd in shape or computed")
-                return layer
-            sublayers.append(Sublayer(laid_out, *rest))  # type: ignore[arg-type]
-        if not on_gpu:
-            operands = Operands(x.device, x.dtype, x.shape[-1])
-        return Layer(tuple(sublayers), operands, layer.padded_reason)
+    def backend(self, x: Tensor) -> Backend | None:
+        """The one that runs frozen models on the CPU."""
+        return None if x.is_cuda else onednn.BACKEND
 
     def _dtype_for(self, x: Tensor) -> torch.dtype | None:
         if x.is_cuda and self.dtype == torch.int8:
@@ -153,77 +57,88 @@ class FrozenWeights:
             )
         return self.dtype or autocast_dtype(x)
 
-    def spec(self, spec: StackSpec, x: Tensor) -> StackSpec:
-        dtype = self._dtype_for(x)
-        layers = tuple([self._layer(layer, dtype, x) for layer in spec.layers])
-        return spec._replace(
-            layers=layers, laid_out=True, autocast=self.dtype if x.is_cuda else None
-        )
+    def _current(
+        self, name: str, groups: Sequence[Linears], x: Tensor
+    ) -> Sequence[Matrix] | Sequence[PackedMatrix]:
+        """Up-to-date copies of these groups, which are kept under `name`."""
+        dtype, tensors = self._dtype_for(x), tensors_of(groups)
+        key, owner = (dtype, identity(tensors)), weakref.ref(self)
 
-    def output_layer(self, part: Any, x: Tensor) -> Any:
+        def drop(_: object) -> None:
+            """Memory that was freed may come back at the same address, with other values."""
+            if (alive := owner()) is not None:
+                alive.copies.pop(name, None)
+
+        with self.lock, torch.inference_mode(False), torch.no_grad():
+            copies = self.copies.get(name)
+            if copies is None or copies.key != key or not copies.refresh(groups, tensors):
+                self.copies.pop(name, None)  # so that the old and the new are never both held
+                del copies
+                backend = self.backend(x)
+                if backend is None or backend.pack is None:
+                    copies = DeviceCopies(key, groups, dtype)
+                else:
+                    copies = PackedCopies(key, groups, lambda one: backend.pack(one, dtype))  # type: ignore[misc]
+                copies.watchers = [weakref.ref(one.untyped_storage(), drop) for one in tensors]
+                self.copies[name] = copies
+            return copies.matrices
+
+    def serve(self, bound: Bound, x: Tensor) -> Bound:
+        """The same plan, on the copies of all the weights that have any."""
+        dtype, weights, groups = self._dtype_for(x), bound.weights, {}
+        for section in bound.sections:
+            # A back end that has taken a section has checked its weights.
+            checked = section.backend is not None and section.backend.pack is not None
+            for op in [op for block in section.blocks for op in block.ops if type(op) is Project]:
+                whole = linears_of(op._replace(rows=None) if op.rows else op, weights)
+                if checked or (x.is_cuda and needs_copy(whole, dtype) and _can_copy(whole)):
+                    groups[op.number] = linears_of(op, weights) if op.rows else whole
+        copies = dict(zip(groups, self._current("layers", [*groups.values()], x)))
         if x.is_cuda:
-            return self._for_gpu([part], self._dtype_for(x)) or part
-        made = self._copy([part], self.dtype) if type(part) is Linear else None
-        return part if made is None else Called(made)
+            routing.note("weights", "frozen", module=bound.module)
+        return bound._replace(**{"matrices" if x.is_cuda else "packed": copies})  # type: ignore[arg-type]
+
+    def output_layer(self, matrix: Matrix, x: Tensor) -> Matrix | Callable[[Tensor], Tensor]:
+        """A search's, which is no part of the stack, and is frozen with it."""
+        if not _can_copy([matrix]) or (x.is_cuda and not needs_copy([matrix], self._dtype_for(x))):
+            return matrix
+        return self._current("output layer", [[matrix]], x)[0]
+
+    def autocast(self, x: Tensor) -> AbstractContextManager[object]:
+        """On a GPU, a frozen stack runs as under autocast to its dtype."""
+        if not x.is_cuda or self._dtype_for(x) is None or self.dtype is None:
+            return nullcontext()
+        return torch.autocast("cuda", self.dtype, cache_enabled=False)
+
+    def finish(self, result: Tensor, x: Tensor, trained: Tensor | None) -> Tensor:
+        """`trained` is any tensor that would have got a gradient through the stack."""
+        result = result.to(x.dtype) if x.is_cuda and self.dtype is not None else result
+        return result if trained is None else _NoBackward.apply(result, trained)
 
 
-def _obstacle(layer: Layer, x: Tensor) -> str | None:
-    if layer.call is not None:
-        return "a layer is custom, sharded or has hooks"
-    for sublayer in layer.sublayers:
-        branch: Any = sublayer.branch
-        if type(branch) is Called:
-            return "an attention or a feed-forward is custom or has hooks"
-        if x.is_cuda:
-            continue
-        if Called in map(type, (*sublayer, *branch, *input_projections(branch))):
-            return "a part of a layer is custom or has hooks"
-        if sublayer.dropout or branch.dropout:
-            return "a dropout is in training mode"
-        if input_projections(branch)[0].weight.dtype is not x.dtype:
-            return "the input and the weights differ in dtype"  # which stock refuses
-    return None
-
-
-def is_frozen(spec: StackSpec) -> bool:
-    """Never for a compiler, which has to see the original weights."""
-    return not torch.compiler.is_compiling() and ATTRIBUTE in getattr(spec.module, "__dict__", ())
-
-
-def weights_of(spec: StackSpec, x: Tensor) -> FrozenWeights | None:
+def weights_for(stack: "Stack", x: Tensor) -> FrozenWeights | None:
     """Those of a frozen stack, unless this call has to run on the original weights."""
-    if spec.laid_out or not is_frozen(spec):
+    if not stack.is_frozen:
         return None
-    if spec.module.training:
+    if stack.module.training:
         raise RuntimeError(
             "this model is frozen and cannot train: call model.eval(), or fastformer.restore(model)"
         )
     reason = read_obstacle(x) or routing.transform_obstacle()
-    if needs_dispatcher(x) or is_replica(spec.module):
+    if needs_dispatcher(x) or is_replica(stack.module):
         reason = "a dispatch mode or DataParallel has to see the original weights"
     elif not x.is_cuda and (x.device.type != "cpu" or autocast_dtype(x) or not x.numel()):
         reason = "the batch is empty, under the CPU's autocast, or on neither the CPU nor CUDA"
     elif routing.current_backend() != "auto" and not x.is_cuda:
         reason = f"the back end is {routing.current_backend()!r}"
     if reason:
-        routing.note("weights", "unfrozen", reason)
-    return None if reason else vars(spec.module)[ATTRIBUTE]
+        routing.note("weights", "unfrozen", reason, stack.module)
+        if x.numel():
+            stack.warn("freeze", reason)
+    return None if reason else stack.state.frozen
 
 
-def for_a_search(spec: StackSpec, output: Any, memory: Tensor) -> tuple[StackSpec, Any]:
-    """A decoder and its output layer, on their frozen weights if they have any."""
-    if (weights := weights_of(spec, memory)) is None:
-        return spec, output
-    return weights.spec(spec, memory), weights.output_layer(output, memory)
-
-
-def in_its_dtype(spec: StackSpec) -> AbstractContextManager[Any]:
-    if spec.autocast is None:
-        return nullcontext()
-    return torch.autocast("cuda", spec.autocast, cache_enabled=False)
-
-
-class NoBackward(torch.autograd.Function):
+class _NoBackward(torch.autograd.Function):
     """Merely leaving the graph would let a head train in silence while the stack stood still."""
 
     @staticmethod

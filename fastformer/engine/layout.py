@@ -4,7 +4,7 @@ Packing keeps the tokens in order, so causality and any positions added before i
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -15,9 +15,10 @@ from ..ops import routing
 from ..ops.attention import PackedSequences, Visibility
 from ..ops.attention_functions import visibility
 from ..ops.host import download, read_obstacle, upload
-from .frozen import is_frozen
-from .replay import replayer
-from .spec import StackSpec
+from ..reference.dropout import Places
+
+if TYPE_CHECKING:
+    from .stack import Stack
 
 # Off the GPU and unfrozen, attention pads the sequences again, at about this share of a layer.
 _LEAST_SAVING_ON_CPU = 1 / 6
@@ -37,9 +38,12 @@ class Batch(NamedTuple):
     causal: bool = False
     read: Tensor | bool = False  # the padding that someone reads; the rest comes out as zeros
     pooled: bool = False  # whether a pooler needs position 0, even where that is unread padding
-    spaced: bool = False  # whether distances count, so that packing may close no gap in a sequence
+    spaced: bool = False  # whether packing must leave the gaps in a sequence as they are
     # (sequences, length), in place of any padding: where a row goes on with a sequence of its own
     cuts: Tensor | None = None
+    # Whether its padding is skipped only because this call shows it to no one. A call that does
+    # show it, as through hidden states, has to drop the same elements.
+    unasked: bool = False
 
 
 class Layout(NamedTuple):
@@ -56,7 +60,8 @@ class Layout(NamedTuple):
     kept: Tensor | None = None  # (sequences, length) on the CPU: which positions are packed
     static: bool = False  # in a graph's buffers, whose values nothing may read
     blank: Tensor | None = None  # (sequences, length): padding that goes in as zeros
-    angles: Tensor | None = None  # (..., kinds, dim): each token's rotary cosines and sines
+    rotary: Tensor | None = None  # (..., tables, dim): each token's cosines and sines
+    places: Places | None = None  # set if packed tokens are dropped as in the padded batch
 
     def pack(self, x: Tensor) -> Tensor:
         if self.rows is not None:
@@ -97,11 +102,18 @@ class Layout(NamedTuple):
         step = self.length if self.batch_first else 1
         return torch.arange(0, self.sequences * step, step, device=device)
 
-    def with_angles(self, angles: Tensor) -> "Layout":
-        """From (sequences or 1, length, kinds, dim)."""
-        angles = angles.expand(self.sequences, *angles.shape[1:])
+    def with_rotary(self, tables: Tensor) -> "Layout":
+        """From (sequences or 1, length, tables, dim)."""
+        tables = tables.expand(self.sequences, *tables.shape[1:])
         packed = self.rows is not None
-        return self._replace(angles=self.pack(angles) if packed else angles.contiguous())
+        return self._replace(rotary=self.pack(tables) if packed else tables.contiguous())
+
+    def padded_keys(self) -> Tensor:
+        """Of a packed layout, the (sequences, length) padding, in which True hides."""
+        assert self.rows is not None
+        hidden = self.keys.padding
+        visible = torch.ones_like(self.rows, dtype=torch.bool) if hidden is None else ~hidden[0]
+        return ~self.unpack(visible) if self.batch_first else ~self.unpack(visible).T
 
     def rows_of(self, positions: Tensor) -> Tensor:
         """On the CPU, the rows of computed positions of the flattened (sequences, length)."""
@@ -171,11 +183,16 @@ def _packed(batch: Batch, device: torch.device, kept: Tensor, zeros: Tensor | No
     if batch.padding is not None and (batch.padding & kept).any():
         hidden = upload(batch.padding[kept][None], device)
     return Layout(
-        sequences, length, batch_first, Visibility(None, hidden, batch.causal),
-        None if zeros is None else upload(zeros, device),
-        upload(rows, device), upload(F.pad(lengths.cumsum(0), (1, 0)).int(), device),
-        int(lengths.max()) if sequences else 0, kept,
-    )  # fmt: skip
+        sequences,
+        length,
+        batch_first,
+        keys=Visibility(None, hidden, batch.causal),
+        zeros=None if zeros is None else upload(zeros, device),
+        rows=upload(rows, device),
+        starts=upload(F.pad(lengths.cumsum(0), (1, 0)).int(), device),
+        longest=int(lengths.max()) if sequences else 0,
+        kept=kept,
+    )
 
 
 def _kept(batch: Batch) -> tuple[Tensor, Tensor | None]:
@@ -238,23 +255,20 @@ def _mask_obstacle(batches: Sequence[Batch]) -> str | None:
     return None
 
 
-def _for_a_graph(spec: StackSpec, x: Tensor) -> bool:
-    """A CUDA graph holds a packed stack, so for one a batch is packed even if nothing is saved.
-
-    A recomputation may come outside `graphed`, and drops the same elements only in the same layout.
-    """
-    return x.is_cuda and replayer(spec) is not None and not may_be_recomputed()
+def _for_a_graph(stack: "Stack", x: Tensor) -> bool:
+    """A CUDA graph holds a packed stack, so for one a batch is packed even if nothing is saved."""
+    return x.is_cuda and stack.graphs is not None and not may_be_recomputed()
 
 
-def may_pack(spec: StackSpec, x: Tensor, batches: Sequence[Batch], skip: bool) -> bool:
+def may_pack(stack: "Stack", x: Tensor, batches: Sequence[Batch], skip: bool) -> bool:
     for batch in batches:
         if (skip and batch.padding is not None) or batch.cuts is not None:
             return True
-    return _for_a_graph(spec, x)
+    return _for_a_graph(stack, x)
 
 
 def lay_out(
-    spec: StackSpec,
+    stack: "Stack",
     x: Tensor,
     batches: Sequence[Batch],
     skip: bool = True,
@@ -264,33 +278,53 @@ def lay_out(
 
     `obstacle` is the caller's own reason against packing. Packing reads the masks on the host.
     """
-    if may_pack(spec, x, batches, skip):
-        reason = obstacle or spec.padded_reason or read_obstacle(x)
+    if may_pack(stack, x, batches, skip):
+        reason = obstacle or stack.spec.padded_reason or read_obstacle(x)
         if reason is None and x.dim() < 3:
             reason = "the input is unbatched"
+        if reason is None and stack.spec.calls_dropout and batches[0].unasked:
+            reason = "a called module drops by row, so skipping padding needs skip_padding=True"
         if reason is None:
             batches = read_on_host(batches)
             reason = _mask_obstacle(batches)
         if reason is None:
-            forced = batches[0].cuts is not None or _for_a_graph(spec, x)
-            is_free = x.is_cuda or is_frozen(spec)
-            return _pack_if_it_pays(x, batches, forced, 0 if is_free else _LEAST_SAVING_ON_CPU)
-        routing.note("packing", "padded", reason)
+            return _pack_if_it_pays(stack, x, _keeping_positions(stack, batches))
+        routing.note("packing", "padded", reason, stack.module)
+        if skip and any(batch.padding is not None for batch in batches):
+            stack.warn_of_padding(reason)
     return [padded(batch, x.device) for batch in batches]
 
 
-def _pack_if_it_pays(
-    x: Tensor, batches: Sequence[Batch], forced: bool, least: float
-) -> list[Layout]:
+def _keeping_positions(stack: "Stack", batches: Sequence[Batch]) -> Sequence[Batch]:
+    """Packing closes the gaps in a sequence, which must not happen where positions count."""
+    spec = stack.spec
+    if spec.drops and batches[0].unasked:  # attention's dropout goes by position
+        return [batch._replace(pooled=True, spaced=True) for batch in batches]
+    if spec.has_window or spec.position_bias is not None:
+        return [batches[0]._replace(spaced=True), *batches[1:]]
+    return batches
+
+
+def _with_places(layout: Layout) -> Layout:
+    assert layout.rows is not None
+    return layout._replace(places=Places(layout.rows, layout.sequences * layout.length))
+
+
+def _pack_if_it_pays(stack: "Stack", x: Tensor, batches: Sequence[Batch]) -> list[Layout]:
     choices = [_kept(batch) for batch in batches]
     positions = sum(kept.numel() for kept, _ in choices)
     saved = positions - sum(int(kept.sum()) for kept, _ in choices)
-    if forced or saved > least * positions:
-        routing.note("packing", "packed")
-        return [_packed(batch, x.device, *choice) for batch, choice in zip(batches, choices)]
-    routing.note(
-        "packing", "padded", f"the batch has {'little' if saved else 'no'} padding to skip"
-    )
+    least = 0 if x.is_cuda or stack.is_frozen else _LEAST_SAVING_ON_CPU
+    if saved > least * positions or batches[0].cuts is not None or _for_a_graph(stack, x):
+        routing.note("packing", "packed", module=stack.module)
+        layouts = [_packed(batch, x.device, *choice) for batch, choice in zip(batches, choices)]
+        # The kernels go by a token's place at no cost. Torch's ops would have to draw the padded
+        # batch's masks, which is worth it only where another call may compute the padding.
+        if stack.spec.drops and (batches[0].unasked or routing.has_all_kernels(x)):
+            return [*map(_with_places, layouts)]
+        return layouts
+    reason = f"the batch has {'little' if saved else 'no'} padding to skip"
+    routing.note("packing", "padded", reason, stack.module)
     layouts = [padded(batch, x.device) for batch in batches]
     if not saved:
         return layouts

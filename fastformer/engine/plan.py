@@ -40,6 +40,7 @@ VALUE_COUNT = 7
 class Dropout(NamedTuple):
     rate: float  # above 0
     site: int  # which of the call's seeds draws the mask. It is the same in every plan of a stack.
+    selected: bool  # whether it follows a Select, and so sees the request's rows alone
 
 
 class LinearSlots(NamedTuple):
@@ -103,6 +104,7 @@ class Activate(NamedTuple):
     gated: bool = False  # GATE, or else the second half of BRANCH, multiplies the function's result
     dropout: Dropout | None = None
     custom: Slot | None = None  # a function of the user's
+    for_matmul: bool = False  # a Project comes next, so backward may recompute the result for it
 
 
 class AddNorm(NamedTuple):
@@ -154,6 +156,7 @@ class Block(NamedTuple):
 
     ops: tuple[Op, ...]
     slots: range  # of its weights, which no other block names
+    is_layer: bool = True  # or else it is what follows the last layer
     checkpoint: Slot | None = None  # the function that runs it under activation checkpointing
     is_state: bool = False  # whether RESIDUAL is then one of the hidden states that were asked for
 
@@ -166,3 +169,8 @@ class Plan(NamedTuple):
     @property
     def ops(self) -> list[Op]:
         return [op for block in self.blocks for op in block.ops]
+
+
+def reads_memory(op: Op) -> bool:
+    """Such an op gives the same at every step of a search, so a cache holds its result."""
+    return isinstance(op, (Project, Call)) and op.x == MEMORY

@@ -1,199 +1,167 @@
-"""Running a stack, for training, inference, decoding and graphs alike, or one of its layers."""
+"""Running a stack for training or inference: frozen or not, as a graph or eagerly."""
 
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
 from itertools import chain
-from typing import Any
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from ..compat import FSDP_HOOKS, has_hooks
 from ..ops import routing
-from ..ops.layer_norm import Norm
 from ..ops.library import trains
-from . import frozen, frozen_cpu, fused, stepwise
-from .context import Cache, Context, Memory, Request
-from .fusable import called_layer, norm_fits
+from . import frozen, fusable
+from .backends.table import Bound
+from .context import Context, Memory, Request
+from .execute import draw, execute
 from .layout import Batch, Layout, lay_out
-from .replay import replayer
-from .spec import Called, Layer, StackSpec
-from .steps import Step, cut_into_steps
+from .spec import Layer
+from .stack import Stack, backend_for, prepare
 
+_Module = TypeVar("_Module", bound=nn.Module)
 _EVERYTHING = Request()
 
 
+class Pass(NamedTuple):
+    """One stack on one input. A decoder's pass may follow that of the encoder which it reads."""
+
+    stack: Stack
+    bound: Bound
+    x: Tensor
+    context: Context
+    seeds: Tensor | None
+
+
+def run_passes(passes: Sequence[Pass]) -> Tensor:
+    """Each pass's output is the memory of the next."""
+    out = None
+    for _, bound, x, context, seeds in passes:
+        out = execute(bound, x, context if out is None else context.with_tensors(out, None), seeds)
+    assert out is not None
+    return out
+
+
+def bind(stack: Stack, x: Tensor, request: Request, copies: frozen.FrozenWeights | None) -> Bound:
+    """The plan for this request, on the best back end for `x`, and on any frozen `copies`."""
+    # A map that is recorded inside a checkpoint would be recorded again by its backward.
+    checkpoints = torch.is_grad_enabled() and request.maps is None
+    variant = stack.variant._replace(
+        rows=request.rows is not None,
+        states=request.states is not None,
+        checkpoints=checkpoints and any(one.checkpoint is not None for one in stack.spec.layers),
+    )
+    if copies is None:
+        return stack.bind(variant, backend_for(x))
+    bound = stack.bind(variant, copies.backend(x) or backend_for(x))
+    for section in () if x.is_cuda else bound.sections:
+        if section.reason and section.blocks[0].is_layer:
+            stack.warn("freeze", f"a layer runs on its original weights: {section.reason}")
+    return copies.serve(bound, x)
+
+
+def _pass(stack: Stack, x: Tensor, context: Context, copies: frozen.FrozenWeights | None) -> Pass:
+    bound = bind(stack, x, context.request, copies)
+    return Pass(stack, bound, x, context, draw(bound, x))
+
+
+def _replay_or_run(
+    earlier: list[Pass],
+    stack: Stack,
+    x: Tensor,
+    context: Context,
+    copies: frozen.FrozenWeights | None,
+) -> Tensor:
+    graphs, request = stack.graphs, context.request
+    if graphs is not None and not x.is_cuda and not stack.is_frozen:
+        routing.note("graph", "uncaptured", "the tensors are not on a GPU", stack.module)
+        stack.warn("graphs", "the tensors are not on a GPU")
+    if graphs is None or not x.is_cuda:
+        return run_passes([*earlier, _pass(stack, x, context, copies)])
+    # A graph has fixed sizes, so it computes all rows, and the request's are chosen afterwards.
+    whole = bind(stack, x, request._replace(rows=None), copies)
+    last = Pass(stack, whole, x, context, draw(whole, x))
+    if (out := graphs.replay([*earlier, last])) is not None:
+        return out if request.rows is None else out.index_select(0, request.rows)
+    if request.rows is not None:
+        last = last._replace(bound=bind(stack, x, request, copies))
+    return run_passes([*earlier, last])
+
+
 def run_stack(
-    spec: StackSpec,
+    stack: Stack,
     x: Tensor,
     layout: Layout,
     request: Request = _EVERYTHING,
     memory: Memory | None = None,
-    cache: Cache | None = None,
+    arguments: tuple[object, ...] = (),
 ) -> Tensor:
-    """Apply a stack to `x`, which is laid out as `layout` says, and so is the result."""
-    # A frozen stack runs by itself, since the other may be frozen otherwise, or not at all.
-    if memory is not None and memory.encoder and any(map(frozen.is_frozen, (spec, memory.encoder))):
-        encoded = run_stack(memory.encoder, memory.x, memory.layout, Request(maps=request.maps))
-        memory = Memory(encoded, memory.layout)
-    if cache is None and (weights := frozen.weights_of(spec, x)) is not None:
-        return _run_frozen(weights, spec, x, layout, request, memory)
-    if cache is None and (replay := replayer(spec)) is not None:
-        return replay(spec, x, layout, request, memory)
-    return run_eagerly(spec, x, layout, request, memory, cache)
+    """Apply a stack to `x`, which is laid out as `layout` says, and so is the result.
 
+    `arguments` are for the `Context`.
+    """
+    passes = []
+    if memory is not None and (encoder := memory.encoder) is not None:
+        own_request = Request(maps=request.maps)
+        if stack.is_frozen or encoder.is_frozen:  # the other may be frozen otherwise, or not at all
+            memory = Memory(run_stack(encoder, memory.x, memory.layout, own_request), memory.layout)
+        else:
+            passes.append(_pass(encoder, memory.x, Context(memory.layout, None, own_request), None))
+    context = Context(layout, memory, request, arguments=arguments)
+    copies = frozen.weights_for(stack, x)
+    if copies is None:
+        return _replay_or_run(passes, stack, x, context, None)
 
-def _what_would_train(spec: StackSpec, x: Tensor, layout: Layout, memory: Memory | None) -> Any:
-    if spec.padded_reason is not None:  # foreign code may bring tensors of its own
-        return torch.empty(0, device="cpu", requires_grad=True)
-    inputs = [x, layout.keys.mask]
-    inputs += [] if memory is None else [memory.x, memory.layout.keys.mask]
-    return next(filter(trains, chain(inputs, spec.module.parameters())), None)
-
-
-def _run_frozen(
-    weights: frozen.FrozenWeights, spec: StackSpec, x: Tensor, layout: Layout,
-    request: Request, memory: Memory | None,
-) -> Tensor:  # fmt: skip
-    trained = _what_would_train(spec, x, layout, memory) if torch.is_grad_enabled() else None
-    spec = weights.spec(spec, x)
-    if x.is_cuda:
-        routing.note("weights", "frozen")
-    with torch.no_grad(), frozen.in_its_dtype(spec):
-        out = (run_stack if x.is_cuda else run_eagerly)(spec, x, layout, request, memory)
-
-    def finished(result: Tensor) -> Tensor:
-        result = result if spec.autocast is None else result.to(x.dtype)
-        return result if trained is None else frozen.NoBackward.apply(result, trained)
-
+    trained = _what_would_train(stack, x, context) if torch.is_grad_enabled() else None
+    with torch.no_grad(), copies.autocast(x):
+        out = _replay_or_run([], stack, x, context, copies)
     for results in filter(None, (request.states, request.maps)):
-        results[:] = map(finished, results)
-    return finished(out)
+        results[:] = [copies.finish(result, x, trained) for result in results]
+    return copies.finish(out, x, trained)
+
+
+def _what_would_train(stack: Stack, x: Tensor, context: Context) -> Tensor | None:
+    if stack.spec.padded_reason is not None:  # foreign code may bring tensors of its own
+        return torch.empty(0, device="cpu", requires_grad=True)
+    masks = [context.key_layout(cross).keys.mask for cross in (False, True)]
+    inputs = [x, context.source(x, cross=True), *masks]
+    if (trained := next(filter(trains, inputs), None)) is not None:
+        return trained
+    bound = stack.bind(stack.variant, None)
+    called = [one.parameters() for one in bound.callables if isinstance(one, nn.Module)]
+    return next(filter(trains, chain(bound.weights, *called)), None)
 
 
 def run_padded(
-    spec: StackSpec,
+    stack: Stack,
     x: Tensor,
     batches: Sequence[Batch],
     memory: Tensor | None = None,
     skip: bool = True,
+    arguments: tuple[object, ...] = (),
 ) -> Tensor:
     """From padded tensors to a padded result. `batches` describe `x` and any `memory`."""
-    own, *source = lay_out(spec, x, batches, skip)
+    own, *source = lay_out(stack, x, batches, skip)
     keys = None if memory is None else Memory(source[0].pack(memory), source[0])
-    return own.output(run_stack(spec, own.pack(x), own, memory=keys))
+    return own.output(run_stack(stack, own.pack(x), own, _EVERYTHING, keys, arguments))
 
 
-def run_eagerly(
-    spec: StackSpec,
+def run_layer(
+    layer: _Module,
+    describe: Callable[[_Module], Layer],
     x: Tensor,
-    layout: Layout,
-    request: Request = _EVERYTHING,
-    memory: Memory | None = None,
-    cache: Cache | None = None,
-) -> Tensor:
-    rows, states, maps = request
-    if memory is not None and memory.encoder is not None:
-        encoded = run_eagerly(memory.encoder, memory.x, memory.layout, Request(maps=maps))
-        memory = Memory(encoded, memory.layout)
-    bias = spec.position_bias if cache is None else None  # a cache has its own
-    context = Context(layout, memory, maps, cache, None if bias is None else bias.by_distance())
-    runs, norm = _runs(spec.layers, apart=states is not None), spec.norm
-    if states is not None:
-        x = _record(x, layout, states)
-    for index, layers in enumerate(runs):
-        first, last = layers[0], index == len(runs) - 1
-        if first.call is not None:
-            x = _call(first, x, context)
-        else:
-            own_norm = own_rows = None
-            if last and states is None:
-                if first.operands is None or norm_fits(norm, first.operands):
-                    own_norm, norm = norm, None
-                if spec.padded_reason is None:
-                    own_rows, rows = rows, None
-            work = partial(_run_layers, layers, own_norm, own_rows)
-            # A map recorded inside a checkpoint would be recorded again by its backward.
-            if first.checkpoint is not None and maps is None:
-                x = _checkpointed(first.checkpoint, work, context, x)
-            else:
-                x = work(context, x)
-        if states is not None:
-            x = _record(x, layout, states)
-    if norm is not None:
-        x = stepwise.run([Step(None, 0.0, norm)], x, context)
-    return x if rows is None else x.flatten(0, -2).index_select(0, rows)
-
-
-def _checkpointed(checkpoint: Any, work: Any, context: Context, x: Tensor) -> Tensor:
-    """The reentrant kind has to be given every tensor that comes from outside and trains."""
-
-    def run(x: Tensor, memory: Tensor | None, distances: Tensor | None) -> Tensor:
-        return work(context.with_tensors(memory, distances), x)
-
-    memory = None if context.memory is None else context.memory.x
-    return checkpoint(run, x, memory, context.distances)
-
-
-def _call(layer: Any, x: Tensor, context: Context) -> Tensor:
-    routing.note("layer", "module", layer.padded_reason or "it is sharded")
-    return layer.call(x, context)
-
-
-def _runs(layers: Sequence[Layer], apart: bool) -> list[list[Layer]]:
-    """Like neighbours run together, so that they share one choice of route, casts and seeds."""
-    runs: list[list[Layer]] = []
-    joinable = False
-    for layer in layers:
-        alone = apart or layer.call is not None or layer.checkpoint is not None
-        if alone or not joinable or layer.operands != runs[-1][0].operands:
-            runs.append([])
-        runs[-1].append(layer)
-        joinable = not alone
-    return runs
-
-
-def _run_layers(
-    layers: Sequence[Layer],
-    final_norm: Norm | Called | None,
-    rows: Tensor | None,
     context: Context,
-    x: Tensor,
+    memory: Tensor | None = None,
 ) -> Tensor:
-    steps = cut_into_steps(layers, final_norm, rows)
-    if layers[0].operands is not None and layers[0].operands.device.type == "cpu":
-        return frozen_cpu.run([step for layer in steps for step in layer], x, context)
-    if (dtype := fused.product_dtype(layers[0].operands, x, context)) is not None:
-        handed_off = fused.find_hand_offs(steps, x, context, dtype)
-        if not (handed_off and torch.is_grad_enabled()):
-            return fused.run_layers(steps, x, context, dtype, layers[0].operands, handed_off)
-    return stepwise.run([step for layer in steps for step in layer], x, context)
+    """One layer, called by a user or by its stack.
 
-
-def _record(x: Tensor, layout: Layout, states: list[Tensor]) -> Tensor:
-    """The stack goes on from the recorded tensor, which puts that in the loss's graph."""
-    states.append(layout.output(x))
-    return layout.pack(layout.with_unread(states[-1], x))
-
-
-def hooked_layer(module: nn.Module, described: Layer) -> Layer:
-    """A layer of ours that has to be called. Its `forward` takes the context on to `run_layer`.
-
-    FSDP2's hooks only gather weights, so under those alone the tokens may stay packed.
+    `memory` stands in for the context's, since a hook may have changed it.
     """
-
-    def call(x: Tensor, context: Context) -> Tensor:
-        return (
-            module(x, context) if context.memory is None else module(x, context.memory.x, context)
-        )
-
-    if has_hooks(module, FSDP_HOOKS):
-        return called_layer(module, call)
-    return Layer(described.sublayers, None, described.padded_reason, call, module=module)
+    stack = prepare(layer, lambda module: fusable.stack([describe(module)]))
+    return run_alone(stack, x, context.with_tensors(memory, context.distances))
 
 
-def run_layer(layer: Layer, x: Tensor, context: Context, memory: Tensor | None = None) -> Tensor:
-    """`memory` stands in for the context's, since a hook may have changed it."""
-    if memory is not None:
-        context = context.with_tensors(memory, context.distances)
-    return _run_layers([layer], None, None, context, x)
+def run_alone(stack: Stack, x: Tensor, context: Context) -> Tensor:
+    """For a part of a stack. The rows and the states that were requested are the whole one's."""
+    context.request = Request(maps=context.request.maps)
+    variant = stack.variant._replace(outer_bias=context.distances is not None)
+    bound = stack.bind(variant, backend_for(x))
+    return execute(bound, x, context, draw(bound, x))

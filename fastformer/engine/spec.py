@@ -1,61 +1,76 @@
-"""A stack as plain data. It is made anew for each call, so it is never out of date."""
+"""What a model says of its stack. It names its weights, and holds none of them."""
 
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..ops.cpu_products import Product
-from ..ops.layer_norm import Norm
+
+class Weight(NamedTuple):
+    """Where a weight is found. It is read anew for each call, so a replaced one is seen."""
+
+    module: nn.Module
+    name: str
+    third: int | None = None  # of a vector that stacks the biases of Q, K and V
+
+    def read(self) -> Tensor:
+        tensor = getattr(self.module, self.name)
+        return tensor if self.third is None else tensor.chunk(3)[self.third]
 
 
 class Called(NamedTuple):
     """A part that is custom or has hooks, and is therefore called."""
 
-    module: Callable[..., Tensor]
+    function: Callable[..., Tensor]
+    module: nn.Module | None = None  # whose name `explain` shows, if `function` is not a module
+    reason: str = ""  # what `explain` says, if it is more than that the part is custom
 
 
 class Linear(NamedTuple):
-    weight: Tensor
-    bias: Tensor | None
+    weight: Weight
+    bias: Weight | None
 
 
-Projection = Linear | Called | Product
+class Norm(NamedTuple):
+    module: nn.Module
+    weight: Weight | None
+    bias: Weight | None
+    eps: float
+    rms: bool = False  # T5's norm: no mean, and a result in the weight's dtype, under autocast too
+
+
+Projection = Linear | Called
 Dropout = float | Called  # a rate is 0 outside training
 
 
 class Attention(NamedTuple):
-    module: nn.Module  # whose name `explain` shows
+    module: nn.Module
     inputs: tuple[Projection, ...]  # Q, K and V, or one Linear that stacks them
     out: Projection
     heads: int
+    kv_heads: int
+    head_dim: int
     dropout: float
     scale: float | None = None  # of the scores; by default, head_dim ** -0.5
     cross: bool = False  # whether keys and values come from the memory
     window: int | None = None  # how far from its query a key may lie
-    rotation: int | None = None  # which of the layout's `angles` turn Q and K; needs one Linear
+    rotary: int | None = None  # which of the layout's rotary tables turns Q and K
 
 
 class FeedForward(NamedTuple):
-    """`out(dropout(activation(up(x))))`, where any `gate(x)` multiplies the activation."""
+    """`down(dropout(activation(up(x))))`, where any `gate(x)` multiplies the activation."""
 
-    module: nn.Module
     up: Projection
     activation: str | Called
-    dropout: Dropout
-    out: Projection
+    down: Projection
+    dropout: Dropout = 0.0
     gate: Projection | None = None
-    out_dtype: torch.dtype | None = None  # what the input of `out` is cast to, as in T5
     holds_gate: bool = False  # whether the second half of `up` is the gate
-
-    @property
-    def gated(self) -> bool:
-        return self.holds_gate or self.gate is not None
+    down_dtype: torch.dtype | None = None  # what the input of `down` is cast to, as in T5
 
 
-# A called branch takes the input and the `Context`.
+# A called branch is given the input and the `Context`.
 Branch = Attention | FeedForward | Called
 
 
@@ -65,71 +80,43 @@ class Sublayer(NamedTuple):
     branch: Branch
     dropout: Dropout
     norm: Norm | Called | None
-    norm_first: bool
+    norm_first: bool = False
     clamp: Callable[[Tensor], Tensor] | None = None  # keeps a float16 sum finite
-    scale: Tensor | None = None  # multiplies each column of the branch's output
-
-
-class Operands(NamedTuple):
-    """What all the tensors of a layer share, if the kernels or `frozen_cpu` can run it whole."""
-
-    device: torch.device
-    dtype: torch.dtype
-    width: int
+    scale: Weight | None = None  # multiplies each column of the branch's output
 
 
 class Layer(NamedTuple):
     sublayers: tuple[Sublayer, ...]
-    operands: Operands | None = None
     padded_reason: str | None = None  # why it needs padded tensors, if it does
-    call: Callable[[Tensor, Any], Tensor] | None = None  # what runs it, if it must be called
-    checkpoint: Callable[..., Tensor] | None = None
-    module: nn.Module | None = None  # of a called layer, whose name `explain` shows
-
-
-class Constant:
-    """A tensor that never changes or moves, so that a graph may hold its address."""
-
-    def __init__(self, tensor: Tensor) -> None:
-        self.tensor = tensor
+    called: Called | None = None  # what runs in place of the sublayers, given the `Context` too
+    checkpoint: Callable[..., Tensor] | None = None  # as `torch.utils.checkpoint.checkpoint`
 
 
 class PositionBias(NamedTuple):
     """What every self-attention of a stack adds to its scores, by key less query."""
 
-    table: Tensor  # (buckets, heads)
-    buckets: Constant  # of the distances from -reach to reach; those beyond are like the ends
-
-    def by_distance(self) -> Tensor:
-        """As `Visibility.distances`."""
-        values = F.embedding(self.buckets.tensor, self.table).T.contiguous()
-        return values.to(torch.promote_types(values.dtype, torch.float32))
+    table: Weight  # (buckets, heads)
+    # Gives the bucket of each distance from -reach to reach. Those beyond are like the ends.
+    buckets: Callable[[], Tensor]
 
 
 class StackSpec(NamedTuple):
-    module: nn.Module
     layers: tuple[Layer, ...]
-    norm: Norm | Called | None = None  # after the last layer
-    padded_reason: str | None = None  # why it cannot run on packed tokens, if it cannot
-    position_bias: PositionBias | None = None
-    drops_layers: bool = False  # whether `layers` is a random choice, made anew for each call
-    laid_out: bool = False  # whether its Linears are a frozen model's copies already
-    autocast: torch.dtype | None = None  # that a frozen stack runs under, on a GPU
+    norm: Norm | Called | None  # after the last layer
+    dropout: Dropout  # after that norm
+    position_bias: PositionBias | None
+    # What follows from all the parts, and is needed before a batch is laid out:
+    padded_reason: str | None  # why it cannot run on packed tokens, if it cannot
+    drops: bool  # whether any of its own dropout is active
+    calls_dropout: bool  # whether a called part drops, as LoRA may. Its masks follow the rows.
+    has_window: bool
 
 
-def input_projections(branch: Attention | FeedForward) -> tuple[Any, ...]:
+def input_projections(branch: Attention | FeedForward) -> tuple[Projection, ...]:
     if isinstance(branch, Attention):
         return branch.inputs
     return (branch.up,) if branch.gate is None else (branch.up, branch.gate)
 
 
-def parts_of(sublayers: Iterable[Sublayer]) -> list[object]:
-    parts: list[object] = []
-    for branch, dropout, norm, _, _, _ in sublayers:
-        parts += [branch, *branch, *getattr(branch, "inputs", ()), dropout, norm]
-    return parts
-
-
-def called_parts(spec: StackSpec) -> list[Callable[..., Tensor]]:
-    parts = parts_of(sublayer for layer in spec.layers for sublayer in layer.sublayers)
-    return [part.module for part in (*parts, spec.norm) if isinstance(part, Called)]
+def attentions(layer: Layer) -> list[Attention]:
+    return [one.branch for one in layer.sublayers if isinstance(one.branch, Attention)]

@@ -1,52 +1,109 @@
-"""The weights of matrix products as those want them: in one dtype, with Q, K and V adjacent."""
+"""Joining the Linears of one Project, such as Q, K and V, so that they run as one matmul."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..compat import copy_all, empty_matrix, empty_vector
+from ..ops import routing
+from .plan import Project
+
+
+class Matrix(NamedTuple):
+    weight: Tensor
+    bias: Tensor | None
+
+
+Linears = Sequence[Matrix]  # that share an input
+
+
+def linears_of(op: Project, weights: Sequence[Tensor], with_bias: bool = True) -> list[Matrix]:
+    linears = [
+        Matrix(weights[weight], weights[bias] if with_bias and bias is not None else None)
+        for weight, bias in op.linears
+    ]
+    if op.rows is None:
+        return linears
+    (weight, bias), rows = linears[0], slice(*op.rows)
+    return [Matrix(weight[rows], None if bias is None else bias[rows])]
+
+
+def can_join(linears: Linears) -> bool:
+    like = linears[0].weight
+    for weight, _ in linears:
+        if not routing.is_ordinary(weight) or (weight.shape, weight.dtype) != (
+            like.shape,
+            like.dtype,
+        ):
+            return False
+    return True
+
+
+def needs_copy(linears: Linears, dtype: torch.dtype | None) -> bool:
+    return len(linears) > 1 or dtype not in (None, linears[0].weight.dtype)
+
+
+def _biases(linears: Linears, zeros: dict[object, Tensor]) -> list[Tensor]:
+    """Zeros stand in for a bias that is missing beside others, as that of Whisper's K is."""
+    given = [bias for _, bias in linears if bias is not None]
+    if len(given) in (0, len(linears)):
+        return given
+    kind = (given[0].shape, given[0].dtype)
+    if kind not in zeros:
+        zeros[kind] = torch.zeros_like(given[0])
+    return [zeros[kind] if bias is None else bias for _, bias in linears]
+
+
+def project(linears: Linears, x: Tensor) -> list[Tensor]:
+    """Each Linear's result under autograd, or all side by side where joining the weights pays.
+
+    On a GPU it does in training, whose backward saves four matmuls and two adds, and whenever the
+    input is larger than the weights. On the CPU it never does.
+    """
+    if len(linears) > 1 and routing.obstacle(x) is None:
+        pays = torch.is_grad_enabled() or x.numel() >= x.shape[-1] ** 2
+        if pays and can_join(linears):
+            weight, biases = torch.cat([one.weight for one in linears]), _biases(linears, {})
+            return [F.linear(x, weight, torch.cat(biases) if biases else None)]
+    return [F.linear(x, weight, bias) for weight, bias in linears]
 
 
 @torch.no_grad()
-def join(groups: Sequence[Sequence[Any]], cast: torch.dtype | None) -> list[Any]:
-    """Each group's tensors, which are alike, concatenated and in the dtype `cast` if it is given.
+def join(groups: Sequence[Linears], dtype: torch.dtype | None) -> list[Matrix]:
+    """A matrix for each group that `can_join`, in `dtype` if that is given, in very few launches.
 
-    A group of Nones gives None, and a None among tensors, such as Whisper's bias of K, is zeros.
-    The copies are made for each call and outside autograd, so a weight changed in any way is seen.
+    A lone Linear that needs no cast is not copied. On a GPU, theirs must be the current device.
     """
-    groups = without_gaps(groups)
-    return _concatenated(groups) if cast is None else _cast(groups, cast)
+    zeros: dict[object, Tensor] = {}
+    parts: list[list[Tensor]] = []
+    for linears in groups:
+        parts += [one.weight for one in linears], _biases(linears, zeros)
+    joined = _concatenated(parts) if dtype is None else _cast(parts, dtype)
+    return [*map(Matrix, joined[::2], joined[1::2])]  # type: ignore[arg-type]
 
 
-def without_gaps(groups: Sequence[Sequence[Any]]) -> list[Sequence[Any]]:
-    filled, zeros = [*groups], {}
-    for index, group in enumerate(groups):
-        if len(group) > 1 and (group[0] is None or group[1] is None or group[-1] is None):
-            if (like := next((tensor for tensor in group if tensor is not None), None)) is None:
-                continue
-            if (kind := (like.shape, like.dtype)) not in zeros:
-                zeros[kind] = torch.zeros_like(like)
-            filled[index] = [zeros[kind] if tensor is None else tensor for tensor in group]
-    return filled
+def _empty(like: Tensor, rows: int, dtype: torch.dtype) -> Tensor:
+    if not like.is_cuda:
+        return like.new_empty(rows, *like.shape[1:], dtype=dtype)
+    return (
+        empty_vector(rows, dtype) if like.dim() == 1 else empty_matrix(rows, like.shape[1], dtype)
+    )
 
 
-def _cast(groups: Sequence[Sequence[Any]], dtype: torch.dtype) -> list[Any]:
+def _cast(groups: Sequence[list[Tensor]], dtype: torch.dtype) -> list[Tensor | None]:
     """One multi-tensor kernel fills a tensor for each group, which backward frees in its turn."""
     joined: list[Tensor | None] = []
     targets: list[Tensor] = []
     sources: list[Tensor] = []
     for group in groups:
-        if group[0] is None or (group[0].dtype is dtype and len(group) == 1):  # cast by `freeze`
-            joined.append(group[0])
+        if not group or (len(group) == 1 and group[0].dtype is dtype):
+            joined.append(group[0] if group else None)
             continue
-        count, (rows, *width) = len(group), group[0].shape
-        whole = (
-            empty_matrix(count * rows, width[0], dtype)
-            if width
-            else empty_vector(count * rows, dtype)
-        )
+        count, rows = len(group), group[0].shape[0]
+        whole = _empty(group[0], count * rows, dtype)
         joined.append(whole)
         targets += [whole] if count == 1 else whole.split_with_sizes([rows] * count)
         sources += group
@@ -55,16 +112,41 @@ def _cast(groups: Sequence[Sequence[Any]], dtype: torch.dtype) -> list[Any]:
     return joined
 
 
-def _concatenated(groups: Sequence[Sequence[Any]]) -> list[Any]:
-    """One launch for all the groups whose rows are alike. A lone tensor is not copied."""
-    joined = [group[0] for group in groups]
-    kinds: dict[torch.Size, list[int]] = {}
-    for index, first in enumerate(joined):
-        if first is not None and len(groups[index]) > 1:
-            kinds.setdefault(first.shape[1:], []).append(index)
+def _concatenated(groups: Sequence[list[Tensor]]) -> list[Tensor | None]:
+    """One launch for all the groups whose rows are alike."""
+    joined = [group[0] if group else None for group in groups]
+    kinds: dict[object, list[int]] = {}
+    for index, group in enumerate(groups):
+        if len(group) > 1:
+            kinds.setdefault((group[0].shape[1:], group[0].dtype), []).append(index)
     for indices in kinds.values():
         whole = torch.cat([tensor for index in indices for tensor in groups[index]])
-        sizes = [len(groups[index]) * joined[index].shape[0] for index in indices]
+        sizes = [len(groups[index]) * groups[index][0].shape[0] for index in indices]
         for index, view in zip(indices, whole.split_with_sizes(sizes)):
             joined[index] = view
     return joined
+
+
+Shares = dict[tuple[torch.dtype, torch.dtype], tuple[list[Tensor], list[Tensor]]]
+
+
+def shares(matrices: Sequence[Matrix], groups: Sequence[Linears]) -> Shares:
+    """The parts of what `join` made, and the original of each, by their two dtypes."""
+    found: Shares = {}
+    for matrix, linears in zip(matrices, groups):
+        for whole, originals in zip(matrix, zip(*linears)):
+            for share, original in zip(
+                () if whole is None else whole.chunk(len(linears)), originals
+            ):
+                if original is not None and share.data_ptr() != original.data_ptr():
+                    targets, sources = found.setdefault((share.dtype, original.dtype), ([], []))
+                    targets.append(share)
+                    sources.append(original)
+    return found
+
+
+@torch.no_grad()
+def refill(found: Shares) -> None:
+    """Bring joined matrices up to date where they are, so that a graph may go on reading them."""
+    for targets, sources in found.values():
+        copy_all(targets, sources)

@@ -3,9 +3,12 @@
 import threading
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from ..graphs.buckets import rounded
+from .search import Search
+from .stepper import Stepper
+
+Driver = Search | Stepper
 
 _MOST_IDLE = 2  # such as a full batch's and the last batch's
 _LEAST_CAPACITY = 64
@@ -16,9 +19,9 @@ class IdleSearches:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._idle: list[tuple[Hashable, int, Any]] = []
+        self._idle: list[tuple[Hashable, int, Driver]] = []
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return IdleSearches, ()  # a copy of the model captures its own graphs
 
     def clear(self) -> None:
@@ -26,7 +29,9 @@ class IdleSearches:
             self._idle = []
 
     @contextmanager
-    def borrowed(self, key: Hashable, length: int, build: Callable[[int], Any]) -> Iterator[Any]:
+    def borrowed(
+        self, key: Hashable, length: int, build: Callable[[int], Driver]
+    ) -> Iterator[Driver]:
         """One with room for a source of `length`, or else `build(capacity)`. An error drops it."""
         with self._lock:
             index = next((i for i, entry in enumerate(self._idle) if entry[0] == key), None)

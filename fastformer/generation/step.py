@@ -1,19 +1,27 @@
 """What a search step asks of the model: the next logits, from a cache where the layers allow."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from contextlib import AbstractContextManager, nullcontext
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from ..compat import has_hooks
-from ..engine.frozen import in_its_dtype
+from ..engine import frozen, fusable, weights
+from ..engine.backends.table import Bound
+from ..engine.context import Context, Request
+from ..engine.execute import execute
 from ..engine.layout import Layout
-from ..engine.run import run_stack
-from ..engine.spec import Linear, Projection, StackSpec
+from ..engine.plan import Project
+from ..engine.run import bind
+from ..engine.stack import Stack
+from ..engine.weights import Matrix
+from ..ops.arguments import autocast_dtype
 from ..ops.vocabulary import project
 from .cache import KeyValueCache
-from .copies import Copies
+
+Function = Callable[[Tensor], Tensor]
 
 
 class DecoderIO(NamedTuple):
@@ -22,9 +30,28 @@ class DecoderIO(NamedTuple):
     # From (rows, length) ids that end at position `step`, the (rows, width) vectors of the last.
     embed: Callable[[Tensor, Tensor], Tensor]
     needs_all_ids: bool  # or else the last id is enough
-    output: Projection
-    finish: Callable[[Tensor, Callable[[Tensor], Tensor]], Tensor] | None = None  # around `output`
-    embed_prompt: Callable[[Tensor], Tensor] | None = None
+    finish: Callable[[Tensor, Function], Tensor] | None = None  # around the output layer
+    embed_prompt: Function | None = None
+    capturable: bool = True  # whether a graph may hold the stack and the output layer
+    known: bool = True  # whether it may hold the embedding too
+
+
+class StepWeights(NamedTuple):
+    """A decoder and its output layer, on their frozen weights if they have any."""
+
+    bound: Bound
+    output: Matrix | Function
+    autocast: Callable[[], AbstractContextManager[object]]  # what they run under
+
+    @staticmethod
+    def of(stack: Stack, output_layer: nn.Module, memory: Tensor) -> "StepWeights":
+        copies, matrix = frozen.weights_for(stack, memory), fusable.matrix(output_layer)
+        bound = bind(stack, memory, Request(), copies)
+        if copies is None:
+            return StepWeights(bound, output_layer if matrix is None else matrix, nullcontext)
+        output = output_layer if matrix is None else copies.output_layer(matrix, memory)
+        like = memory.new_empty(0)
+        return StepWeights(bound, output, lambda: copies.autocast(like))
 
 
 def is_known(root: object) -> bool:
@@ -35,23 +62,48 @@ def is_known(root: object) -> bool:
     )
 
 
+def _joined(given: StepWeights, like: Tensor) -> tuple[StepWeights, weights.Shares]:
+    """With Q, K and V joined and in autocast's dtype once for all steps, and how to renew them."""
+    (bound, output, autocast), dtype = given, autocast_dtype(like)
+    ops = [op for op in bound.plan.ops if isinstance(op, Project)]
+    kept = {*bound.matrices, *bound.packed}
+    groups = {
+        op.number: weights.linears_of(op, bound.weights) for op in ops if op.number not in kept
+    }
+    if isinstance(output, Matrix):
+        groups[-1] = [output]
+    groups = {
+        number: linears
+        for number, linears in groups.items()
+        if weights.needs_copy(linears, dtype) and weights.can_join(linears)
+    }
+    with torch.cuda.device(like.device) if like.is_cuda else nullcontext():
+        made = weights.join([*groups.values()], dtype)
+    matrices = {**bound.matrices, **dict(zip(groups, made))}
+    output = matrices.pop(-1, output)
+    joined = StepWeights(bound._replace(matrices=matrices), output, autocast)
+    return joined, weights.shares(made, [*groups.values()])
+
+
 class CachedDecoder:
-    """`capturable` vouches for the stack and output layer, and `known` for the embedding too."""
+    """With a `capacity` for the source, it can be started again, and its tensors never move."""
 
     def __init__(
-        self, spec: StackSpec, io: DecoderIO, memory: Tensor, beams: int,
-        capturable: bool, known: bool, capacity: int | None = None,
-    ) -> None:  # fmt: skip
-        self.copies, self.io, self.capturable, self.known = Copies(), io, capturable, known
-        with in_its_dtype(spec):
-            self.spec, (self.output,) = self.copies.spec(spec), self.copies.projections(io.output)
-        self.cache = KeyValueCache(self.spec, len(memory), beams, memory, capacity)
-        self.x: Any = None
+        self, given: StepWeights, io: DecoderIO, memory: Tensor, beams: int, capacity: int | None
+    ) -> None:
+        self.io, self.capturable, self.known = io, io.capturable, io.known
+        with given.autocast():
+            self.weights, self.shares = _joined(given, memory)
+        self.cache = KeyValueCache(len(memory), beams, memory, capacity)
+        self.x: Tensor | None = None
+        self.is_fresh = True
 
     def start(self, memory: Tensor, padding: Tensor | None) -> None:
-        self.copies.refresh()
-        with in_its_dtype(self.spec):
-            self.cache.start(memory, padding)
+        if not self.is_fresh:
+            weights.refill(self.shares)
+        self.is_fresh = False
+        with self.weights.autocast():
+            self.cache.start(self.weights.bound, memory, padding)
 
     def reserve(self, positions: int) -> Tensor:
         self.cache.reserve(positions)
@@ -67,24 +119,26 @@ class CachedDecoder:
             self.x = x if self.x is None else self.x.copy_(x)  # a graph reads it at one address
 
     def _project(self, x: Tensor) -> Tensor:
-        output = self.output
-        return project(x, *output) if isinstance(output, Linear) else output.module(x)
+        output = self.weights.output
+        return project(x, *output) if isinstance(output, Matrix) else output(x)
 
-    def _finish(self, x: Tensor) -> Tensor:
-        return self._project(x) if self.io.finish is None else self.io.finish(x, self._project)
+    def _run(self, x: Tensor, layout: Layout) -> Tensor:
+        """The logits of each row's last position."""
+        bound, finish = self.weights.bound, self.io.finish
+        with self.weights.autocast():
+            last = execute(bound, x, Context(layout, cache=self.cache))
+            last = last if last.dim() == 2 else last[:, -1]
+            return self._project(last) if finish is None else finish(last, self._project)
 
     def logits(self, latest: Tensor, step: Tensor) -> Tensor:
         x, self.cache.step = self.io.embed(latest[:, None], step) if self.known else self.x, step
-        with in_its_dtype(self.spec):
-            return self._finish(run_stack(self.spec, x, Layout(len(x), 1), cache=self.cache))
+        assert x is not None
+        return self._run(x, Layout(len(x), 1))
 
     def prefill(self, prompt: Tensor) -> Tensor:
         """Every row's logits after a (sequences, length) prompt, in one pass."""
         assert self.io.embed_prompt is not None
-        x = self.io.embed_prompt(prompt)
-        with in_its_dtype(self.spec):
-            last = run_stack(self.spec, x, Layout(*prompt.shape), cache=self.cache)[:, -1]
-            logits = self._finish(last)
+        logits = self._run(self.io.embed_prompt(prompt), Layout(*prompt.shape))
         self.cache.share_prompt(prompt.shape[1])
         return logits.repeat_interleave(self.cache.beams, 0)
 
@@ -95,7 +149,12 @@ class UncachedDecoder:
     capturable = known = False
 
     def __init__(
-        self, decode: Callable[..., Tensor], head: Any, memory: Tensor, padding: Tensor, beams: int
+        self,
+        decode: Callable[..., Tensor],
+        head: Function,
+        memory: Tensor,
+        padding: Tensor,
+        beams: int,
     ) -> None:
         self.decode, self.head = decode, head
         self.memory = memory.repeat_interleave(beams, 0)

@@ -1,7 +1,5 @@
 """The cached step on its own, for a search loop that is someone else's."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -16,15 +14,17 @@ class Stepper:
         self.latest = memory.new_zeros(len(decoder.cache.origins), dtype=torch.int64)
         self.step = self.latest.new_zeros(1)
         self.positions = self.length = 0
-        self.logits: Any = None
+        self.logits: Tensor | None = None
 
     def start(self) -> None:
         self.length = 0
 
     def _advance(self) -> None:
         logits = self.decoder.logits(self.latest, self.step)
-        in_place = self.logits is not None and self.replayed.capturable
-        self.logits = self.logits.copy_(logits) if in_place else logits
+        if self.logits is not None and self.replayed.capturable:
+            self.logits.copy_(logits)
+        else:
+            self.logits = logits
 
     def __call__(self, ids: Tensor) -> Tensor:
         """Take a whole prompt, or one more id of each row. The next call overwrites the result."""
@@ -40,6 +40,7 @@ class Stepper:
         self.latest.copy_(ids[:, 0])
         self.step.fill_(before)
         self.replayed(self._advance)
+        assert self.logits is not None
         return self.logits
 
     def reorder(self, parents: Tensor) -> None:

@@ -4,12 +4,12 @@ import functools
 import warnings
 import weakref
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, SupportsIndex, TypeVar
 
 import torch
 from torch import nn
 
-from ..engine.replay import replaying
+from ..engine.state import own_state, state_of, using_graphs
 from .cache import GraphCache
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -31,7 +31,7 @@ class Graphed(nn.Module):
     def graph_count(self) -> int:
         return len(_VIEWS[self][1]) if self in _VIEWS else 0
 
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[object, ...]:
         if self not in _VIEWS:  # made by calling a view's class, so it is an ordinary model
             return object.__new__, (type(self).__bases__[1],), self.__getstate__()
         model, graphs = _VIEWS[self]
@@ -42,20 +42,20 @@ class Graphed(nn.Module):
         _become_view(self, state["_model"], state["_cache"].max_graphs)
 
 
-def _routed(name: str, original: Any) -> Callable[..., Any]:
+def _routed(name: str, original: type) -> Callable[..., object]:
     @functools.wraps(getattr(original, name))
-    def method(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    def method(self: nn.Module, /, *args: object, **kwargs: object) -> object:
         if torch.compiler.is_compiling() or self not in _VIEWS:  # as a replica of DataParallel
             return getattr(original, name)(self, *args, **kwargs)
         model, graphs = _VIEWS[self]
-        with replaying(graphs):
+        with using_graphs(graphs):
             return getattr(type(model), name)(model, *args, **kwargs)
 
     return method
 
 
 @functools.cache
-def _view_class(original: type) -> type:
+def _view_class(original: type[Model]) -> type[Model]:
     """Under the original's name, which checkpoints record."""
     members = {name: getattr(original, name) for name in ("__module__", "__qualname__", "__doc__")}
     names = [name for name in _ENTRY_POINTS if callable(getattr(original, name, None))]
@@ -63,37 +63,27 @@ def _view_class(original: type) -> type:
     return type(original.__name__, (Graphed, original), members)
 
 
-def _become_view(view: Any, model: Any, max_graphs: int) -> Any:
+def _become_view(view: Model, model: nn.Module, max_graphs: int) -> Model:
     object.__setattr__(view, "__class__", _view_class(model.__class__))
     object.__setattr__(view, "__dict__", model.__dict__)
     _VIEWS[view] = model, GraphCache(max_graphs)
     return view
 
 
-def _view(model: Any, max_graphs: int) -> Any:
+def _view(model: Model, max_graphs: int) -> Model:
     """Pickles name this function, so it has to keep its name and its module."""
     return _become_view(object.__new__(_view_class(model.__class__)), model, max_graphs)
 
 
-def stacks_of(model: nn.Module) -> list[Any]:
-    """The modules whose specs `run_stack` is given."""
-    stacks = []
-    for module in model.modules():
-        if hasattr(module, "_skip_padding"):
-            names = getattr(module, "_stack_names", ())
-            stacks += [getattr(module, name) for name in names] or [module]
-    return [stack for stack in stacks if isinstance(stack, nn.Module)]
+def stacks_of(model: nn.Module) -> list[nn.Module]:
+    """The modules that run on the engine as whole stacks. Our classes each name their own."""
+    found = [stack for one in model.modules() for stack in getattr(one, "_stacks", tuple)()]
+    return [*dict.fromkeys(stack for stack in found if isinstance(stack, nn.Module))]
 
 
-def set_graphs(model: nn.Module, on: bool) -> bool:
-    """Give each stack graphs of its own, or take them away. Returns whether there is a stack."""
-    stacks = stacks_of(model)
-    for stack in stacks:
-        if not on:
-            vars(stack).pop("_graphs", None)
-        elif "_graphs" not in vars(stack):
-            stack._graphs = GraphCache(MAX_GRAPHS)
-    return bool(stacks)
+def give_graphs(stack: nn.Module) -> None:
+    if state_of(stack).graphs is None:
+        own_state(stack).graphs = GraphCache(MAX_GRAPHS)
 
 
 def graphed(model: Model, *, max_graphs: int = MAX_GRAPHS) -> Model:

@@ -10,18 +10,17 @@ import torch
 from torch import Tensor
 
 from ..compat import in_dispatch_mode, is_replica, may_be_recomputed
-from ..engine.context import Memory, Request
-from ..engine.layout import Layout
-from ..engine.run import run_eagerly
-from ..engine.spec import Attention, StackSpec
+from ..engine.plan import Activate, Attend
+from ..engine.run import Pass
 from ..ops import routing
 from ..ops.arguments import autocast_dtype
 from ..ops.attention import MAX_HEAD_DIM
+from ..ops.layer_norm import MAX_WIDTH
 from ..ops.library import first_order
 from .buckets import bucket, rounded
 from .capture import CaptureError, Pool
 from .fingerprint import Fingerprint, fingerprint
-from .program import Capacity, Program
+from .program import Capacity, Operand, Program, operands_of
 
 _BUILDS_PER_GRAPH = 8  # past this, something changes on every call and capturing is a loss
 
@@ -63,18 +62,14 @@ class _Ticket:
 class _Replay(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any,
-        lock: Any,
-        arena: _Arena,
-        key: Hashable,
-        layouts: Sequence[Layout],
-        *tensors: Tensor,
+        ctx: Any, lock: object, arena: _Arena, key: Hashable, passes: list[Pass], *tensors: Tensor
     ) -> Tensor:
-        inputs, ctx.ticket = tensors[: len(layouts)], _Ticket()
+        """`tensors` are the passes' inputs, and then their parameters."""
+        inputs, ctx.ticket = tensors[: len(operands_of(passes))], _Ticket()
         ctx.lock, ctx.arena, ctx.key, ctx.replay = lock, arena, key, arena.replays
         ctx.rows, arena.awaiting_backward = [len(x) for x in inputs], weakref.ref(ctx.ticket)
-        ctx.save_for_backward(*tensors[len(layouts) :])
-        return arena.programs[key].run(inputs, layouts)
+        ctx.save_for_backward(*tensors[len(inputs) :])
+        return arena.programs[key].run(passes)
 
     @staticmethod
     @first_order
@@ -90,20 +85,23 @@ class _Replay(torch.autograd.Function):
             return None, None, None, None, *ctx.arena.programs[ctx.key].gradients(d_out, ctx.rows)
 
 
-def _capacities(
-    specs: Sequence[StackSpec], inputs: Sequence[Tensor], layouts: Sequence[Layout]
-) -> Any:
+def _capacities(passes: Sequence[Pass], operands: Sequence[Operand]) -> tuple[Capacity, ...]:
     """The kernels never ask for the longest sequence. The reference pads every sequence to it."""
-    first = specs[0].layers[0].sublayers[0].branch
-    wide = not isinstance(first, Attention) or inputs[0].shape[-1] > first.heads * MAX_HEAD_DIM
-    pads = wide or routing.obstacle(inputs[0]) is not None
-    sizes: Any = [(bucket(len(x)), layout) for x, layout in zip(inputs, layouts)]
-    return tuple(
-        Capacity(
-            tokens, rounded(len(layout.starts) - 1), rounded(layout.longest) if pads else tokens
-        )
-        for tokens, layout in sizes
-    )
+    ops = [op for one in passes for op in one.bound.plan.ops if type(op) is Attend]
+    pads = routing.obstacle(operands[0].x) or any(op.head_dim > MAX_HEAD_DIM for op in ops)
+    capacities = []
+    for x, layout in operands:
+        assert layout.starts is not None
+        tokens, sequences = bucket(len(x)), rounded(len(layout.starts) - 1)
+        capacities.append(Capacity(tokens, sequences, rounded(layout.longest) if pads else tokens))
+    return tuple(capacities)
+
+
+def _kind(operand: Operand) -> Hashable:
+    """All that a graph bakes in of an input, but for its sizes."""
+    (x, layout), tables = operand, operand.layout.rotary
+    masks = (layout.keys.padding is None, layout.keys.causal, layout.places is None)
+    return x.dtype, x.shape[1:], masks, None if tables is None else (tables.dtype, tables.shape[1:])
 
 
 @contextmanager
@@ -117,26 +115,36 @@ def _kept(buffers: Sequence[Tensor]) -> Iterator[None]:
             buffer.data.copy_(values)
 
 
-def _obstacle(
-    specs: Sequence[StackSpec], x: Tensor, layout: Layout, request: Request
-) -> str | None:
+def _obstacle(passes: Sequence[Pass]) -> str | None:
+    stack, _, x, context, _ = passes[-1]
     if may_be_recomputed() or in_dispatch_mode():
         return "activation checkpointing, offloading or a dispatch mode is on"
-    if layout.starts is None:
+    if context.layout.starts is None:
         return "the batch is not packed"
-    if is_replica(specs[0].module):
+    if is_replica(stack.module):
         return "DataParallel makes its replicas anew for each call"
-    if request.states is not None:
+    if context.request.states is not None:
         return "hidden states were asked for"
-    if any(spec.drops_layers for spec in specs):
+    if any(one.stack.variant.skipped is not None for one in passes):
         return "layer drop chooses other layers for each call"
-    if not all(spec.layers for spec in specs):
+    if not all(one.stack.spec.layers for one in passes):
         return "the stack has no layers"
+    if context.layout.places is not None and not _drops_on_kernels(passes, x):
+        return "torch's dropout has to draw for the padded batch, whose size a graph does not fix"
     return None
 
 
+def _drops_on_kernels(passes: Sequence[Pass], x: Tensor) -> bool:
+    if not routing.has_all_kernels(x) or x.shape[-1] > MAX_WIDTH:
+        return False
+    ops = [op for one in passes for op in one.bound.plan.ops if type(op) in (Attend, Activate)]
+    beyond = [op for op in ops if getattr(op, "head_dim", 0) > MAX_HEAD_DIM]
+    beyond += [op for op in ops if getattr(op, "custom", None) is not None]
+    return all(getattr(op, "dropout", None) is None for op in beyond)
+
+
 class GraphCache:
-    """It stands in for `run_eagerly`. Threads take turns at starting a replay."""
+    """A stack's graphs, or a view's. Threads take turns at starting a replay."""
 
     def __init__(self, max_graphs: int) -> None:
         self.max_graphs, self.builds, self.lock = max_graphs, 0, threading.RLock()
@@ -145,38 +153,28 @@ class GraphCache:
     def __len__(self) -> int:
         return sum(len(arena.programs) for arena in self.arenas.values())
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return GraphCache, (self.max_graphs,)  # a copy of the model captures its own graphs
 
-    def __call__(
-        self, spec: StackSpec, x: Tensor, layout: Layout, request: Request, memory: Memory | None
-    ) -> Tensor:
-        if not x.is_cuda:
-            routing.note("graph", "uncaptured", "the tensors are not on a GPU")
-            return run_eagerly(spec, x, layout, request, memory)
-        specs, inputs, layouts = [spec], [x], [layout]
-        if memory is not None:
-            specs += [] if memory.encoder is None else [memory.encoder]
-            inputs, layouts = [x, memory.x], [layout, memory.layout]
-        result: Any = _obstacle(specs, x, layout, request) or fingerprint(specs)
+    def replay(self, passes: list[Pass]) -> Tensor | None:
+        stack = passes[-1].stack
+        result: Fingerprint | Tensor | str
+        result = _obstacle(passes) or fingerprint([one.bound for one in passes])
         if isinstance(result, Fingerprint):
             with self.lock:
-                result = self._replay(specs, result, inputs, layouts)
-        if isinstance(result, Tensor):
-            routing.note("graph", "replayed")
-            return result if request.rows is None else result.index_select(0, request.rows)
-        routing.note("graph", "eager", result)
-        return run_eagerly(spec, x, layout, request, memory)
+                result = self._replay(passes, result)
+        if isinstance(result, str):
+            routing.note("graph", "eager", result, stack.module)
+            if not stack.is_frozen:  # `freeze` captures graphs unasked
+                stack.warn("graphs", result)
+            return None
+        routing.note("graph", "replayed", module=stack.module)
+        return result
 
-    def _replay(
-        self,
-        specs: Sequence[StackSpec],
-        state: Fingerprint,
-        inputs: Sequence[Tensor],
-        layouts: Sequence[Layout],
-    ) -> Tensor | str:
+    def _replay(self, passes: Sequence[Pass], state: Fingerprint) -> Tensor | str:
         """The result, or why there is no graph for this call."""
-        x = inputs[0]
+        operands = operands_of(passes)
+        x, inputs = operands[0].x, [operand.x for operand in operands]
         if not all(len(rows) for rows in inputs):
             return "the batch has no tokens"
         training = torch.is_grad_enabled() and any(
@@ -184,7 +182,7 @@ class GraphCache:
         )
         if training and (reason := routing.triton_obstacle(x)):
             return reason
-        place = (*[spec.module for spec in specs], torch.cuda.current_stream(x.device))
+        place = (*[id(one.stack.module) for one in passes], torch.cuda.current_stream(x.device))
         arena = self.arenas.setdefault(place, _Arena())
         if arena.awaiting_backward() is not None:
             return "an earlier call still needs the graphs' memory for its backward pass"
@@ -193,16 +191,11 @@ class GraphCache:
             arena.addresses = state.addresses
 
         input_grads = tuple(rows.requires_grad for rows in inputs) if training else None
-        kinds = tuple(
-            (rows.dtype, rows.shape[1:], layout.keys.padding is None, layout.keys.causal)
-            + (() if layout.angles is None else (layout.angles.dtype, layout.angles.shape[1:]))
-            for rows, layout in zip(inputs, layouts)
-        )
         precision = torch.backends.cuda.matmul.fp32_precision
         settings = (state.settings, routing.current_backend(), autocast_dtype(x), precision)
-        capacities = _capacities(specs, inputs, layouts)
-        key = (settings, input_grads, kinds, capacities)
-        if key not in arena.programs:
+        capacities = _capacities(passes, operands)
+        key = (settings, input_grads, tuple(map(_kind, operands)), capacities)
+        if (program := arena.programs.get(key)) is None:
             if reason := arena.failures.get(settings) or arena.failures.get(key) or self._full():
                 return reason
             self.builds += 1
@@ -211,9 +204,9 @@ class GraphCache:
             try:
                 with torch.inference_mode(False), torch.no_grad(), _kept(state.buffers):
                     program = Program(
-                        arena.pool_for(tokens, training, x.device), inputs, layouts, capacities
+                        arena.pool_for(tokens, training, x.device), passes, capacities
                     )
-                    program.capture(specs, state, input_grads)
+                    program.capture(passes, state, input_grads)
             except Exception as error:  # if the call itself is at fault, the eager run says so
                 arena.clear()
                 too_large = isinstance(error.__cause__, torch.OutOfMemoryError)
@@ -223,8 +216,8 @@ class GraphCache:
             arena.programs[key] = program
         arena.replays += 1
         if not training:
-            return arena.programs[key].run(inputs, layouts)
-        return _Replay.apply(self.lock, arena, key, layouts, *inputs, *state.parameters)
+            return program.run(passes)
+        return _Replay.apply(self.lock, arena, key, passes, *inputs, *state.parameters)
 
     def _full(self) -> str | None:
         if len(self) >= self.max_graphs:

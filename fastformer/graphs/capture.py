@@ -1,6 +1,6 @@
 """Capturing CUDA graphs that share a memory pool, many times in the life of a process.
 
-A captured product holds the address of cuBLAS's workspace, which torch caches per thread and stream
+A captured matmul holds the address of cuBLAS's workspace, which torch caches per thread and stream
 and frees when asked to, or from 2.12 on whenever a graph of that stream dies. Inductor makes it a
 temporary of each graph by clearing all workspaces, and so frees those of anyone else's graphs. Here
 nothing is cleared: our streams take their workspaces from a pool that is never released and serves
@@ -10,15 +10,15 @@ nothing else, so the address stays good whoever frees it.
 import gc
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cache
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 
 from .. import compat
 
+PoolHandle = tuple[int, int]
 _ONE_AT_A_TIME = threading.RLock()
 
 
@@ -27,7 +27,7 @@ class CaptureError(RuntimeError):
 
 
 @cache
-def _side(replay_stream: torch.cuda.Stream) -> tuple[torch.cuda.Stream, Any]:
+def _side(replay_stream: torch.cuda.Stream) -> tuple[torch.cuda.Stream, PoolHandle]:
     """The stream that captures for another, and the pool of its workspaces.
 
     Graphs that may run at once must not share a workspace. Torch hands out 32 streams of each
@@ -66,7 +66,7 @@ class Graph:
         with _ONE_AT_A_TIME:  # a rehearsal on the side stream may be using its workspace
             self.captured.replay()
 
-    def __del__(self, lock: Any = _ONE_AT_A_TIME) -> None:
+    def __del__(self, lock: AbstractContextManager[object] = _ONE_AT_A_TIME) -> None:
         with lock:  # or it would free the workspace of another thread's capture, midway
             vars(self).clear()
 
@@ -101,7 +101,7 @@ class Pool:
                 raise CaptureError(str(error).partition("\n")[0] or type(error).__name__) from error
 
     @staticmethod
-    def _record(work: Callable[[], object], pool: Any) -> Graph:
+    def _record(work: Callable[[], object], pool: PoolHandle | None) -> Graph:
         graph = Graph()
         # The generator's state, made here, must stay usable outside inference mode. Other
         # threads, such as a data loader's, may go on using CUDA.

@@ -1,12 +1,13 @@
-"""Everything about some specs that a captured graph would bake in."""
+"""Everything about some bound plans that a captured graph would bake in."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor, nn
 
 from ..compat import has_hooks, replica
-from ..engine.spec import Called, StackSpec
+from ..engine.backends.table import Bound
+from ..engine.plan import Call
 
 _BOOKKEEPING = vars(nn.Module()).keys()
 
@@ -25,45 +26,44 @@ def _state(module: nn.Module) -> str:
     return repr([value.data_ptr() if isinstance(value, Tensor) else value for value in own])
 
 
-def fingerprint(specs: Sequence[StackSpec], *other_parts: Any) -> Fingerprint | str:
-    """Returns a reason if no graph can stand in for them. It runs on each call, so it is flat."""
-    if any(layer.call or layer.checkpoint for spec in specs for layer in spec.layers):
-        return "a layer is sharded or checkpointed"
-    parts: list[Any] = [*specs, *other_parts]
-    settings: list[object] = []
-    tensors: dict[int, tuple[int, Tensor]] = {}
-    called: list[nn.Module] = []
+def fingerprint(bounds: Sequence[Bound], *other_modules: nn.Module) -> Fingerprint | str:
+    """Returns a reason if no graph can stand in for them."""
+    settings: list[object] = [*other_modules]
+    called, tensors, constants = [*other_modules], [], []
+    for bound in bounds:
+        for block in bound.plan.blocks:
+            first = block.ops[0]
+            if block.checkpoint is not None or (type(first) is Call and first.takes_context):
+                return "a layer is sharded or checkpointed"
+        buckets = bound.plan.position_bias and bound.plan.position_bias[1]
+        tensors += [weight for slot, weight in enumerate(bound.weights) if slot != buckets]
+        constants += [x for matrix in bound.matrices.values() for x in matrix if x is not None]
+        constants += [] if buckets is None else [bound.weights[buckets]]
+        settings += bound.plan, *bound.callables
+        called += [one for one in bound.callables if isinstance(one, nn.Module)]
     buffers: list[Tensor] = []
-    for part in parts:
-        if type(part) is Called and isinstance(part.module, nn.Module):
-            called.append(part.module)
-        if isinstance(part, tuple):
-            parts += part
-            settings.append(len(part))
-        elif isinstance(part, Tensor):
-            settings.append(tensors.setdefault(id(part), (len(tensors), part))[0])
-        else:
-            settings.append(part)
     for module in (module for root in called for module in root.modules()):
         if has_hooks(module):
             return "a module has hooks, which a replay would skip"
         settings += type(module), module.training, _state(module)
-        for parameter in module.parameters(recurse=False):
-            tensors.setdefault(id(parameter), (len(tensors), parameter))
+        tensors += module.parameters(recurse=False)
         buffers += module.buffers(recurse=False)
-    parameters = [tensor for _, tensor in tensors.values()]
-    if not all(isinstance(tensor, nn.Parameter) for tensor in parameters):
+    if not all(isinstance(tensor, nn.Parameter) for tensor in tensors):
         return "a weight is computed anew for each call"
-    settings += [(tensor.requires_grad, tensor.stride()) for tensor in parameters]
-    addresses = tuple(tensor.data_ptr() for tensor in parameters + buffers)
+    parameters = [*{id(tensor): tensor for tensor in tensors}.values()]
+    settings += [(x.requires_grad, x.dtype, x.shape, x.stride()) for x in parameters]
+    addresses = tuple(map(Tensor.data_ptr, tensors + buffers + constants))
     return Fingerprint(addresses, tuple(settings), parameters, buffers, bool(called))
 
 
-def with_tensors(part: Any, replacements: Mapping[int, Tensor]) -> Any:
-    """A spec whose tensors are replaced, by their ids. The model itself is never touched."""
-    if type(part) is Called and isinstance(part.module, nn.Module):
-        return Called(replica(part.module, replacements))
-    if not isinstance(part, tuple):
-        return replacements.get(id(part), part)
-    members = [with_tensors(member, replacements) for member in part]
-    return tuple(members) if type(part) is tuple else type(part)(*members)
+def with_tensors(bound: Bound, replacements: Mapping[int, Tensor]) -> Bound:
+    """With tensors replaced, by their ids. The model itself is never touched."""
+    if not replacements:
+        return bound
+    return bound._replace(
+        weights=[replacements.get(id(weight), weight) for weight in bound.weights],
+        callables=[
+            replica(one, replacements) if isinstance(one, nn.Module) else one
+            for one in bound.callables
+        ],
+    )

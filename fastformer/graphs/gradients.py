@@ -4,7 +4,7 @@ The graph sends each large one off as it comes, and the small ones together, to 
 for each replay.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -20,7 +20,7 @@ class _Parcel(NamedTuple):
     dtype: torch.dtype
     size: int
     # For each gradient, its parameter's index, and its shape, strides and offset in the parcel.
-    contents: list[tuple[int, tuple[Any, ...]]]
+    contents: list[tuple[int, tuple[tuple[int, ...], tuple[int, ...], int]]]
 
 
 class Delivery:

@@ -1,22 +1,22 @@
 """ColBERT's queries in sentence-transformers, whose score reads positions that the mask hides."""
 
 from functools import cache, wraps
-from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
+from .huggingface.encoder import is_fused_encoder
 from .huggingface.reads import READS, HeadReads
 from .subclassing import subclass
 
 
 @cache
-def reader_mixin(original: Any) -> type:
+def reader_mixin(original: type[nn.Module]) -> type:
     stock = original.forward
 
     @wraps(stock)
-    def forward(self: Any, features: dict[str, Any], **kwargs: Any) -> Any:
+    def forward(self: nn.Module, features: dict[str, Tensor], **kwargs: object) -> object:
         positions = features.get("query_expansion_positions")
-        if positions is not None and any(hasattr(m, "_first_is_read") for m in self.modules()):
+        if positions is not None and any(map(is_fused_encoder, self.modules())):
             kwargs[READS] = HeadReads(read=positions != 0)
         return stock(self, features, **kwargs)
 

@@ -4,30 +4,33 @@ Unlike a `forward` set on the instance, this survives DataParallel's shallow cop
 """
 
 from collections.abc import Callable
-from typing import Any
 
 from torch import nn
 
-_MADE: dict[tuple[Any, ...], type[nn.Module]] = {}
+Module = type[nn.Module]
+MakeMixin = Callable[[Module], type]
+
+_MADE: dict[tuple[Module, MakeMixin, Module], Module] = {}
+_PLUMBING = {*vars(type("Empty", (), {}))}  # what every class has of itself
 
 
-def _blank(*recipe: Any) -> nn.Module:
+def _blank(original: Module, make: MakeMixin, of: Module) -> nn.Module:
     """Pickles name this function, so it has to keep its name and its module."""
-    return object.__new__(subclass(*recipe))
+    return object.__new__(subclass(original, make, of))
 
 
-def original_of(made: type) -> Any:
+def original_of(made: type) -> Module | None:
     """The class that `subclass` made this one from, or None."""
     return next((recipe[0] for recipe, cls in _MADE.items() if cls is made), None)
 
 
-def subclass(original: type[nn.Module], make: Callable[[Any], type], of: type) -> type[nn.Module]:
+def subclass(original: Module, make: MakeMixin, of: Module) -> Module:
     """`original` with the methods of `make(of)`, under its own name, which checkpoints record."""
     if (original, make, of) in _MADE:
         return _MADE[original, make, of]
     fast = make(of)
 
-    def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
+    def reduce(self: nn.Module, protocol: int) -> tuple[object, ...]:
         # Pickle finds classes by name, and this one's name leads to the original.
         return _blank, (original, make, of), self.__getstate__()
 
@@ -36,11 +39,11 @@ def subclass(original: type[nn.Module], make: Callable[[Any], type], of: type) -
     bases: tuple[type, ...] = (original, fast)
     if not issubclass(fast, nn.Module):
         bases = (original,)
-        members |= {name: value for name, value in vars(fast).items() if name[:2] != "__"}
+        members |= {name: value for name, value in vars(fast).items() if name not in _PLUMBING}
     made = type(original.__name__, bases, {**members, "__reduce_ex__": reduce})
     return _MADE.setdefault((original, make, of), made)
 
 
-def forward_owner(cls: type) -> Any:
+def forward_owner(cls: Module) -> Module:
     """The class in which the `forward` of `cls` was written."""
     return next(ancestor for ancestor in cls.__mro__ if "forward" in vars(ancestor))

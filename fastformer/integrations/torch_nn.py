@@ -5,6 +5,7 @@ from torch.nn.utils.parametrize import is_parametrized
 
 from .. import nn as drop_ins
 from ..compat import has_own_forward, is_unpatched
+from ..engine.state import set_options
 from ..nn.layers import keeps_blocks
 from .subclassing import subclass
 
@@ -28,8 +29,8 @@ def convert(module: nn.Module, skip_padding: bool) -> bool:
         # Removing a parametrisation restores the class's first base, so that must not change.
         elif type(module).forward is stock.forward and not is_parametrized(module):
             module.__class__ = subclass(type(module), drop_in, stock)
-        if skip_padding and type(module).forward is fast.forward and hasattr(fast, "_skip_padding"):
-            module._skip_padding = True  # type: ignore[assignment]
+        if skip_padding and type(module).forward is fast.forward and hasattr(fast, "_stacks"):
+            set_options(module, skip_padding=True)
         return isinstance(module, fast)
     return False
 

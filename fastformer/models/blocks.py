@@ -5,24 +5,26 @@ Masks reach a sublayer of the user's exactly as they were given.
 """
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
 
-from ..compat import FSDP_HOOKS, has_hooks
-from ..engine import fusable, spec
+from ..compat import FSDP_HOOKS, DynamicModule, has_hooks
+from ..engine import fusable
 from ..engine.context import Context, Memory
 from ..engine.fusable import is_fusable
 from ..engine.layout import Layout
-from ..engine.run import hooked_layer, run_layer, run_stack
-from ..engine.spec import Branch, Called, Layer, StackSpec, Sublayer
+from ..engine.run import run_alone, run_layer, run_stack
+from ..engine.spec import Branch, Called, Layer, StackSpec, Sublayer, attentions
+from ..engine.stack import prepare
 from ..nn.normalization import LayerNorm
 from .parts import MultiHeadedAttention, PositionwiseFeedForward, classic_layout
 
 Attention = Callable[[Tensor, Tensor, Tensor, Any], Tensor]
 Function = Callable[[Tensor], Tensor]
+Masks = tuple[Tensor | None, Tensor | None]  # of self-attention, and of cross-attention
 _UNMASKED = Layout(0, 0)  # for a layer whose attentions are all called, and read their own masks
 
 
@@ -35,59 +37,79 @@ class SublayerConnection(nn.Module):
         self.dropout = nn.Dropout(dropout)
 
     def forward(self, x: Tensor, sublayer: Function) -> Tensor:
-        own = _connected(self, Called(lambda x, context: sublayer(x)))
-        return run_layer(fusable.layer(own), x, Context(_UNMASKED))
+        def describe(connection: SublayerConnection) -> Layer:
+            return fusable.layer(_connected(connection, Called(_call_given_sublayer)))
+
+        return run_layer(self, describe, x, Context(_UNMASKED, arguments=(sublayer,)))
 
 
-def _connected(connection: Any, branch: Branch) -> Sublayer:
-    return Sublayer(
-        branch, fusable.dropout(connection.dropout), fusable.norm(connection.norm), True
-    )
+def _call_given_sublayer(x: Tensor, context: Context) -> Tensor:
+    return context.arguments[0](x)  # type: ignore[operator]
 
 
-def _attention(attention: Any, mask: Any, cross: bool) -> Branch:
-    if is_fusable(attention, MultiHeadedAttention):
+def _connected(connection: SublayerConnection, branch: Branch) -> Sublayer:
+    dropout, norm = fusable.dropout(connection.dropout), fusable.norm(connection.norm)
+    return Sublayer(branch, dropout, norm, norm_first=True)
+
+
+def _call_attention(attention: Attention, cross: bool, x: Tensor, context: Context) -> Tensor:
+    """The context's arguments are the masks of self-attention and of cross-attention."""
+    source = context.source(x, cross)
+    return attention(x, source, source, context.arguments[cross])
+
+
+def _attention(attention: Attention, cross: bool) -> Branch:
+    if isinstance(attention, MultiHeadedAttention) and is_fusable(attention, MultiHeadedAttention):
         return attention._describe(cross)
-    return Called(lambda x, context: attention(x, *[context.source(x, cross)] * 2, mask))
+    module = attention if isinstance(attention, nn.Module) else None
+    return Called(partial(_call_attention, attention, cross), module)
 
 
-def _describe_layer(layer: Any, mask: Any = None, src_mask: Any = None) -> Layer | None:
-    """None if a connection has to be called. The masks are for attentions that have to be."""
-    if not all(is_fusable(connection, SublayerConnection) for connection in layer.sublayer):
-        return None
-    branches, mix = [_attention(layer.self_attn, mask, False)], layer.feed_forward
+def _feed_forward(mix: Function) -> Branch:
+    """One of the user's may mix positions, as a convolution does."""
+    if isinstance(mix, PositionwiseFeedForward) and is_fusable(mix, PositionwiseFeedForward):
+        return mix._describe()
+    return Called(lambda x, context: mix(x), mix if isinstance(mix, nn.Module) else None)
+
+
+def _connections(layer: "EncoderLayer | DecoderLayer") -> list[SublayerConnection]:
+    """Empty if one of them has to be called."""
+    own = [one for one in layer.sublayer if isinstance(one, SublayerConnection)]
+    whole = len(own) == len(layer.sublayer)
+    return own if whole and all(is_fusable(one, SublayerConnection) for one in own) else []
+
+
+def _describe_layer(layer: "EncoderLayer | DecoderLayer") -> Layer:
+    branches = [_attention(layer.self_attn, False)]
     if isinstance(layer, DecoderLayer):
-        branches.append(_attention(layer.src_attn, src_mask, True))
-    # A feed-forward of the user's may mix positions, as a convolution does.
-    fused = is_fusable(mix, PositionwiseFeedForward)
-    branches.append(mix._describe() if fused else Called(lambda x, context: mix(x)))
-    return fusable.layer(*[_connected(c, branch) for c, branch in zip(layer.sublayer, branches)])
+        branches.append(_attention(layer.src_attn, True))
+    branches.append(_feed_forward(layer.feed_forward))
+    return fusable.layer(*[_connected(*pair) for pair in zip(_connections(layer), branches)])
 
 
-def _context(layers: Sequence[Layer], x: Tensor, mask: Any, memory: Any, src_mask: Any) -> Context:
+def _context(spec: StackSpec, x: Tensor, memory: Tensor | None, masks: Masks) -> Context:
     """A mask is read only if one of our attentions needs it. The user's may take anything."""
-    branches = [sublayer.branch for layer in layers for sublayer in layer.sublayers]
-    kinds = [branch.cross for branch in branches if isinstance(branch, spec.Attention)]
-    own = classic_layout(mask, x, x) if False in kinds else _UNMASKED
-    if True not in kinds:
-        return Context(own, None if memory is None else Memory(memory, _UNMASKED))
-    memory = memory.expand(x.shape[0], -1, -1) if memory.shape[:-2] == (1,) else memory
-    return Context(own, Memory(memory, classic_layout(src_mask, x, memory)))
+    kinds = [part.cross for layer in spec.layers for part in attentions(layer)]
+    own, source = classic_layout(masks[0], x, x) if False in kinds else _UNMASKED, _UNMASKED
+    if memory is not None and True in kinds:
+        memory = memory.expand(x.shape[0], -1, -1) if memory.shape[:-2] == (1,) else memory
+        source = classic_layout(masks[1], x, memory)
+    return Context(own, None if memory is None else Memory(memory, source), arguments=masks)
 
 
 def _run_alone(
-    layer: Any, x: Tensor, mask: Any, memory: Any = None, src_mask: Any = None
+    layer: "EncoderLayer | DecoderLayer", x: Tensor, memory: Tensor | None, masks: Masks
 ) -> Tensor:
-    described = _describe_layer(layer, mask, src_mask)
-    if described is None:
-        x = layer.sublayer[0](x, lambda x: layer.self_attn(x, x, x, mask))
-        if isinstance(layer, DecoderLayer):
-            x = layer.sublayer[1](x, lambda x: layer.src_attn(x, memory, memory, src_mask))
+    if not _connections(layer):
+        x = layer.sublayer[0](x, lambda x: layer.self_attn(x, x, x, masks[0]))
+        if isinstance(layer, DecoderLayer) and memory is not None:
+            x = layer.sublayer[1](x, lambda x: layer.src_attn(x, memory, memory, masks[1]))
         return layer.sublayer[-1](x, layer.feed_forward)
-    given = src_mask if isinstance(layer, DecoderLayer) else mask
+    given = masks[isinstance(layer, DecoderLayer)]
     if isinstance(given, Context):  # from `hooked_layer`
-        return run_layer(described, x, given, memory)
-    return run_layer(described, x, _context([described], x, mask, memory, src_mask))
+        return run_layer(layer, _describe_layer, x, given, memory)
+    stack = prepare(layer, lambda module: fusable.stack([_describe_layer(module)]))
+    return run_alone(stack, x, _context(stack.spec, x, memory, masks))
 
 
 class EncoderLayer(nn.Module):
@@ -101,7 +123,7 @@ class EncoderLayer(nn.Module):
         self.sublayer = nn.ModuleList(SublayerConnection(size, dropout) for _ in range(2))
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
-        return _run_alone(self, x, mask)
+        return _run_alone(self, x, None, (mask, None))
 
 
 class DecoderLayer(nn.Module):
@@ -127,45 +149,47 @@ class DecoderLayer(nn.Module):
         src_mask: Tensor | None = None,
         tgt_mask: Tensor | None = None,
     ) -> Tensor:
-        return _run_alone(self, x, tgt_mask, memory, src_mask)
+        return _run_alone(self, x, memory, (tgt_mask, src_mask))
 
 
-def _call_layer(layer: Any, mask: Any, src_mask: Any, x: Tensor, context: Context) -> Tensor:
+def _call_layer(layer: nn.Module, x: Tensor, context: Context) -> Tensor:
+    mask, src_mask = context.arguments
     return layer(x, mask) if context.memory is None else layer(x, context.memory.x, src_mask, mask)
 
 
-def _layer(layer: Any, mask: Any, src_mask: Any) -> Layer:
+def _layer(layer: nn.Module) -> Layer:
     ours = fusable.has_forward_of(layer, EncoderLayer, DecoderLayer)
-    if ours and not has_hooks(layer, FSDP_HOOKS):
-        described = _describe_layer(layer, mask, src_mask)
-        if described is not None and not has_hooks(layer):
+    if isinstance(layer, EncoderLayer | DecoderLayer) and ours and _connections(layer):
+        described = _describe_layer(layer)
+        if not has_hooks(layer):
             return described
-        if described is not None and described.padded_reason is None:
-            return hooked_layer(layer, described)
-    return fusable.called_layer(layer, partial(_call_layer, layer, mask, src_mask))
+        if described.padded_reason is None and not has_hooks(layer, FSDP_HOOKS):
+            return fusable.hooked_layer(layer, described)
+    return fusable.called_layer(layer, partial(_call_layer, layer))
 
 
-def describe_stack(stack: Any, mask: Any = None, src_mask: Any = None) -> StackSpec:
-    return fusable.stack(stack, [_layer(one, mask, src_mask) for one in stack.layers], stack.norm)
+def describe_stack(stack: "_Stack") -> StackSpec:
+    norm = None if stack.norm is None else fusable.norm(stack.norm)
+    return fusable.stack([_layer(one) for one in stack.layers], norm)
 
 
 class _Stack(nn.Module):
-    def __init__(self, layer: Any, N: int) -> None:
+    def __init__(self, layer: DynamicModule, N: int) -> None:
         super().__init__()
         self.layers = nn.ModuleList(copy.deepcopy(layer) for _ in range(N))
         self.norm = LayerNorm(layer.size)
 
-    def _run(self, x: Tensor, mask: Any, memory: Any = None, src_mask: Any = None) -> Tensor:
-        described = describe_stack(self, mask, src_mask)
-        context = _context(described.layers, x, mask, memory, src_mask)
-        return run_stack(described, x, context.layout, memory=context.memory)
+    def _run(self, x: Tensor, memory: Tensor | None, masks: Masks) -> Tensor:
+        stack = prepare(self, describe_stack)
+        context = _context(stack.spec, x, memory, masks)
+        return run_stack(stack, x, context.layout, memory=context.memory, arguments=masks)
 
 
 class Encoder(_Stack):
     """`N` copies of a layer, and a final norm."""
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
-        return self._run(x, mask)
+        return self._run(x, None, (mask, None))
 
 
 class Decoder(_Stack):
@@ -178,4 +202,4 @@ class Decoder(_Stack):
         src_mask: Tensor | None = None,
         tgt_mask: Tensor | None = None,
     ) -> Tensor:
-        return self._run(x, tgt_mask, memory, src_mask)
+        return self._run(x, memory, (tgt_mask, src_mask))

@@ -1,7 +1,7 @@
 """The whole encoder-decoder model: embeddings, stacks, loss, generation and checkpoints."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
 from typing import Any, Literal, NamedTuple
@@ -11,17 +11,24 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .. import nn as drop_ins
-from ..engine import fusable
+from ..engine import fusable, old_pickles
 from ..engine.context import Memory, Request
-from ..engine.frozen import for_a_search
 from ..engine.layout import Batch, Layout, lay_out, up_to_the_last
+from ..engine.lower import Variant
 from ..engine.run import run_padded, run_stack
-from ..engine.spec import Linear, StackSpec, called_parts
+from ..engine.stack import Stack
 from ..generation.cache import uncached_reason
-from ..generation.evaluating import in_eval_mode, without_dropout
+from ..generation.evaluating import in_eval_mode
 from ..generation.options import Options, Sampling, check_integer
 from ..generation.search import Search, StepDecoder
-from ..generation.step import CachedDecoder, DecoderIO, UncachedDecoder, is_known
+from ..generation.step import (
+    CachedDecoder,
+    DecoderIO,
+    Function,
+    StepWeights,
+    UncachedDecoder,
+    is_known,
+)
 from ..ops import routing
 from ..ops.cross_entropy import projected_loss
 from ..ops.host import read_obstacle, upload
@@ -54,16 +61,18 @@ def _without_dropout(embed: Any, ids: Tensor) -> Tensor:
     return embed[0](ids) + embed[1].pe[:, : ids.shape[1]]
 
 
-def _checked_ids(bos_id: Any, eos_id: Any, words: int | None) -> list[int]:
+def _checked_ids(bos_id: Any, eos_id: Any, vocab_size: int | None) -> list[int]:
     """BOS, and then each EOS."""
     ends = eos_id.tolist() if hasattr(eos_id, "tolist") else eos_id
     ends = [*ends] if isinstance(ends, list | tuple | set) else [ends]
     if not ends:
         raise ValueError("eos_id must hold at least one id")
-    for name, word in (("bos_id", bos_id), *(("eos_id", end) for end in ends)):
-        check_integer(name, word)
-        if word < 0 or (words is not None and word >= words):
-            raise ValueError(f"{name} is {word}, but there are {words or 'no negative'} words")
+    for name, token in (("bos_id", bos_id), *(("eos_id", end) for end in ends)):
+        check_integer(name, token)
+        if token < 0 or (vocab_size is not None and token >= vocab_size):
+            raise ValueError(
+                f"{name} is {token}, but there are {vocab_size or 'no negative'} words"
+            )
     return [int(bos_id), *dict.fromkeys(map(int, ends))]
 
 
@@ -88,13 +97,10 @@ class EncoderDecoder(nn.Module):
         >>> model = EncoderDecoder(core.encoder, core.decoder, embed, embed, head)
     """
 
-    _skip_padding = True
-    _stack_names = ("encoder", "decoder")
-
     def __init__(
         self,
-        encoder: Any,
-        decoder: Any,
+        encoder: Callable[..., Tensor],
+        decoder: Callable[..., Tensor],
         src_embed: Any,
         tgt_embed: Any,
         generator: Any,
@@ -110,6 +116,14 @@ class EncoderDecoder(nn.Module):
         self._batch_first = stack_calls.batch_first(encoder)
         self._config: dict[str, Any] | None = None
 
+    def __setstate__(self, state: dict[str, object]) -> None:
+        super().__setstate__(state)
+        for stack in self._stacks():
+            old_pickles.upgrade(stack)
+
+    def _stacks(self) -> list[nn.Module]:
+        return [one for one in (self.encoder, self.decoder) if isinstance(one, nn.Module)]
+
     def _device(self, ids: Tensor) -> torch.device:
         return next(self.parameters(), ids).device
 
@@ -117,33 +131,37 @@ class EncoderDecoder(nn.Module):
         """From batch-first to the stacks' layout, or back."""
         return x if self._batch_first else x.transpose(0, 1)
 
-    def _embed(self, embed: Any, ids: Tensor) -> Tensor:
+    def _embed(self, embed: Function, ids: Tensor) -> Tensor:
         return embed(self._relaid(upload(ids, self._device(ids))))
 
     def _read(self, sides: list[Side], like: Tensor) -> tuple[list[Batch], Tensor]:
         return read_sides(sides, self.pad_id, self._batch_first, self._device(like))
 
     def _read_pair(
-        self, src: Tensor, tgt: Tensor, src_mask: Any = None, tgt_mask: Any = None
-    ) -> tuple[list[StackSpec], list[Batch], Tensor]:
+        self,
+        src: Tensor,
+        tgt: Tensor,
+        src_mask: Tensor | None = None,
+        tgt_mask: Tensor | None = None,
+    ) -> tuple[list[Stack], list[Batch], Tensor]:
         """The decoder and the encoder, their batches, and the target's ids as they were read."""
-        specs = [stack_calls.describe(self.decoder), stack_calls.describe(self.encoder)]
+        stacks = [stack_calls.as_stack(self.decoder), stack_calls.as_stack(self.encoder)]
         target = Side("tgt", tgt, tgt_mask, True, self.tgt_embed)
         source = Side("src", src, src_mask, False, self.src_embed)
-        return specs, *self._read([target, source], src)
+        return stacks, *self._read([target, source], src)
 
     def _run_pair(
         self,
-        specs: list[StackSpec],
+        stacks: list[Stack],
         batches: list[Batch],
         src: Tensor,
         tgt: Tensor,
         maps: list[Tensor] | None = None,
     ) -> tuple[Tensor, Layout]:
-        decoder, encoder = specs
+        decoder, encoder = stacks
         x, y = self._embed(self.src_embed, src), self._embed(self.tgt_embed, tgt)
         request = Request(maps=maps)
-        obstacle = request.obstacle() or encoder.padded_reason
+        obstacle = request.obstacle() or encoder.spec.padded_reason
         own, source = lay_out(decoder, y, batches, obstacle=obstacle)
         memory = Memory(source.pack(x), source, encoder)
         return run_stack(decoder, own.pack(y), own, request, memory), own
@@ -156,20 +174,20 @@ class EncoderDecoder(nn.Module):
         tgt_mask: Tensor | None = None,
     ) -> Tensor:
         """The decoder's hidden states, which `generator` turns into log-probabilities."""
-        specs, batches, _ = self._read_pair(src, tgt, src_mask, tgt_mask)
-        hidden, layout = self._run_pair(specs, batches, src, tgt)
+        stacks, batches, _ = self._read_pair(src, tgt, src_mask, tgt_mask)
+        hidden, layout = self._run_pair(stacks, batches, src, tgt)
         return self._relaid(layout.output(hidden))
 
     def _encode(
-        self, spec: StackSpec, embed: Any, src: Tensor, src_mask: Tensor | None
+        self, stack: Stack, embed: Function, src: Tensor, src_mask: Tensor | None
     ) -> tuple[Tensor, Batch]:
         batches, _ = self._read([Side("src", src, src_mask, False, self.src_embed)], src)
         x = self._embed(embed, src)
-        return self._relaid(run_padded(spec, x, batches)), batches[0]
+        return self._relaid(run_padded(stack, x, batches)), batches[0]
 
     def encode(self, src: Tensor, src_mask: Tensor | None = None) -> Tensor:
         """The memory that `decode` attends to, which is zero at padded positions."""
-        return self._encode(stack_calls.describe(self.encoder), self.src_embed, src, src_mask)[0]
+        return self._encode(stack_calls.as_stack(self.encoder), self.src_embed, src, src_mask)[0]
 
     def decode(
         self, memory: Tensor, src_mask: Tensor | None, tgt: Tensor, tgt_mask: Tensor | None = None
@@ -182,10 +200,10 @@ class EncoderDecoder(nn.Module):
         source = Side(
             "src", placeholder, memory.any(-1)[:, None] if src_mask is None else src_mask, False
         )
-        spec = stack_calls.describe(self.decoder)
+        stack = stack_calls.as_stack(self.decoder)
         batches, _ = self._read([Side("tgt", tgt, tgt_mask, True, self.tgt_embed), source], memory)
         y = self._embed(self.tgt_embed, tgt)
-        return self._relaid(run_padded(spec, y, batches, self._relaid(memory)))
+        return self._relaid(run_padded(stack, y, batches, self._relaid(memory)))
 
     def loss(
         self, src: Tensor, tgt: Tensor, *, label_smoothing: float = 0.1, reduction: str = "mean"
@@ -204,15 +222,15 @@ class EncoderDecoder(nn.Module):
         """
         if reduction not in ("mean", "sum"):
             raise ValueError(f"reduction must be 'mean' or 'sum', got {reduction!r}")
-        specs, (whole, source), ids = self._read_pair(src, tgt)
+        stacks, (whole, source), ids = self._read_pair(src, tgt)
         real = ids != self.pad_id
         scored = real[:, :-1] & real[:, 1:]
         # A token after the last scored one, such as EOS, changes no loss.
         needed = real[:, :-1] & up_to_the_last(scored)
         target = whole._replace(length=needed.shape[1], padding=~needed)
-        hidden, layout = self._run_pair(specs, [target, source], src, tgt[:, :-1])
-        labels, head = ids[:, 1:].masked_fill(~scored, -100).long(), fusable.linear(self._head())
-        if not isinstance(head, Linear):  # it sees what it would see after `forward`
+        hidden, layout = self._run_pair(stacks, [target, source], src, tgt[:, :-1])
+        labels, head = ids[:, 1:].masked_fill(~scored, -100).long(), fusable.matrix(self._head())
+        if head is None:  # it sees what it would see after `forward`
             logits = self.generator(self._relaid(layout.output(hidden))).flatten(0, 1)
             labels = upload(labels, hidden.device).flatten()
             return F.cross_entropy(
@@ -223,7 +241,7 @@ class EncoderDecoder(nn.Module):
         labels, options = layout.pack_labels(labels), (-100, label_smoothing, reduction)
         return projected_loss(hidden, head.weight, labels, head.bias, *options, select=True)
 
-    def _head(self) -> Any:
+    def _head(self) -> nn.Module:
         """What gives the logits, or log-probabilities, which serve as well."""
         return (
             self.generator.proj if fusable.is_fusable(self.generator, Generator) else self.generator
@@ -231,51 +249,48 @@ class EncoderDecoder(nn.Module):
 
     def attention_maps(self, src: Tensor, tgt: Tensor) -> AttentionMaps:
         """The attention weights of every layer and head for `forward(src, tgt)`."""
-        specs, batches, _ = self._read_pair(src, tgt)
-        if reason := stack_calls.called_attention(specs[1]) or stack_calls.called_attention(
-            specs[0]
-        ):
-            raise RuntimeError(f"the attention weights are out of reach: {reason}")
+        stacks, batches, _ = self._read_pair(src, tgt)
+        for stack in reversed(stacks):
+            if reason := stack_calls.called_attention(stack.spec):
+                raise RuntimeError(f"the attention weights are out of reach: {reason}")
         maps: list[Tensor] = []
-        self._run_pair(specs, batches, src, tgt, maps)
-        count = len(specs[1].layers)
+        self._run_pair(stacks, batches, src, tgt, maps)
+        count = len(stacks[1].spec.layers)
         kinds = ((maps[:count], src), (maps[count::2], tgt), (maps[count + 1 :: 2], tgt))
-        return AttentionMaps(*(
-            torch.stack(weights) * upload(ids != self.pad_id, maps[0].device)[:, None, :, None]
-            for weights, ids in kinds
-        ))  # fmt: skip
+        real = [upload(ids != self.pad_id, maps[0].device)[:, None, :, None] for _, ids in kinds]
+        return AttentionMaps(*[torch.stack(own) * rows for (own, _), rows in zip(kinds, real)])
 
     def _decoder_io(self, most: int) -> DecoderIO:
-        embed, output = self.tgt_embed, fusable.linear(self._head())
+        embed = self.tgt_embed
         if _is_classic(embed):
             embed[1].check_length(most)
 
             def last_only(ids: Tensor, step: Tensor) -> Tensor:
                 return (embed[0](ids) + embed[1].pe.index_select(1, step))[:, 0]
 
-            return DecoderIO(last_only, False, output)
+            return DecoderIO(last_only, needs_all_ids=False)
 
         # Any other embedding knows positions only by where a token stands, so it sees them all.
         def all_ids(ids: Tensor, step: Tensor) -> Tensor:
             return self._relaid(embed(self._relaid(ids)))[:, -1].clone()
 
-        return DecoderIO(all_ids, True, output)
+        return DecoderIO(all_ids, needs_all_ids=True)
 
     def _step_decoder(
-        self, spec: StackSpec, memory: Tensor, source: Any, options: Options
+        self, stack: Stack, memory: Tensor, source: Batch, options: Options
     ) -> StepDecoder:
-        padding = upload(source.padding, memory.device)
-        if reason := uncached_reason(spec):
-            routing.note("search", "uncached", reason)
+        assert source.padding is not None
+        padding, plain = upload(source.padding, memory.device), stack.bind(stack.variant, None)
+        if reason := stack.spec.padded_reason or uncached_reason(plain):
+            routing.note("search", "uncached", reason, self)
             return UncachedDecoder(self.decode, self._head(), memory, padding, options.beams)
-        routing.note("search", "cached")
+        routing.note("search", "cached", module=self)
         io = self._decoder_io(options.max_new_tokens)
-        capturable = all(map(is_known, [self._head(), *called_parts(spec)]))
+        capturable = all(map(is_known, [self._head(), *plain.callables]))
         known = capturable and not io.needs_all_ids and is_known(self.tgt_embed)
-        spec, output = for_a_search(spec, io.output, memory)
-        decoder = CachedDecoder(
-            spec, io._replace(output=output), memory, options.beams, capturable, known
-        )
+        weights = StepWeights.of(stack, self._head(), memory)
+        io = io._replace(capturable=capturable, known=known)
+        decoder = CachedDecoder(weights, io, memory, options.beams, capacity=None)
         decoder.start(memory, padding)
         return decoder
 
@@ -323,29 +338,38 @@ class EncoderDecoder(nn.Module):
             >>> model, src = make_model(100, 100, layers=1), torch.tensor([[11, 12, 2]])
             >>> tokens = model.generate(src, bos_id=1, eos_id=2, max_new_tokens=5, beams=4)
         """
-        words, sampling = vocabulary(self.tgt_embed), Sampling(temperature, top_k, top_p)
+        vocab_size, sampling = vocabulary(self.tgt_embed), Sampling(temperature, top_k, top_p)
         if not do_sample and (sampling != Sampling() or generator is not None):
             raise ValueError("temperature, top_k, top_p and generator need do_sample=True")
-        bos_id, *ends = _checked_ids(bos_id, eos_id, words)
+        bos_id, *ends = _checked_ids(bos_id, eos_id, vocab_size)
         options = Options(
-            tuple(ends), self.pad_id, max_new_tokens, beams, length_penalty,
-            1 if n_best is None else n_best, early_stopping, min_new_tokens, no_repeat_ngram_size,
-            repetition_penalty, banned=tuple(sorted({bos_id, self.pad_id} - {*ends})),
+            eos_ids=tuple(ends),
+            pad_id=self.pad_id,
+            max_new_tokens=max_new_tokens,
+            beams=beams,
+            length_penalty=length_penalty,
+            n_best=1 if n_best is None else n_best,
+            early_stopping=early_stopping,
+            min_new_tokens=min_new_tokens,
+            no_repeat_ngram_size=no_repeat_ngram_size,
+            repetition_penalty=repetition_penalty,
+            banned=tuple(sorted({bos_id, self.pad_id} - {*ends})),
             sampling=sampling if do_sample else None,
-        )  # fmt: skip
+        )
         options.check()
         if prefix is not None:
-            prefix = read_prefix(prefix, len(src), words, bos_id, options)
+            prefix = read_prefix(prefix, len(src), vocab_size, bos_id, options)
         encoder, decoder = (
-            without_dropout(stack_calls.describe(stack)) for stack in (self.encoder, self.decoder)
+            stack_calls.as_stack(stack)._replace(variant=Variant(dropout=False))
+            for stack in (self.encoder, self.decoder)
         )
         # Where all is known the modes stay as they are, so another thread may go on training.
+        plans = [stack.bind(stack.variant, None) for stack in (encoder, decoder)]
         known = (
-            not (encoder.padded_reason or uncached_reason(decoder))
-            and not (called_parts(encoder) or called_parts(decoder))
+            not (plans[0].callables or plans[1].callables or uncached_reason(plans[1]))
             and _is_classic(self.src_embed)
             and _is_classic(self.tgt_embed)
-            and isinstance(fusable.linear(self._head()), Linear)
+            and fusable.matrix(self._head()) is not None
         )
         with nullcontext() if known else in_eval_mode(self):
             embed = partial(_without_dropout, self.src_embed)
@@ -432,8 +456,10 @@ def make_model(
     if share_embeddings and src_vocab != tgt_vocab:
         raise ValueError(f"share_embeddings needs one vocabulary, got {src_vocab} and {tgt_vocab}")
 
-    sizes: Any = (d_model, heads, d_ff, dropout)
-    options: Any = {"batch_first": True, "norm_first": norm_first}
+    sizes, options = (
+        (d_model, heads, d_ff, dropout),
+        {"batch_first": True, "norm_first": norm_first},
+    )
     encoder_layer = drop_ins.TransformerEncoderLayer(*sizes, **options)
     decoder_layer = drop_ins.TransformerDecoderLayer(*sizes, **options)
     source, target = Embeddings(d_model, src_vocab), Embeddings(d_model, tgt_vocab)

@@ -5,9 +5,15 @@ import math
 import torch
 from torch import Tensor, nn
 
-from ..engine import fusable, stepwise
+from ..engine import fusable
+from ..engine.backends.torch_ops import attend_heads
+from ..engine.context import Context
 from ..engine.layout import Batch, Layout, padded
-from ..engine.spec import Attention, FeedForward
+from ..engine.lower import attend_op
+from ..engine.spec import Attention, Called, FeedForward
+from ..nn.attention import project_inputs
+from ..ops import routing
+from ..ops.activation import activate
 from . import limits
 
 
@@ -49,8 +55,9 @@ class MultiHeadedAttention(nn.Module):
 
     def _describe(self, cross: bool = False) -> Attention:
         *inputs, out = [fusable.linear(linear) for linear in self.linears]
-        p = self.dropout.p if self.dropout.training else 0.0
-        return Attention(self, tuple(inputs), out, self.h, p, None, cross)
+        head_dim = fusable.out_features(self.linears[0], self.h * self.d_k) // self.h
+        rate = self.dropout.p if self.dropout.training else 0.0
+        return Attention(self, tuple(inputs), out, self.h, self.h, head_dim, rate, cross=cross)
 
     def forward(
         self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None
@@ -58,9 +65,11 @@ class MultiHeadedAttention(nn.Module):
         shapes = [tuple(x.shape) for x in (query, key, value)]
         if len(shapes[0]) != 3 or shapes[1] != shapes[2] or shapes[0][::2] != shapes[1][::2]:
             raise ValueError(f"query, key and value must be (batch, length, d_model), got {shapes}")
-        attention, keys = self._describe(), classic_layout(mask, query, key).keys
-        projected = stepwise.project_inputs(attention, query, key, value)
-        return self.linears[3](stepwise.attend_heads(attention, projected, keys, True))
+        attention, layout = self._describe(), classic_layout(mask, query, key)
+        with routing.inside(self):
+            projected = project_inputs(attention, query, key, value)
+            attended = attend_heads(attend_op(attention), projected, layout.keys, Context(layout))
+        return self.linears[3](attended)
 
 
 class PositionwiseFeedForward(nn.Module):
@@ -73,11 +82,19 @@ class PositionwiseFeedForward(nn.Module):
         self.dropout = nn.Dropout(dropout)
 
     def _describe(self) -> FeedForward:
-        up, out = fusable.linear(self.w_1), fusable.linear(self.w_2)
-        return FeedForward(self.w_1, up, "relu", fusable.dropout(self.dropout), out)
+        up, down = fusable.linear(self.w_1), fusable.linear(self.w_2)
+        return FeedForward(up, "relu", down, fusable.dropout(self.dropout))
 
     def forward(self, x: Tensor) -> Tensor:
-        return stepwise.feed_forward(self._describe(), x, None, leave_bias=False)[0]
+        hidden, rate = self.w_1(x), fusable.dropout(self.dropout)
+        if isinstance(rate, Called):
+            return self.w_2(self.dropout(hidden.relu()))
+        with routing.inside(self):
+            down = fusable.matrix(self.w_2)
+            if down is None or not routing.is_ordinary(down.weight):
+                return self.w_2(activate(hidden, None, "relu", dropout_p=rate))
+            out = activate(hidden, None, "relu", dropout_p=rate, weight=down.weight)
+        return out if down.bias is None else out + down.bias.to(out.dtype)
 
 
 class Embeddings(nn.Module):

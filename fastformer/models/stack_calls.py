@@ -1,25 +1,29 @@
 """Any encoder or decoder as a spec: torch.nn's kind, the classic blocks, or any callable."""
 
+from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .. import nn as drop_ins
+from ..engine import fusable
 from ..engine.context import Context
 from ..engine.fusable import is_fusable
 from ..engine.layout import Layout
 from ..engine.spec import Called, Layer, StackSpec
+from ..engine.stack import Stack, prepare, unguarded
 from ..nn import stacks
 from ..nn.masks import MEMORY, TARGET, Masks
 from . import blocks
 
 _TORCH = (nn.TransformerEncoder, nn.TransformerDecoder)
+_CLASSIC = (blocks.Encoder, blocks.Decoder)
+_NO_MODULE = nn.Module()  # stands for a stack that is a plain function
 
 
-def batch_first(stack: Any) -> bool:
-    return not isinstance(stack, _TORCH) or stack.layers[0].self_attn.batch_first
+def batch_first(stack: object) -> bool:
+    return not isinstance(stack, _TORCH) or stacks.is_batch_first(stack)
 
 
 def called_attention(spec: StackSpec) -> str | None:
@@ -30,19 +34,20 @@ def called_attention(spec: StackSpec) -> str | None:
     return None
 
 
-def describe(stack: Any) -> StackSpec:
+def as_stack(given: Callable[..., Tensor]) -> Stack:
     """A stack with anything in it that needs the caller's masks is one layer, which is called."""
     reason: str | None = "the encoder or decoder is custom or has hooks, and expects padded tensors"
-    spec = None
-    if is_fusable(stack, drop_ins.TransformerEncoder, drop_ins.TransformerDecoder, *_TORCH):
-        spec = stacks.describe_stack(stack)
-    elif is_fusable(stack, blocks.Encoder, blocks.Decoder):
-        spec = blocks.describe_stack(stack)
-    if spec is not None and (reason := called_attention(spec)) is None:
-        return spec
-    return StackSpec(
-        stack, (Layer((), None, reason, partial(_call, stack), None, stack),), None, reason
-    )
+    stack = None
+    torchs = (drop_ins.TransformerEncoder, drop_ins.TransformerDecoder, *_TORCH)
+    if isinstance(given, _TORCH) and is_fusable(given, *torchs):
+        stack = prepare(given, stacks.describe_stack)
+    elif isinstance(given, _CLASSIC) and is_fusable(given, *_CLASSIC):
+        stack = prepare(given, blocks.describe_stack)
+    if stack is not None and (reason := called_attention(stack.spec)) is None:
+        return stack
+    module = given if isinstance(given, nn.Module) else _NO_MODULE
+    layer = Layer((), reason, Called(partial(_call, given), module, reason or ""))
+    return unguarded(module, fusable.stack([layer]))
 
 
 def _future(length: int, device: torch.device) -> Tensor:
@@ -58,15 +63,15 @@ def _classic_mask(layout: Layout, device: torch.device) -> Tensor:
     return ~(padding[:, None] | _future(layout.length, device) if causal else padding[:, None])
 
 
-def _torch_masks(stack: Any, layout: Layout, device: torch.device) -> Masks:
+def _torch_masks(stack: stacks.TorchStack, layout: Layout, device: torch.device) -> Masks:
     mask, padding, causal, *_ = layout.keys
     if mask is None:
         return Masks(_future(layout.length, device) if causal else None, padding, causal)
-    heads = stack.layers[0].self_attn.num_heads
+    heads = stack.layers[0].self_attn.num_heads  # type: ignore[union-attr]
     return Masks(~mask[:, 0].expand(layout.sequences, -1, -1).repeat_interleave(heads, 0))
 
 
-def _call(stack: Any, x: Tensor, context: Context) -> Tensor:
+def _call(stack: Callable[..., Tensor], x: Tensor, context: Context) -> Tensor:
     own, memory, device = context.layout, context.memory, x.device
     if not isinstance(stack, _TORCH):
         if memory is None:

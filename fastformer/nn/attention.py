@@ -1,33 +1,75 @@
 """The MultiheadAttention drop-in, and its description."""
 
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..compat import children, weight_and_bias
+from ..compat import children
+from ..engine import fusable, weights
+from ..engine.backends.torch_ops import attend_heads
+from ..engine.context import Context, Projected, Request
 from ..engine.layout import padded
-from ..engine.spec import Attention, Linear
-from ..engine.stepwise import Projected, attend_heads, project, project_inputs
+from ..engine.lower import attend_op
+from ..engine.spec import Attention, Linear, Projection, Weight
+from ..engine.weights import Matrix
 from ..ops import routing
 from ..ops.attention import Visibility
 from .drop_in import drop_in
 from .masks import ATTENTION, Masks, describe_batch
 
 
-def describe_attention(module: Any, cross: bool = False) -> Attention:
-    weight, bias = module.in_proj_weight, module.in_proj_bias
+def describe_attention(module: nn.MultiheadAttention, cross: bool = False) -> Attention:
+    weight, bias = (fusable.optional_weight(module, f"in_proj_{n}") for n in ("weight", "bias"))
     if weight is not None:
         inputs: tuple[Linear, ...] = (Linear(weight, bias),)
     else:
-        weights = (module.q_proj_weight, module.k_proj_weight, module.v_proj_weight)
-        biases = (None,) * 3 if bias is None else bias.chunk(3)
-        inputs = tuple(Linear(weight, bias) for weight, bias in zip(weights, biases))
+        inputs = tuple(
+            Linear(Weight(module, f"{name}_proj_weight"), bias and bias._replace(third=index))
+            for index, name in enumerate("qkv")
+        )
     # Torch reads the weights of `out_proj` and never calls it, so nothing on it has any effect.
-    out = Linear(*weight_and_bias(children(module)["out_proj"]))
-    p = module.dropout if module.training else 0.0
-    return Attention(module, inputs, out, module.num_heads, p, None, cross)
+    out = fusable.weights_of_linear(children(module)["out_proj"])
+    heads, rate = module.num_heads, module.dropout if module.training else 0.0
+    return Attention(
+        module, inputs, out, heads, heads, module.embed_dim // heads, rate, cross=cross
+    )
+
+
+def apply(part: Projection, x: Tensor) -> Tensor:
+    if isinstance(part, Linear):
+        return F.linear(x, *fusable.read(part))
+    routing.note("linear", "module", "the projection is custom or has hooks")
+    return part.function(x)
+
+
+def _unstacked(stacked: Matrix, thirds: Sequence[int]) -> list[Matrix]:
+    sizes = [count * stacked.weight.shape[0] // 3 for count in thirds]
+    biases = [None] * len(sizes) if stacked.bias is None else stacked.bias.split(sizes)
+    return [Matrix(weight, bias) for weight, bias in zip(stacked.weight.split(sizes), biases)]
+
+
+def project_inputs(attention: Attention, query: Tensor, key: Tensor, value: Tensor) -> Projected:
+    """For a lone attention, whose three inputs may all differ, in as few matmuls as they allow."""
+    parts = attention.inputs
+    linears = [fusable.read(part) for part in parts if isinstance(part, Linear)]
+    if len(linears) < len(parts):
+        return apply(parts[0], query), apply(parts[1], key), apply(parts[2], value)
+    widths = [x.shape[-1] for x in (query, key, value)]
+    if widths != (expected := [one.weight.shape[1] for one in linears] * (3 // len(linears))):
+        raise ValueError(f"query, key and value have widths {widths}, expected {expected}")
+    if query is key and key is value:
+        results = weights.project(linears, query)
+    elif key is value:
+        first, *rest = _unstacked(linears[0], [1, 2]) if len(linears) == 1 else linears
+        results = [F.linear(query, *first), *weights.project(rest, key)]
+    else:
+        linears = _unstacked(linears[0], [1, 1, 1]) if len(linears) == 1 else linears
+        results = [F.linear(x, *one) for x, one in zip((query, key, value), linears)]
+    q, k, v = (*results, None, None)[:3]
+    assert q is not None
+    return q, k, v
 
 
 def has_extra_keys(module: nn.MultiheadAttention) -> bool:
@@ -92,14 +134,13 @@ class MultiheadAttention(nn.MultiheadAttention):
             )
         masks = Masks(attn_mask, key_padding_mask, is_causal)
         batch = describe_batch(masks, ATTENTION, query, key, self.batch_first)
-        attention, keys = describe_attention(self), padded(batch, query.device).keys
-        projected = project_inputs(attention, query, key, value)
+        attention, layout = describe_attention(self), padded(batch, query.device)
+        projected, keys = project_inputs(attention, query, key, value), layout.keys
         if has_extra_keys(self):
             projected, keys = _add_extra_keys(self, projected, keys, need_weights)
         maps: list[Tensor] | None = [] if need_weights else None
-        out = project(
-            attention.out, attend_heads(attention, projected, keys, self.batch_first, maps)
-        )
+        context = Context(layout, request=Request(maps=maps))
+        out = apply(attention.out, attend_heads(attend_op(attention), projected, keys, context))
         if maps is None:
             return out, None
         weights = maps[0].mean(1) if average_attn_weights else maps[0]

@@ -5,16 +5,16 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..compat import children, overrides_blocks
+from ..compat import DynamicModule, overrides_blocks
 from ..engine import fusable
 from ..engine.context import Context, Memory
 from ..engine.layout import padded
 from ..engine.run import run_layer
-from ..engine.spec import Attention, Called, FeedForward, Layer, Sublayer
+from ..engine.spec import Attention, Branch, Called, FeedForward, Layer, Sublayer
 from ..ops import routing
 from .attention import MultiheadAttention, describe_attention, has_extra_keys
 from .drop_in import drop_in
-from .masks import ATTENTION, MEMORY, NO_MASKS, SOURCE, TARGET, Masks, describe_batch
+from .masks import ATTENTION, MEMORY, SOURCE, TARGET, Masks, describe_batch, given_masks
 from .normalization import LayerNorm
 
 _DROPOUTS, _NORMS = ("dropout1", "dropout2", "dropout3"), ("norm1", "norm2", "norm3")
@@ -36,42 +36,45 @@ def keeps_blocks(layer: nn.Module) -> bool:
 
 
 def _call_attention(
-    module: Any, masks: Masks, cross: bool, floats: bool, x: Tensor, context: Context
+    module: nn.Module, cross: bool, floats: bool, x: Tensor, context: Context
 ) -> Tensor:
-    extra = isinstance(module, nn.MultiheadAttention) and has_extra_keys(module)
-    reason = "add_bias_kv or add_zero_attn is set" if extra else "it is custom or has hooks"
-    routing.note("attention", "module", reason)
-    source, keywords = context.source(x, cross), masks.keywords(ATTENTION, x, floats)
-    return module(x, source, source, need_weights=False, **keywords)[0]
+    source, masks = context.source(x, cross), given_masks(context)[cross]
+    return module(x, source, source, need_weights=False, **masks.keywords(ATTENTION, x, floats))[0]
 
 
-def describe_layer(
-    layer: Any, masks: Masks = NO_MASKS, memory_masks: Masks = NO_MASKS, batch_first: Any = None
-) -> Layer:
+def describe_layer(layer: nn.Module, batch_first: bool) -> Layer:
     """An attention that is custom, or whose `batch_first` differs, is called with the masks."""
-    parts, first = children(layer), layer.norm_first
     decodes = isinstance(layer, nn.TransformerDecoderLayer)
 
-    def attention(module: Any, masks: Masks, cross: bool) -> Attention | Called:
-        fused = fusable.is_fusable(module, MultiheadAttention, nn.MultiheadAttention)
-        if fused and not has_extra_keys(module) and batch_first in (None, module.batch_first):
-            return describe_attention(module, cross)
-        return Called(partial(_call_attention, module, masks, cross, not decodes))
+    def child(name: str) -> DynamicModule:
+        return getattr(layer, name)
 
-    def child(name: str) -> Any:
-        return parts[name] if name in parts and name not in layer.__dict__ else getattr(layer, name)
+    def attention(module: nn.Module, cross: bool) -> Attention | Called:
+        reason = "it is custom or has hooks"
+        if isinstance(module, nn.MultiheadAttention):
+            fusable_class = fusable.is_fusable(module, MultiheadAttention, nn.MultiheadAttention)
+            if has_extra_keys(module):
+                reason = "add_bias_kv or add_zero_attn is set"
+            elif fusable_class and module.batch_first == batch_first:
+                return describe_attention(module, cross)
+        return Called(partial(_call_attention, module, cross, not decodes), module, reason)
 
-    branches: list[Any] = [attention(child("self_attn"), masks, False)]
+    branches: list[Branch] = [attention(child("self_attn"), False)]
     if decodes:
-        branches.append(attention(child("multihead_attn"), memory_masks, True))
-    up, out = child("linear1"), fusable.linear(child("linear2"))
-    activation, dropout = fusable.activation(layer.activation), fusable.dropout(child("dropout"))
-    branches.append(FeedForward(up, fusable.linear(up), activation, dropout, out))
+        branches.append(attention(child("multihead_attn"), True))
+    up, down = fusable.linear(child("linear1")), fusable.linear(child("linear2"))
+    activation, dropout = fusable.activation(child("activation")), fusable.dropout(child("dropout"))
+    branches.append(FeedForward(up, activation, down, dropout))
+    first = bool(layer.norm_first)
     sublayers = [
         Sublayer(branch, fusable.dropout(child(dropout)), fusable.norm(child(norm)), first)
         for branch, dropout, norm in zip(branches, _DROPOUTS, _NORMS)
     ]
     return fusable.layer(*sublayers)
+
+
+def _describe_alone(layer: nn.TransformerEncoderLayer | nn.TransformerDecoderLayer) -> Layer:
+    return describe_layer(layer, layer.self_attn.batch_first)
 
 
 def _needs_torch(layer: nn.Module, x: Tensor) -> bool:
@@ -102,12 +105,13 @@ class TransformerEncoderLayer(nn.TransformerEncoderLayer):
         is_causal: bool = False,
     ) -> Tensor:
         if isinstance(src_mask, Context):  # from `hooked_layer`
-            return run_layer(describe_layer(self), src, src_mask)
+            return run_layer(self, _describe_alone, src, src_mask)
         if _needs_torch(self, src):
             return super().forward(src, src_mask, src_key_padding_mask, is_causal)
         masks = Masks(src_mask, src_key_padding_mask, is_causal)
         batch = describe_batch(masks, SOURCE, src, src, self.self_attn.batch_first)
-        return run_layer(describe_layer(self, masks), src, Context(padded(batch, src.device)))
+        context = Context(padded(batch, src.device), arguments=(masks,))
+        return run_layer(self, _describe_alone, src, context)
 
 
 @drop_in
@@ -130,16 +134,14 @@ class TransformerDecoderLayer(nn.TransformerDecoderLayer):
         memory_is_causal: bool = False,
     ) -> Tensor:
         if isinstance(tgt_mask, Context):  # from `hooked_layer`
-            return run_layer(describe_layer(self), tgt, tgt_mask, memory)
+            return run_layer(self, _describe_alone, tgt, tgt_mask, memory)
         if _needs_torch(self, tgt):
-            return super().forward(
-                tgt, memory, tgt_mask, memory_mask, tgt_key_padding_mask, memory_key_padding_mask,
-                tgt_is_causal, memory_is_causal,
-            )  # fmt: skip
+            given = (tgt_mask, memory_mask, tgt_key_padding_mask, memory_key_padding_mask)
+            return super().forward(tgt, memory, *given, tgt_is_causal, memory_is_causal)
         masks = Masks(tgt_mask, tgt_key_padding_mask, tgt_is_causal)
         memory_masks = Masks(memory_mask, memory_key_padding_mask, memory_is_causal)
         first = self.self_attn.batch_first
         own = padded(describe_batch(masks, TARGET, tgt, tgt, first), tgt.device)
         source = padded(describe_batch(memory_masks, MEMORY, tgt, memory, first), tgt.device)
-        context = Context(own, Memory(memory, source))
-        return run_layer(describe_layer(self, masks, memory_masks, first), tgt, context)
+        context = Context(own, Memory(memory, source), arguments=(masks, memory_masks))
+        return run_layer(self, _describe_alone, tgt, context)

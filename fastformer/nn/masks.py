@@ -1,10 +1,11 @@
 """Masks as torch.nn's modules take them, where True hides: checked, and described as a `Batch`."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from ..engine.context import Context
 from ..engine.layout import Batch, is_causal_mask
 from ..ops.attention_functions import check_mask_dtype
 from ..ops.host import read_obstacle, upload
@@ -26,12 +27,12 @@ class Masks(NamedTuple):
 
     def keywords(
         self, names: tuple[str, str, str], x: Tensor, floats: bool = False
-    ) -> dict[str, Any]:
+    ) -> dict[str, Tensor | bool | None]:
         """For a module that has to be called. Torch's encoders hand on their masks as `floats`."""
         masks = [None if mask is None else upload(mask, x.device) for mask in self[:2]]
         if floats:
             masks = [_as_float(mask, x.dtype) for mask in masks]
-        return dict(zip(names, (*masks, self.causal())))
+        return {names[0]: masks[0], names[1]: masks[1], names[2]: self.causal()}
 
     def with_hint(self) -> "Masks":
         """Torch's stacks look at the mask once, wherever it is, and tell their layers."""
@@ -48,6 +49,15 @@ def _as_float(mask: Tensor | None, dtype: torch.dtype) -> Tensor | None:
 
 
 NO_MASKS = Masks()
+
+
+def given_masks(context: Context) -> tuple[Masks, Masks]:
+    """Of self-attention and of cross-attention, for a module that has to be called."""
+    own, cross = (*context.arguments, NO_MASKS, NO_MASKS)[:2]
+    assert isinstance(own, Masks) and isinstance(cross, Masks)
+    return own, cross
+
+
 ATTENTION = ("attn_mask", "key_padding_mask", "is_causal")
 SOURCE = ("src_mask", "src_key_padding_mask", "is_causal")
 TARGET = ("tgt_mask", "tgt_key_padding_mask", "tgt_is_causal")

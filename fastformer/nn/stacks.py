@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 from torch import Tensor, nn
 
@@ -10,8 +9,9 @@ from ..compat import FSDP_HOOKS, has_hooks
 from ..engine import fusable
 from ..engine.context import Context
 from ..engine.layout import Batch
-from ..engine.run import hooked_layer, run_padded
+from ..engine.run import run_padded
 from ..engine.spec import Layer, StackSpec
+from ..engine.stack import Stack
 from .layers import (
     TransformerDecoderLayer,
     TransformerEncoderLayer,
@@ -19,7 +19,7 @@ from .layers import (
     describe_layer,
     keeps_blocks,
 )
-from .masks import MEMORY, NO_MASKS, SOURCE, TARGET, Masks
+from .masks import MEMORY, SOURCE, TARGET, Masks, given_masks
 
 _LAYERS: dict[type, type[nn.Module]] = {
     nn.TransformerEncoderLayer: TransformerEncoderLayer,
@@ -27,53 +27,58 @@ _LAYERS: dict[type, type[nn.Module]] = {
 }
 
 
-def adopt_layers(stack: Any) -> None:
+TorchStack = nn.TransformerEncoder | nn.TransformerDecoder
+
+
+def adopt_layers(stack: TorchStack) -> None:
     for layer in stack.layers:
         if type(layer) in _LAYERS:
             layer.__class__ = _LAYERS[type(layer)]
             adopt_children(layer)
 
 
-def _call_layer(
-    layer: Any, masks: Masks, memory_masks: Masks, x: Tensor, context: Context
-) -> Tensor:
+def is_batch_first(stack: TorchStack) -> bool:
+    """As torch's stacks find it out."""
+    return stack.layers[0].self_attn.batch_first  # type: ignore[union-attr, return-value]
+
+
+def _call_layer(layer: nn.Module, x: Tensor, context: Context) -> Tensor:
+    own, cross = given_masks(context)
     if context.memory is None:
-        return layer(x, **masks.keywords(SOURCE, x, floats=True))
-    return layer(
-        x, context.memory.x, **masks.keywords(TARGET, x), **memory_masks.keywords(MEMORY, x)
-    )
+        return layer(x, **own.keywords(SOURCE, x, floats=True))
+    return layer(x, context.memory.x, **own.keywords(TARGET, x), **cross.keywords(MEMORY, x))
 
 
-def _layer(layer: Any, masks: Masks, memory_masks: Masks, batch_first: bool) -> Layer:
+def _layer(layer: nn.Module, batch_first: bool) -> Layer:
     ours = fusable.has_forward_of(layer, TransformerEncoderLayer, TransformerDecoderLayer)
     stock = not ours and fusable.has_forward_of(layer, *_LAYERS)
     if (ours or stock) and keeps_blocks(layer) and not has_hooks(layer, FSDP_HOOKS if ours else ()):
-        described = describe_layer(layer, masks, memory_masks, batch_first)
+        described = describe_layer(layer, batch_first)
         if not has_hooks(layer):
             return described
         if described.padded_reason is None:
-            return hooked_layer(layer, described)
-    return fusable.called_layer(layer, partial(_call_layer, layer, masks, memory_masks))
+            return fusable.hooked_layer(layer, described)
+    return fusable.called_layer(layer, partial(_call_layer, layer))
 
 
-def describe_stack(
-    stack: Any, masks: Masks = NO_MASKS, memory_masks: Masks = NO_MASKS
-) -> StackSpec:
-    """The masks are for whatever has to be called."""
-    first = stack.layers[0].self_attn.batch_first
-    layers = [_layer(layer, masks, memory_masks, first) for layer in stack.layers]
-    spec = fusable.stack(stack, layers, stack.norm)
-    if (
-        spec.padded_reason is not None
-        and (hinted := masks.with_hint()).is_causal != masks.is_causal
-    ):
-        return describe_stack(stack, hinted, memory_masks)
-    return spec
+def describe_stack(stack: TorchStack) -> StackSpec:
+    layers = [_layer(layer, is_batch_first(stack)) for layer in stack.layers]
+    return fusable.stack(layers, None if stack.norm is None else fusable.norm(stack.norm))
 
 
 def run(
-    spec: StackSpec, x: Tensor, batches: Sequence[Batch], skip: bool, memory: Tensor | None = None
+    stack: Stack,
+    x: Tensor,
+    batches: Sequence[Batch],
+    skip: bool,
+    memory: Tensor | None = None,
+    masks: tuple[Masks, ...] = (),
 ) -> Tensor:
-    """Without `skip` the caller reads the padding of `x`. No one reads the memory's."""
+    """Without `skip` the caller reads the padding of `x`. No one reads the memory's.
+
+    `masks` are those of self-attention and of cross-attention, for whatever has to be called.
+    """
+    if masks and stack.spec.padded_reason is not None:
+        masks = (masks[0].with_hint(), *masks[1:])
     batches = [batches[0]._replace(read=not skip), *[b._replace(read=False) for b in batches[1:]]]
-    return run_padded(spec, x, batches, memory, skip)
+    return run_padded(stack, x, batches, memory, skip, masks)

@@ -4,14 +4,17 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ..engine import old_pickles
 from ..engine.fusable import is_fusable
 from ..engine.layout import hidden_by, may_pack, read_on_host
+from ..engine.stack import prepare
+from ..engine.state import state_of, warn_of_padding
 from ..ops import routing
 from ..ops.host import download, read_obstacle
 from .drop_in import drop_in
 from .layers import adopt_children
 from .masks import MEMORY, TARGET, Masks, batch_and_length, describe_batch
-from .stacks import adopt_layers, describe_stack, run
+from .stacks import TorchStack, adopt_layers, describe_stack, is_batch_first, run
 
 _SOURCE = ("mask", "src_key_padding_mask")
 
@@ -28,19 +31,30 @@ def _reads_padding(src_padding: Tensor | None, memory_padding: Tensor | None) ->
     return bool((source & ~memory).any())
 
 
-def _note_read_padding() -> None:
-    routing.note("packing", "padded", "the decoder attends to the source's padding")
+def _note_read_padding(encoder: nn.Module) -> None:
+    reason = "the decoder attends to the source's padding"
+    routing.note("packing", "padded", reason, encoder)
+    warn_of_padding(state_of(encoder), reason)
+
+
+def _skips(stack: nn.Module) -> bool:
+    return state_of(stack).options.skip_padding
 
 
 @drop_in
 class TransformerEncoder(nn.TransformerEncoder):
     """`torch.nn.TransformerEncoder` on the fused kernels. It never makes nested tensors."""
 
-    _skip_padding = False
-
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         adopt_layers(self)
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        super().__setstate__(state)
+        old_pickles.upgrade(self)
+
+    def _stacks(self) -> list[nn.Module]:
+        return [self]
 
     def forward(
         self,
@@ -54,22 +68,27 @@ class TransformerEncoder(nn.TransformerEncoder):
         if src.is_nested:
             return super().forward(src, mask, src_key_padding_mask, is_causal)
         masks = Masks(mask, src_key_padding_mask, is_causal)
-        batch = describe_batch(masks, _SOURCE, src, src, self.layers[0].self_attn.batch_first)
+        batch = describe_batch(masks, _SOURCE, src, src, is_batch_first(self))
         if _padding_is_read:
-            _note_read_padding()
-        skip = self._skip_padding and not _padding_is_read
-        return run(describe_stack(self, masks), src, [batch], skip)
+            _note_read_padding(self)
+        skip = _skips(self) and not _padding_is_read
+        return run(prepare(self, describe_stack), src, [batch], skip, masks=(masks,))
 
 
 @drop_in
 class TransformerDecoder(nn.TransformerDecoder):
     """`torch.nn.TransformerDecoder` on the fused kernels."""
 
-    _skip_padding = False
-
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         adopt_layers(self)
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        super().__setstate__(state)
+        old_pickles.upgrade(self)
+
+    def _stacks(self) -> list[nn.Module]:
+        return [self]
 
     def forward(
         self,
@@ -84,42 +103,46 @@ class TransformerDecoder(nn.TransformerDecoder):
     ) -> Tensor:
         masks = Masks(tgt_mask, tgt_key_padding_mask, tgt_is_causal)
         memory_masks = Masks(memory_mask, memory_key_padding_mask, memory_is_causal)
-        first = self.layers[0].self_attn.batch_first
+        first = is_batch_first(self)
         batches = [
             describe_batch(masks, TARGET, tgt, tgt, first),
             describe_batch(memory_masks, MEMORY, tgt, memory, first),
         ]
-        spec = describe_stack(self, masks, memory_masks)
-        return run(spec, tgt, batches, self._skip_padding, memory)
+        stack = prepare(self, describe_stack)
+        return run(stack, tgt, batches, _skips(self), memory, (masks, memory_masks))
 
 
 def _run_together(
-    encoder: Any, decoder: Any, src: Tensor, tgt: Tensor, masks: tuple[Masks, Masks, Masks]
+    encoder: TorchStack,
+    decoder: TorchStack,
+    src: Tensor,
+    tgt: Tensor,
+    masks: tuple[Masks, Masks, Masks],
 ) -> Tensor | None:
     """Both stacks with one wait for the masks. None if they have to be called one by one."""
     if not (is_fusable(encoder, TransformerEncoder) and is_fusable(decoder, TransformerDecoder)):
         return None
-    specs = describe_stack(encoder), describe_stack(decoder)
-    if src.is_nested or specs[0].padded_reason or specs[1].padded_reason:
+    encoding, decoding = prepare(encoder, describe_stack), prepare(decoder, describe_stack)
+    if src.is_nested or encoding.spec.padded_reason or decoding.spec.padded_reason:
         return None
-    src_first, tgt_first = (stack.layers[0].self_attn.batch_first for stack in (encoder, decoder))
+    src_first, tgt_first = is_batch_first(encoder), is_batch_first(decoder)
     source = describe_batch(masks[0], _SOURCE, src, src, src_first)
     target = describe_batch(masks[1], TARGET, tgt, tgt, tgt_first)
     memory = describe_batch(masks[2], MEMORY, tgt, src, tgt_first)
-    skip = encoder._skip_padding
+    skip = _skips(encoder)
     paddings = masks[0].key_padding_mask, masks[2].key_padding_mask
     if read_obstacle(src) is None:
         # Only the decoder sees the encoder's output, so its padding may be skipped unasked.
         skip = skip or memory.padding is not None
-        packs = may_pack(specs[1], tgt, [target, memory], decoder._skip_padding)
-        if packs or may_pack(specs[0], src, [source], skip):
+        packs = may_pack(decoding, tgt, [target, memory], _skips(decoder))
+        if packs or may_pack(encoding, src, [source], skip):
             source, target, memory = read_on_host([source, target, memory])
             paddings = source.padding, memory.padding
     if skip and _reads_padding(*paddings):
-        _note_read_padding()
+        _note_read_padding(encoder)
         skip = False
-    encoded = run(specs[0], src, [source], skip)
-    return run(specs[1], tgt, [target, memory], decoder._skip_padding, encoded)
+    encoded = run(encoding, src, [source], skip)
+    return run(decoding, tgt, [target, memory], _skips(decoder), encoded)
 
 
 @drop_in
@@ -163,8 +186,8 @@ class Transformer(nn.Transformer):
         )
         if (out := _run_together(self.encoder, self.decoder, src, tgt, masks)) is not None:
             return out
-        options: dict[str, Any] = {"src_key_padding_mask": src_key_padding_mask}
-        skips = isinstance(self.encoder, TransformerEncoder) and self.encoder._skip_padding
+        options: dict[str, object] = {"src_key_padding_mask": src_key_padding_mask}
+        skips = isinstance(self.encoder, TransformerEncoder) and _skips(self.encoder)
         if skips and _reads_padding(src_key_padding_mask, memory_key_padding_mask):
             options["_padding_is_read"] = True
         return self.decoder(

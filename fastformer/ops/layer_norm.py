@@ -28,7 +28,6 @@ class Norm(NamedTuple):
     weight: Tensor | None
     bias: Tensor | None
     eps: float
-    module: torch.nn.Module | None = None  # whose name `explain` shows
     rms: bool = False  # T5's norm: no mean, and a result in the weight's dtype, under autocast too
 
 
@@ -186,7 +185,7 @@ def add_norm(
     and else equals the first. `for_matmul` promises that only matrix products read the first, so
     it may come in autocast's dtype. With `places`, each row is dropped as in the whole batch.
     """
-    weight, bias, eps, _, rms = norm or NO_NORM
+    weight, bias, eps, rms = norm or NO_NORM
     check_floating("x", x)
     check_rate(dropout_p)
     check_places(places, x)

@@ -7,10 +7,10 @@ import sysconfig
 import threading
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -61,9 +61,46 @@ def current_backend() -> str:
     return _backend
 
 
-def note(op: str, path: str, reason: str = "") -> None:
+class Location(NamedTuple):
+    """Where a note comes from: a module, or the path of one below it."""
+
+    module: torch.nn.Module | None = None
+    path: str = ""
+
+
+_locations: dict[int, Location] = {}  # of the threads in `observers`
+
+
+def location() -> Location:
+    return _locations.get(threading.get_ident(), Location())
+
+
+@contextmanager
+def _located(place: Location) -> Iterator[None]:
+    thread, previous = threading.get_ident(), location()
+    _locations[thread] = place
+    try:
+        yield
+    finally:
+        _locations[thread] = previous
+
+
+def inside(module: torch.nn.Module | None, path: str = "") -> AbstractContextManager[None]:
+    """A block whose notes are about this module."""
+    if observers and threading.get_ident() in observers:
+        return _located(Location(module, path))
+    return nullcontext()
+
+
+def as_from_here(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """For a function that is called later, and whose notes belong to the present module."""
+    return _located(location())(function) if observers else function
+
+
+def note(op: str, path: str, reason: str = "", module: torch.nn.Module | None = None) -> None:
     if observers and (observer := observers.get(threading.get_ident())) is not None:
-        observer(op, path, reason)
+        with nullcontext() if module is None else inside(module):
+            observer(op, path, reason)
 
 
 @contextmanager
@@ -75,6 +112,7 @@ def observing(observer: Callable[[str, str, str], None]) -> Iterator[None]:
     finally:
         if previous is None:
             del observers[thread]
+            _locations.pop(thread, None)
         else:
             observers[thread] = previous
 
@@ -136,6 +174,10 @@ def obstacle(x: Tensor, cuda_cpp: bool = False) -> str | None:
     if x.is_nested or not is_ordinary(x):
         return "the kernels take plain dense tensors"
     return transform_obstacle()
+
+
+def has_all_kernels(x: Tensor) -> bool:
+    return obstacle(x) is None and obstacle(x, cuda_cpp=True) is None
 
 
 def transform_obstacle() -> str | None:

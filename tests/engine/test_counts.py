@@ -11,7 +11,7 @@ from benchmarks import lengths, steps
 from benchmarks.test_layer import layer_step
 from fastformer.diagnostics.clock import forward_backward
 from fastformer.diagnostics.memory import saved_bytes
-from fastformer.integrations.huggingface import relative_positions
+from fastformer.integrations.huggingface.families import relative_positions
 from tests import simulator
 from tests.harness.launchers import triton_launches
 

@@ -115,6 +115,7 @@ def test_every_module_is_checked_before_the_masks_are_read(name):
     else:
         model = pair()[0] if name == "transformers" else ff.models.BertModel(SIZES).to(DEVICE)
         inputs = INPUTS
+    model.eval()  # a change, after which the model has to be described again
     calls, download = mock.Mock(), layout.download
     calls.layer.side_effect, calls.download.side_effect = fusable.layer, download
     with (

@@ -17,7 +17,12 @@ import torch
 import triton
 
 import fastformer as ff
-from fastformer.engine.fused_parts import Run, SavedNorm, add_norm_backward, add_norm_forward
+from fastformer.engine.backends.kernels import rows
+from fastformer.engine.backends.kernels.tape import Gradients, Run, Tape, play_back
+from fastformer.engine.backends.table import Bound, Frame, Randomness
+from fastformer.engine.context import Context
+from fastformer.engine.layout import Layout
+from fastformer.engine.plan import BRANCH, HIDDEN, RESIDUAL, AddNorm, NormSlots
 from fastformer.kernels.attention import tiles
 from fastformer.kernels.delivery import deliver
 from fastformer.ops import search as search_ops
@@ -111,19 +116,16 @@ def rms_norm(width, placed=False):
 
 def layer_scale():
     """Only a fused layer gives the kernel a scale."""
-    x, run = (
-        _leaf(64, 768, dtype=torch.bfloat16),
-        Run(torch.empty(0).device, torch.bfloat16, torch.float32),
-    )
-    vector, total = _leaf(768, dtype=torch.float32), _leaf(64, 768, dtype=torch.float32)
-    norm = Norm(vector, vector, 1e-6)
-    *_, stats = add_norm_forward(
-        run, x, vector, vector, 0.0, None, total, norm, x.dtype, None, True
-    )
-    saved = SavedNorm(total, stats, vector, None, x, vector, vector)
-    add_norm_backward(
-        run, x.shape, (x, None, total), saved, 0.0, False, x.dtype, total.dtype, (True,) * 4
-    )
+    x, total = _leaf(64, 768, dtype=torch.bfloat16), _leaf(64, 768, dtype=torch.float32)
+    bound = Bound(None, None, (), [_leaf(768, dtype=torch.float32)], (), {}, {})
+    frame = Frame(bound, Context(Layout(1, 64)), Randomness(), total)
+    tape, grads = Tape(Run(x.device, x.dtype, total.dtype), frame, {}, False), Gradients()
+    tape.values[BRANCH], tape.values[RESIDUAL], tape.waiting_bias = x, total, 0
+    tape.wanted[BRANCH] = tape.wanted[RESIDUAL] = True
+    norm = NormSlots(0, 0, 1e-6)
+    rows.add_norm(AddNorm("", BRANCH, RESIDUAL, True, norm, True, True, scale=0), tape)
+    grads.values[HIDDEN], grads.values[RESIDUAL] = x, total
+    play_back(tape.steps, tape.saved, grads)
 
 
 def rotary():

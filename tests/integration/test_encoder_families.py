@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import fastformer as ff
-from fastformer.engine import run
+from fastformer.engine import execute
 from tests.harness.compare import ATTENTION, EVERYTHING, NORM, check_module, randn
 
 from .encoders import (
@@ -246,8 +246,8 @@ def test_copying_saving_and_restoring(family, tmp_path):
 @pytest.mark.parametrize("family", ["ModernBert", "Dinov2"])
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_gradient_checkpointing(family, reentrant, monkeypatch):
-    given, grads, runs, cut = inputs(family), [], [], run.cut_into_steps
-    monkeypatch.setattr(run, "cut_into_steps", lambda *given: runs.append(1) or cut(*given))
+    given, grads, runs, run_layer = inputs(family), [], [], execute._run_section
+    monkeypatch.setattr(execute, "_run_section", lambda *given: runs.append(1) or run_layer(*given))
     for model in pair(family, classifier(family)):
         model.gradient_checkpointing_enable({"use_reentrant": reentrant})
         loss(model, **given, labels=CLASSES).backward()

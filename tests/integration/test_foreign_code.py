@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn.utils import parametrize, prune
 
 import fastformer as ff
+from fastformer.engine.state import set_options
 from tests.harness.compare import check_module, randn, randomized
 from tests.harness.device import DEVICE
 from tests.models import test_bert
@@ -44,7 +45,7 @@ def overheard(model, name, call):
 def test_every_module_of_a_transformer_is_called_as_torch_calls_it():
     ours, stock = models()
     for model in (ours, stock):  # so that the memory holds no zeros in place of its padding
-        model.encoder.__dict__.pop("_skip_padding", None)
+        set_options(model.encoder, skip_padding=False)
     inputs = {"src": randn(4, 7, 16), "tgt": randn(4, 5, 16), "src_mask": randn(7, 7) > 1} | MASKS
     inputs["src_mask"][:, [0, 3, 6]] = False
     names = [name for name, module in stock.named_modules() if not name.endswith("layers")]

@@ -6,8 +6,7 @@ import pytest
 import torch
 
 import fastformer as ff
-from fastformer.engine import run
-from fastformer.engine.steps import cut_into_steps
+from fastformer.engine import execute
 from fastformer.integrations.huggingface import encoder
 from tests.harness.compare import ATTENTION, EVERYTHING, NORM, check_module, randomized
 from tests.harness.device import DEVICE
@@ -180,7 +179,8 @@ def test_gradient_checkpointing_recomputes_with_the_same_dropout(reentrant, monk
 
     expected, calls = gradients(), []
     model.gradient_checkpointing_enable({"use_reentrant": reentrant})
-    monkeypatch.setattr(run, "cut_into_steps", lambda *a: calls.append(1) or cut_into_steps(*a))
+    run_layer = execute._run_section
+    monkeypatch.setattr(execute, "_run_section", lambda *a: calls.append(1) or run_layer(*a))
     torch.testing.assert_close(gradients(), expected)
     assert len(calls) == 3 * 2  # explain, forward, and the recomputation of each layer
 

@@ -110,7 +110,7 @@ def test_sampling_follows_its_generator_alone():
 @pytest.mark.skipif(ON_GPU, reason="a graph needs its shapes to stay")
 def test_on_the_cpu_finished_sentences_leave_the_batch(monkeypatch):
     model, rows, attend = small(layers=1), [], KeyValueCache.attend
-    monkeypatch.setattr(KeyValueCache, "attend", lambda *a: rows.append(len(a[2])) or attend(*a))
+    monkeypatch.setattr(KeyValueCache, "attend", lambda *a: rows.append(len(a[2][0])) or attend(*a))
     prefix = torch.tensor([[5, 5, EOS], [EOS, PAD, PAD], [6, EOS, PAD]])
     tokens = model.generate(SRC, **IDS, max_new_tokens=9, beams=2, prefix=prefix)
     assert torch.equal(tokens, prefix) and rows[::2] == [6, 4, 2]

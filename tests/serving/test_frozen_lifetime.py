@@ -9,7 +9,8 @@ import pytest
 import torch
 
 import fastformer as ff
-from fastformer.engine import frozen as engine
+from fastformer.engine import copies
+from fastformer.engine.state import state_of
 from fastformer.reference import tolerance
 from tests.harness.compare import assert_within_tolerance
 from tests.harness.device import DEVICE, ON_GPU
@@ -36,8 +37,8 @@ def assert_is_stocks(actual, stock):
 
 
 def test_weights_are_laid_out_once_and_threads_share_them(monkeypatch):
-    made, make = [], engine._make
-    monkeypatch.setattr(engine, "_make", lambda *args: made.append(args) or make(*args))
+    made, join = [], copies.join
+    monkeypatch.setattr(copies, "join", lambda some, dtype: made.extend(some) or join(some, dtype))
     model = frozen(encoders.build("Bert"), torch.bfloat16)
     with ThreadPoolExecutor(4) as pool:
         results = [*pool.map(torch.no_grad()(lambda _: states(model)), range(12))]
@@ -97,7 +98,7 @@ def test_a_search_that_was_kept_sees_loaded_weights():
 
 def test_the_copies_go_with_their_originals():
     model = used(encoders.build("Bert"))
-    weights = vars(model.encoder)[engine.ATTRIBUTE]
+    weights = state_of(model).frozen
     assert weights.copies
     model.double()
     gc.collect()
@@ -168,6 +169,6 @@ def test_bad_arguments_change_nothing():
     model = encoders.build("Bert")
     with pytest.raises(ValueError, match=r"dtype must be None.* got 'int8'"):
         ff.freeze(model, "int8")
-    assert model.training and not hasattr(model, "_skip_padding")
+    assert model.training and not state_of(model).options.skip_padding
     with pytest.warns(UserWarning, match="no stack of layers to freeze in Linear"):
         ff.freeze(torch.nn.Linear(2, 2))

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import fastformer as ff
-from fastformer.engine import frozen_cpu
+from fastformer.engine.backends import torch_ops
 from tests import simulator
 from tests.harness.compare import padding_mask, randn, randomized
 from tests.harness.device import DEVICE
@@ -31,7 +31,7 @@ def test_every_encoder(family):
 @pytest.mark.parametrize("sentences", [1, 2])
 def test_attention_goes_by_sentence_alone_and_packed(family, sentences, monkeypatch):
     """The general attention gives the same results, so only its absence shows the route."""
-    monkeypatch.delattr(frozen_cpu, "attend_heads")
+    monkeypatch.delattr(torch_ops, "attend_heads")
     models = encoders if family == "Bert" else seq2seq
     stock, ids = models.build(family), seq2seq.SOURCE[:sentences]
     inputs = {"input_ids": ids, "attention_mask": (ids != seq2seq.PAD).long()}

@@ -5,33 +5,19 @@ before, and a call that is not covered goes to the original.
 """
 
 import sys
-from typing import Any
 
 from torch import nn
 
-from ...compat import has_own_forward
+from ...compat import DynamicModule as Module
+from ...compat import children, has_own_forward
+from ...engine.state import set_options
 from ..subclassing import subclass
-from . import (  # noqa: F401  (they register)
-    bart,
-    bert,
-    dinov2,
-    distilbert,
-    encoder,
-    heads,
-    m2m_100,
-    marian,
-    modernbert,
-    mpnet,
-    seq2seq_heads,
-    seq2seq_stacks,
-    t5,
-    vit,
-    whisper,
-)
-from .family import Family, covered, family_of, fused_classes
-from .layers import layer_mixin, stack_of
+from . import encoder, families, seq2seq_stacks  # noqa: F401 (the families register)
+from .family import Family, covered, family_of
+from .heads import convert_head, has_fused_loss
+from .layers import layer_mixin
 
-__all__ = ["convert_base", "convert_head", "fallback_reason", "is_transformers_model"]
+__all__ = ["convert_base", "convert_head", "fallback_reason", "has_fused_loss", "is_base_model"]
 
 
 def is_transformers_model(module: nn.Module) -> bool:
@@ -39,57 +25,58 @@ def is_transformers_model(module: nn.Module) -> bool:
     return utilities is not None and isinstance(module, utilities.PreTrainedModel)
 
 
-def _config_refusal(config: Any, family: Family) -> str | None:
+def is_base_model(module: nn.Module) -> bool:
+    return is_transformers_model(module) and module.base_model is module
+
+
+def _config_refusal(model: Module, family: Family) -> str | None:
     for name in ("is_decoder", "add_cross_attention"):
-        if getattr(config, name, False):
+        if getattr(model.config, name, False):
             return f"its config has {name}=True"
-    positions = getattr(config, "position_embedding_type", None) or "absolute"
-    if positions != "absolute" and family.angles is None:
+    positions = getattr(model.config, "position_embedding_type", None) or "absolute"
+    if positions != "absolute" and family.rotary is None:
         return f"its config has position_embedding_type={positions!r}"
     return None
 
 
-def convert_base(model: Any, skip_padding: bool | str) -> str | None:
+def convert_base(model: Module, skip_padding: bool | str) -> str | None:
     """Convert a base model, or one stack of an encoder-decoder. Returns why not, if it cannot."""
-    stock: Any
     for stock in reversed(type(model).__mro__):
-        if (family := family_of(stock)) and stock.__name__ in fused_classes(family):
+        family = family_of(stock)
+        fused = [family.base_model] if isinstance(family, Family) else family and family.stacks
+        if (
+            family is not None
+            and fused
+            and stock.__name__ in fused
+            and issubclass(stock, nn.Module)
+        ):
             break
     else:
         return f"it is not of a covered type: {', '.join(covered())}"
-    converted, encodes = hasattr(model, "_skip_padding"), isinstance(family, Family)
-    if type(model).forward is not stock.forward and not converted:
-        return "it has its own forward"
-    if encodes and (reason := _config_refusal(model.config, family)):
+    if isinstance(family, Family) and (reason := _config_refusal(model, family)):
         return reason
-    if not converted:
+    if not hasattr(type(model), "_stock_model"):
+        if type(model).forward is not stock.forward:
+            return "it has its own forward"
+        encodes = isinstance(family, Family)
+        owner = encoder.layers_owner(model, family) if isinstance(family, Family) else model
         mixin = encoder.base_mixin if encodes else seq2seq_stacks.stack_mixin
         model.__class__ = subclass(type(model), mixin, stock)
-        for layer in getattr(stack_of(model, family), family.layers):
+        for layer in children(owner)[family.layers]:
             if type(layer).__module__ == stock.__module__:
                 layer.__class__ = subclass(type(layer), layer_mixin, type(layer))
     if skip_padding:
-        model._skip_padding = True
+        set_options(model, skip_padding=True)
     if skip_padding == "always":
-        model._always_skips, model._padding_is_read = True, False
+        set_options(model, always_skips=True, padding_is_read=False)
     return None
 
 
-def convert_head(model: Any, ignores_padding: bool, fused_loss: bool) -> str | None:
-    """Returns what is left alone, if anything is."""
-    reason = heads.convert_head(model, ignores_padding, fused_loss)
-    return seq2seq_heads.convert_head(model, ignores_padding, fused_loss) or reason
-
-
-def fallback_reason(model: Any) -> str | None:
+def fallback_reason(model: Module) -> str | None:
     """Why a base model runs its original `forward` on any input, if it does."""
-    stock = getattr(model, "_stock_model", None)
-    if stock is None:
+    if not hasattr(type(model), "_stock_model"):
         return "accelerate() does not cover it, or was not called on it"
     if has_own_forward(model):
         return "its forward has been replaced"
-    if isinstance(family := family_of(stock), Family):
-        spec = encoder.describe(model, family, stock.__module__)
-    else:
-        spec = seq2seq_stacks.describe(model)
-    return spec if isinstance(spec, str) else None
+    stack = (encoder if encoder.is_fused_encoder(model) else seq2seq_stacks).stack_of(model)
+    return stack if isinstance(stack, str) else None

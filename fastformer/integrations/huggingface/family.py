@@ -3,11 +3,19 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from torch import Tensor, nn
+import torch
+from torch import Tensor
 
-from ...compat import has_hooks, is_unpatched, weight_and_bias
+from ...compat import DynamicModule as Module
+from ...compat import has_hooks, is_unpatched
 from ...engine import fusable
-from ...engine.spec import Called, PositionBias, Sublayer
+from ...engine.spec import Attention, Called, Norm, PositionBias, Sublayer
+
+Arguments = dict[str, Any]  # of a call of `forward`, by name
+# Takes a layer, and the name of its class's Python module. None if a part is not as stock has it.
+DescribeLayer = Callable[[Module, str], tuple[Sublayer, ...] | None]
+# Takes the module that holds the layers. A string is the reason why the bias cannot be described.
+DescribeBias = Callable[[Module], PositionBias | str | None]
 
 _ACTIVATIONS = {
     "GELUActivation": "gelu",
@@ -15,17 +23,15 @@ _ACTIVATIONS = {
     "NewGELUActivation": "gelu_tanh",
     "SiLUActivation": "silu",
 }
-
-
 TEXT_INPUTS = frozenset(
     {"input_ids", "token_type_ids", "position_ids", "inputs_embeds", "attention_mask"}
 )
 
 
-class WordHead(NamedTuple):
-    """How a head scores the vocabulary."""
+class LanguageHead(NamedTuple):
+    """How a masked-LM head gets from hidden states to logits."""
 
-    transform: Callable[[Any, Tensor], Tensor]  # takes the head and rows of the base's output
+    transform: Callable[[Module, Tensor], Tensor]  # takes the head and rows of the base's output
     output_layer: str  # its path from the head
 
 
@@ -35,24 +41,25 @@ class Family(NamedTuple):
     base_model: str  # the class's name
     stack: str  # the base model's child that holds the layers, or "" for the model itself
     layers: str  # the stack's child that lists them
-    # Takes a layer and its class's module. None if something in it is not as stock has it.
-    describe_layer: Callable[[Any, str], tuple[Sublayer, ...] | None]
-    embed: Callable[[Any, dict[str, Any]], Any]  # calls the embeddings as stock does
+    describe_layer: DescribeLayer
+    embed: Callable[[Module, Arguments], Tensor]  # calls the embeddings as stock does
     output: str  # the name of the base model's output class
     # The heads that read position 0 alone, each with any child that is handed all positions.
     first_token_heads: dict[str, str | None]
-    word_head: WordHead | None = None
+    # Other heads that read no padding but position 0. A head that is not known gets all of it.
+    masking_heads: tuple[str, ...] = ()
+    language_head: LanguageHead | None = None
     inputs: frozenset[str] = TEXT_INPUTS
     final_norm: str | None = None  # the base model's child that follows the layers
     normed_last_state: bool = True  # whether `hidden_states` ends after that norm
     pools_first: bool = False  # whether `pooler_output` is position 0 as it is
-    # Takes a stack. A string is the reason why its bias cannot be described.
-    position_bias: Callable[[Any], PositionBias | str | None] = lambda stack: None
-    # Takes the model, the embeddings and any position_ids. Gives (batch or 1, length, kinds, dim).
-    angles: Callable[[Any, Tensor, Any], Tensor] | None = None
-    obstacle: Callable[[Any], str | None] = lambda model: None  # to fusing the model at all
+    position_bias: DescribeBias = lambda stack: None
+    # Takes the model, the embeddings and any position_ids. Gives (batch or 1, length, tables, dim).
+    rotary: Callable[[Module, Tensor, Tensor | None], Tensor] | None = None
+    # Why the model cannot be fused at all. It is asked on every call, so it may look beyond it.
+    obstacle: Callable[[Module], str | None] = lambda model: None
     # Which positions a first-token head is set to read after all: "first", "real" or "all".
-    pooling: Callable[[Any], str] = lambda head: "first"
+    pooling: Callable[[Module], str] = lambda head: "first"
     passes_kwargs: bool = True  # whether the heads hand unknown arguments to the base model
     uses_loss_function: bool = False  # or else the heads take a plain mean of cross entropy
 
@@ -62,65 +69,75 @@ class Seq2Seq(NamedTuple):
 
     stacks: tuple[str, ...]  # the classes' names
     head: str  # the name of the class that generates
-    describe_layer: Callable[[Any, str], tuple[Sublayer, ...] | None]
+    describe_layer: DescribeLayer
     # Takes a stack, its ids or features, and its inputs_embeds. Gives the first layer's input.
-    embed: Callable[[Any, Any, Any], Tensor]
+    embed: Callable[[Module, Tensor | None, Tensor | None], Tensor]
     # Takes a decoder, (rows, 1) ids and their (1,) position. Gives the (rows, 1, width) input.
-    embed_step: Callable[[Any, Tensor, Tensor], Tensor]
-    positions: Callable[[Any], float]  # how many of them `embed_step` knows
-    shift: Callable[[Any, Tensor], Tensor]  # the head's way from labels to the decoder's ids
-    before_output: Callable[[Any, Tensor], Tensor] = lambda head, x: x  # on the decoder's output
-    logits_bias: Callable[[Any], Tensor | None] = lambda head: None  # after the output layer
-    body: str | None = None  # for a head without a base model, the class that would be it
+    embed_step: Callable[[Module, Tensor, Tensor], Tensor]
+    positions: Callable[[Module], float]  # how many of them `embed_step` knows
+    shift: Callable[[Module, Tensor], Tensor]  # the head's way from labels to the decoder's ids
+    before_output: Callable[[Module, Tensor], Tensor] = lambda head, x: x  # on the decoder's output
+    logits_bias: Callable[[Module], Tensor | None] = lambda head: None  # after the output layer
+    # T5's head holds the two stacks itself. This names the class whose `forward` runs just those.
+    headless_class: str | None = None
+    encoder_output: str = "BaseModelOutput"  # the name of the encoder's output class
     output_layer: str = "lm_head"
     layers: str = "layers"
-    final_norm: Callable[[Any], Any] = lambda stack: None  # described, if there is one
+    final_norm: Callable[[Module], Norm | Called | None] = lambda stack: None
     final_dropout: str | None = None
-    # Takes a stack. A string is the reason why its bias cannot be described.
-    position_bias: Callable[[Any], PositionBias | str | None] = lambda stack: None
+    position_bias: DescribeBias = lambda stack: None
     masks_source: bool = True  # or else the decoder and the encoder attend to all of it
 
 
-_FAMILIES: dict[str, Any] = {}
+# By the name of the Python module that holds a family's classes.
+ENCODERS: dict[str, Family] = {}
+SEQ2SEQ: dict[str, Seq2Seq] = {}
 
 
 def register(model_type: str, family: Family | Seq2Seq) -> None:
     name = model_type.replace("-", "_")
-    _FAMILIES[f"transformers.models.{name}.modeling_{name}"] = family
+    home = f"transformers.models.{name}.modeling_{name}"
+    if isinstance(family, Family):
+        ENCODERS[home] = family
+    else:
+        SEQ2SEQ[home] = family
 
 
 def covered() -> list[str]:
-    return sorted(name.rpartition(".modeling_")[2] for name in _FAMILIES)
+    return sorted(name.rpartition(".modeling_")[2] for name in [*ENCODERS, *SEQ2SEQ])
 
 
-def fused_classes(family: Family | Seq2Seq) -> tuple[str, ...]:
-    """The names of those whose `forward` runs a stack."""
-    return (family.base_model,) if isinstance(family, Family) else family.stacks
-
-
-def family_of(cls: type) -> Any:
+def family_of(cls: type) -> Family | Seq2Seq | None:
     """Of any class in a family's own module."""
-    return _FAMILIES.get(cls.__module__)
+    return ENCODERS.get(cls.__module__) or SEQ2SEQ.get(cls.__module__)
 
 
-def are_stock(module_name: str, *modules: Any) -> bool:
+def are_stock(module_name: str, *modules: object) -> bool:
     """Whether they are still the classes of that Python module, and nothing watches them."""
-    for module in modules:
-        kind = type(module)
-        if kind.__module__ != module_name or has_hooks(module) or not is_unpatched(kind):
-            return False
-    return True
+    kinds = [type(module) for module in modules]
+    stock = all(kind.__module__ == module_name and is_unpatched(kind) for kind in kinds)
+    return stock and not any(has_hooks(module) for module in modules)
 
 
-def activation(function: Any) -> str | Called:
+def activation(function: Callable[..., Tensor]) -> str | Called:
     name = _ACTIVATIONS.get(type(function).__name__)
     if name is not None and are_stock("transformers.activations", function):
         return name
     return fusable.activation(function)
 
 
-def count_heads(query: Any, head_dim: int, usual_width: int) -> int:
-    """As transformers does, from the projection's width, which pruning may have changed."""
-    if type(query) is nn.Linear:
-        return weight_and_bias(query)[0].shape[0] // head_dim
-    return getattr(query, "out_features", usual_width) // head_dim
+def may_be_float16(norm: Norm | Called) -> bool:
+    """Whether the layer around this norm may compute in float16, where stock clamps its sums."""
+    return isinstance(norm, Called) or not norm.weight or norm.weight.read().dtype is torch.float16
+
+
+def attention(module: Module, linears: tuple[Module, ...], head_dim: int, width: int) -> Attention:
+    """From Q, K, V and the output projection, with no dropout and the usual scale.
+
+    As in transformers, the heads are counted from Q's width, which pruning may have made less than
+    the `width` that the module was built with.
+    """
+    *inputs, out = [fusable.linear(linear) for linear in linears]
+    stacked = 3 // len(inputs)
+    heads = fusable.out_features(linears[0], stacked * width) // (stacked * head_dim)
+    return Attention(module, tuple(inputs), out, heads, heads, head_dim, dropout=0.0)

@@ -2,14 +2,13 @@
 
 import warnings
 import weakref
-from typing import Any
 
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 # What the collator may add for flash attention. Every other attention passes over it.
 FLASH_ARGUMENTS = {"cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx"}
-_warned: weakref.WeakSet[Any] = weakref.WeakSet()
+_warned: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
 def cuts(positions: Tensor, sequences: int) -> Tensor:
@@ -17,11 +16,11 @@ def cuts(positions: Tensor, sequences: int) -> Tensor:
     return F.pad(positions.diff() != 1, (1, 0)).expand(sequences, -1)
 
 
-def has_warned(model: Any) -> bool:
+def has_warned(model: nn.Module) -> bool:
     return model in _warned
 
 
-def warn_if_packed(model: Any, positions: Tensor, mask: Tensor | None) -> None:
+def warn_if_packed(model: nn.Module, positions: Tensor, mask: Tensor | None) -> None:
     """For a call that attends across whole rows. The tensors are on the CPU."""
     restarts = positions.diff() < 0
     if mask is not None:

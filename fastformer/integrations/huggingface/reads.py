@@ -1,15 +1,17 @@
-"""What an encoder's task head tells its base model, and what it may get back."""
+"""What a task head tells its base model that it will read, and what it may get back."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
-# A head hands its keyword arguments on to its base model, which takes this one out.
+# The keyword under which a head passes its request. The base model's `forward` takes it out.
 READS = "fastformer_head_reads"
 IGNORE = -100
 
 
 class HeadReads(NamedTuple):
+    """To an encoder."""
+
     first_only: bool = False  # position 0 is all that anyone sees of the last layer
     read: Tensor | None = None  # the positions that are read, even where they are padding
     masks_padding: bool = False  # whether no one sees any other padding
@@ -21,14 +23,25 @@ class HeadReads(NamedTuple):
 
 
 class Scored(NamedTuple):
-    """In place of a base model's output: the rows that have labels, and no others."""
+    """In place of an encoder's output: the rows that have labels, and no others."""
 
     hidden: Tensor
     labels: Tensor  # on the CPU. A few may be IGNORE.
     pooled: Tensor | None
 
 
-def as_asked(output: Any, head: Any, arguments: dict[str, Any]) -> Any:
-    """A head's output, or its tuple if the call or the config says so."""
-    wanted = arguments.get("return_dict")
-    return output if (head.config.return_dict if wanted is None else wanted) else output.to_tuple()
+class Seq2SeqReads(NamedTuple):
+    """To both stacks of an encoder-decoder, from a head that has read its masks with one wait."""
+
+    copies: tuple[tuple[Tensor, Tensor], ...] = ()  # masks and labels, each with its CPU copy
+    unlabelled: Tensor | None = None  # the decoder's padding, if it is given no mask
+    scored: Tensor | None = None  # the decoder's positions that are read, even under its mask
+    # On the CPU, the only positions of the flattened decoder that anyone sees. It gives their rows.
+    positions: Tensor | None = None
+    everything: bool = False  # whether all of the decoder's padding is read
+
+    def on_host(self, tensor: Tensor) -> Tensor:
+        return next((copy for given, copy in self.copies if given is tensor), tensor)
+
+    def padding(self, mask: Tensor | None) -> Tensor | None:
+        return None if mask is None else self.on_host(mask) == 0

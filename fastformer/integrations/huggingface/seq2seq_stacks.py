@@ -1,220 +1,212 @@
 """The `forward` of an encoder-decoder's two stacks, for any family."""
 
-import inspect
 from functools import cache, wraps
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from ...compat import DynamicModule as Module
 from ...compat import children, has_own_forward, is_unpatched
-from ...engine import fusable
+from ...engine import fusable, old_pickles
 from ...engine.context import Memory, Request
 from ...engine.layout import Batch, lay_out, padded
+from ...engine.lower import Variant
 from ...engine.run import run_stack
-from ...engine.spec import Attention, StackSpec
+from ...engine.spec import StackSpec, attentions
+from ...engine.stack import Stack, prepare
+from ...engine.state import state_of
 from ...ops import routing
 from ...ops.host import upload
-from .family import Seq2Seq, family_of
+from . import calls
+from .calls import option
+from .family import SEQ2SEQ, Arguments, Seq2Seq, family_of
 from .layers import describe_layers, model_obstacle
-from .reads import READS
+from .reads import READS, Seq2SeqReads
 
-_UNDERSTOOD = {
-    "input_ids", "input_features", "inputs_embeds", "attention_mask", "encoder_hidden_states",
-    "encoder_attention_mask", "use_cache", "output_hidden_states", "output_attentions",
-    "return_dict", "num_items_in_batch",
-}  # fmt: skip
-
-
-class Reads(NamedTuple):
-    """What a head tells both stacks, having read its masks and labels with one wait."""
-
-    copies: tuple[
-        tuple[Tensor, Tensor], ...
-    ] = ()  # masks and labels, each with its copy on the CPU
-    unlabelled: Tensor | None = None  # the decoder's padding, if it is given no mask
-    scored: Tensor | bool = False  # the decoder's positions that are read, even under its mask
-    # On the CPU, the only positions of the flattened decoder that anyone sees. It gives their rows.
-    positions: Tensor | None = None
-    everything: bool = False  # whether all of the decoder's padding is read
-
-    def on_host(self, tensor: Tensor) -> Tensor:
-        return next((copy for given, copy in self.copies if given is tensor), tensor)
-
-    def padding(self, mask: Tensor | None) -> Tensor | None:
-        return None if mask is None else self.on_host(mask) == 0
+CACHE_NAMES = ("cache", "past_key_values")  # the second is from before transformers renamed it
+_COVERED = {
+    *("input_ids", "input_features", "inputs_embeds", "attention_mask"),
+    *("encoder_hidden_states", "encoder_attention_mask", "use_cache", "num_items_in_batch"),
+    *("output_hidden_states", "output_attentions", "return_dict"),
+}
 
 
-def passes_reads_on(head: Any) -> bool:
+def _family(model: Module) -> Seq2Seq:
+    return SEQ2SEQ[model._stock_model.__module__]
+
+
+def is_fused_stack(module: object) -> bool:
+    return hasattr(type(module), "_decodes")
+
+
+def passes_reads_on(head: Module) -> bool:
     """Whether a keyword argument is sure to reach our two stacks, which take it out."""
     base = head.base_model
     if base is not head and (
         family_of(type(base)) is None or has_own_forward(base) or not is_unpatched(type(base))
     ):
         return False
-    stacks = (base.encoder, base.decoder)
-    return all(hasattr(type(one), "_decodes") and not has_own_forward(one) for one in stacks)
-
-
-def describe(stack: Any, layer_drop: bool = False) -> StackSpec | str:
-    """The stack as a spec, or the reason why its original `forward` has to run."""
-    module_name, family = stack._stock_model.__module__, family_of(stack._stock_model)
-    layers = model_obstacle(stack) or describe_layers(
-        children(stack)[family.layers], family, module_name
+    return all(
+        is_fused_stack(one) and not has_own_forward(one) for one in (base.encoder, base.decoder)
     )
+
+
+def _describe(model: Module) -> StackSpec | str:
+    module_name, family = model._stock_model.__module__, _family(model)
+    layers = describe_layers(children(model)[family.layers], family.describe_layer, module_name)
     if isinstance(layers, str):
         return layers
-    if isinstance(bias := family.position_bias(stack), str):
+    if isinstance(bias := family.position_bias(model), str):
         return bias
     for layer in layers:
-        branches = [one.branch for one in layer.sublayers if type(one.branch) is Attention]
-        if len(branches) != 1 + stack._decodes:
+        if len(own := attentions(layer)) != 1 + model._decodes:
             return "a layer has another number of attentions than its stack"
-        if bias is not None and (layer.call or branches[0].heads != bias.table.shape[1]):
+        if bias is not None and (layer.called or own[0].heads != bias.table.read().shape[1]):
             return "a layer is sharded, or has other heads than the position bias"
-    rate = vars(stack).get("layerdrop", 0.0) if layer_drop and stack.training else 0.0
-    if rate:  # drawn as stock does, from the CPU's generator
-        layers = [layer for layer in layers if not torch.rand([]) < rate]
-    spec, norm = fusable.stack(stack, layers), family.final_norm(stack)
-    last = [norm, family.final_dropout and fusable.dropout(children(stack)[family.final_dropout])]
-    reason = spec.padded_reason or fusable.foreign_reason(last)
-    return StackSpec(stack, spec.layers, norm, reason, bias, bool(rate))
+    dropout = family.final_dropout and fusable.dropout(children(model)[family.final_dropout])
+    return fusable.stack(layers, family.final_norm(model), dropout or 0.0, bias)
 
 
-def _shape(arguments: dict[str, Any]) -> Any:
-    ids, embeds = arguments.get("input_ids"), arguments.get("inputs_embeds")
-    if ids is None:
-        return None if embeds is None else embeds.shape[:-1]
-    return ids.shape if embeds is None else None
+def stack_of(model: Module) -> Stack | str:
+    """Or the reason why the original `forward` has to run, whatever the call."""
+    return model_obstacle(model) or prepare(model, _describe)
 
 
-def _unreadable(arguments: dict[str, Any]) -> str | None:
+def _with_layer_drop(stack: Stack) -> Stack:
+    rate = vars(stack.module).get("layerdrop", 0.0) if stack.module.training else 0.0
+    if not rate:
+        return stack
+    # Drawn as stock does, from the CPU's generator.
+    skipped = [index for index in range(len(stack.spec.layers)) if torch.rand([]) < rate]
+    return stack._replace(variant=Variant(skipped=tuple(skipped)))
+
+
+def _unreadable(model: Module, arguments: Arguments) -> str | None:
     """Why the call's positions are not simply those of its ids and its mask."""
-    if unknown := [name for name in arguments if name not in _UNDERSTOOD]:
-        return f"the argument {unknown[0]} is not covered"
+    if reason := calls.uncovered_argument(model._stock_model, arguments, _COVERED):
+        return reason
     if "input_features" in arguments:
         return None
-    shape, mask = _shape(arguments), arguments.get("attention_mask")
-    if shape is None:
+    ids, embeds = arguments.get("input_ids"), arguments.get("inputs_embeds")
+    if (ids is None) == (embeds is None):
         return "exactly one of input_ids and inputs_embeds is needed"
+    shape = arguments["input_ids"].shape if embeds is None else embeds.shape[:-1]
+    mask, memory = arguments.get("attention_mask"), arguments.get("encoder_hidden_states")
     if len(shape) != 2 or (mask is not None and getattr(mask, "shape", None) != shape):
         return "attention_mask is not (batch, length)"
+    if model._decodes and memory is not None and (memory.dim() != 3 or len(memory) != shape[0]):
+        return "encoder_hidden_states is not (batch, length, width)"
     return None
 
 
-def _uncovered(stack: Any, arguments: dict[str, Any]) -> str | None:
-    def option(name: str, default: Any = False) -> Any:
-        return arguments[name] if name in arguments else getattr(stack.config, name, default)
-
-    if option("output_attentions"):
+def _uncovered(model: Module, arguments: Arguments) -> str | None:
+    if option(model, arguments, "output_attentions"):
         return "the attention weights were asked for"
-    states = option("output_hidden_states")
-    if not isinstance(states, bool) or (states and option("tie_last_hidden_states", None) is False):
+    states = option(model, arguments, "output_hidden_states")
+    untied = option(model, arguments, "tie_last_hidden_states", None) is False
+    if not isinstance(states, bool) or (states and untied):
         return "other hidden states were asked for than those of every layer"
-    if option("is_causal", None) is not None:
+    if option(model, arguments, "is_causal", None) is not None:
         return "its config sets is_causal"
     memory, mask = arguments.get("encoder_hidden_states"), arguments.get("encoder_attention_mask")
-    if not stack._decodes:
+    if not model._decodes:
         return "an encoder was asked for a cache" if arguments.get("use_cache") else None
     # Where the config alone asks for a cache, a training step goes without.
-    if arguments.get("use_cache") or (option("use_cache") and not stack.training):
+    if arguments.get("use_cache") or (option(model, arguments, "use_cache") and not model.training):
         return "a cache has to be returned: pass use_cache=False if none is needed"
     if memory is None:
         return "there is no encoder's output to attend to"
-    if memory.dim() != 3 or len(memory) != _shape(arguments)[0]:
-        return "encoder_hidden_states is not (batch, length, width)"
     if mask is not None and getattr(mask, "shape", None) != memory.shape[:2]:
         return "encoder_attention_mask is not (batch, length)"
     return None
 
 
-def _skips(stack: Any, reads: Reads) -> bool:
-    if stack._decodes and (reads.everything or reads.positions is not None):
+def _skips(model: Module, reads: Seq2SeqReads) -> bool:
+    if model._decodes and (reads.everything or reads.positions is not None):
         return not reads.everything
-    return stack._skip_padding and not stack._padding_is_read
+    return state_of(model).options.skips
 
 
-def _batch(stack: Any, x: Tensor, arguments: dict[str, Any], reads: Reads) -> Batch:
-    padding = (
-        None if "input_features" in arguments else reads.padding(arguments.get("attention_mask"))
-    )
-    read: Tensor | bool = not _skips(stack, reads)
-    if stack._decodes and not read and getattr(reads.scored, "shape", None) == x.shape[:2]:
+def _batch(model: Module, x: Tensor, arguments: Arguments, reads: Seq2SeqReads) -> Batch:
+    mask = None if "input_features" in arguments else arguments.get("attention_mask")
+    padding, skips = reads.padding(mask), _skips(model, reads)
+    read: Tensor | bool = not skips
+    if model._decodes and skips and reads.scored is not None and reads.scored.shape == x.shape[:2]:
         padding, read = reads.unlabelled if padding is None else padding, reads.scored
-    return Batch(x.shape[0], x.shape[1], padding=padding, causal=stack._decodes, read=read)
+    unasked = skips and not state_of(model).options.skips
+    return Batch(*x.shape[:2], padding=padding, causal=model._decodes, read=read, unasked=unasked)
 
 
-def _run(
-    stack: Any, family: Seq2Seq, spec: StackSpec, arguments: dict[str, Any], reads: Reads
-) -> dict[str, Any]:
+def _run(stack: Stack, arguments: Arguments, reads: Seq2SeqReads) -> dict[str, object]:
     """The fields of the output."""
+    model, options = stack.module, stack.state.options
     ids = arguments.get("input_ids", arguments.get("input_features"))
-    x, source = family.embed(stack, ids, arguments.get("inputs_embeds")), None
-    batches = [_batch(stack, x, arguments, reads)._replace(spaced=spec.position_bias is not None)]
-    if stack._decodes:
+    x, source = _family(model).embed(model, ids, arguments.get("inputs_embeds")), None
+    batches, stack = [_batch(model, x, arguments, reads)], _with_layer_drop(stack)
+    if options.skip_padding and options.padding_is_read and batches[0].padding is not None:
+        routing.note("packing", "padded", "the task head reads the padded positions", model)
+        stack.warn_of_padding("the task head reads the padded positions")
+    if model._decodes:
         source, mask = arguments["encoder_hidden_states"], arguments.get("encoder_attention_mask")
         batches.append(Batch(len(source), source.shape[1], padding=reads.padding(mask)))
-    own, *others = lay_out(spec, x, batches, _skips(stack, reads))
-    memory = None if source is None else Memory(others[0].pack(source), others[0])
-    wanted = arguments.get("output_hidden_states", stack.config.output_hidden_states)
-    states: list[Tensor] | None = [] if wanted else None
-    positions = reads.positions if stack._decodes else None
-    if positions is None or spec.padded_reason:
-        last = own.output(run_stack(spec, own.pack(x), own, Request(states=states), memory))
-    else:
-        x, rows = own.pack(x), own.rows_of(positions)
+    own, *others = lay_out(stack, x, batches, _skips(model, reads))
+    x, memory = own.pack(x), None if source is None else Memory(others[0].pack(source), others[0])
+    if model._decodes and reads.positions is not None:
+        rows = own.rows_of(reads.positions)
         everything = x.dim() == 2 and len(rows) == len(x)
-        last = run_stack(
-            spec, x, own, Request(None if everything else upload(rows, x.device)), memory
-        )
-    if family.final_dropout is not None:
-        last = children(stack)[family.final_dropout](last)
+        request = Request(None if everything else upload(rows, x.device))
+        return {"last_hidden_state": run_stack(stack, x, own, request, memory)}
+    states: list[Tensor] | None = [] if option(model, arguments, "output_hidden_states") else None
+    last = own.output(run_stack(stack, x, own, Request(states=states), memory))
     return {"last_hidden_state": last, "hidden_states": states and (*states[:-1], last)}
 
 
+def _fall_back(model: Module, given: Arguments, reads: Seq2SeqReads, reason: str) -> Any:
+    arguments = calls.without_nones(given)
+    mask = None if "input_features" in arguments else arguments.get("attention_mask")
+    calls.note_fallback(model, reason, has_padding=mask is not None)
+    output = model._stock_model.forward(model, **given | {"return_dict": True})
+    x = output.last_hidden_state
+    fits = mask is None or (isinstance(mask, Tensor) and mask.shape == x.shape[:2])
+    # A step on a cache is part of a search, which reads the last position even if it is padding.
+    if fits and state_of(model).options.skip_padding and not arguments.keys() & CACHE_NAMES:
+        calls.zero_padding(output, padded(_batch(model, x, arguments, reads), x.device))
+    if model._decodes and reads.positions is not None:
+        output.last_hidden_state = x.flatten(0, 1)[upload(reads.positions, x.device)]
+    return output
+
+
 @cache
-def stack_mixin(original: Any) -> type:
-    from transformers import modeling_outputs as outputs
+def stack_mixin(original: type[nn.Module]) -> type:
+    from transformers import modeling_outputs
 
-    stock, family = original.forward, family_of(original)
-    names = [*inspect.signature(stock).parameters][1:]
+    names = calls.parameter_names(original.forward)
+    encoder_output = getattr(modeling_outputs, SEQ2SEQ[original.__module__].encoder_output)
+    decoder_output = modeling_outputs.BaseModelOutputWithPastAndCrossAttentions
 
-    @wraps(stock)
-    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        reads = kwargs.pop(READS, None) or Reads()
-        given = dict(zip(names, args)) | kwargs
-        arguments = {name: value for name, value in given.items() if value is not None}
-        if reason := _unreadable(arguments):
-            routing.note("model", "transformers", reason)
-            if reads.positions is None:
-                return original.forward(self, *args, **kwargs)
-        spec = reason or _uncovered(self, arguments) or describe(self, layer_drop=True)
-        if isinstance(spec, str):
-            output = original.forward(self, *args, **kwargs | {"return_dict": True})
-            if reason is None:
-                routing.note("model", "transformers", spec)
-                if self._skip_padding:  # for the zeros that it promises
-                    x = output.last_hidden_state
-                    output.last_hidden_state = padded(
-                        _batch(self, x, arguments, reads), x.device
-                    ).output(x)
-        elif self._decodes:
-            output = outputs.BaseModelOutputWithPastAndCrossAttentions(
-                **_run(self, family, spec, arguments, reads)
-            )
+    @wraps(original.forward)
+    def forward(self: Module, *args: object, **kwargs: Any) -> object:
+        reads = kwargs.pop(READS, None) or Seq2SeqReads()
+        if (given := calls.by_name(names, args, kwargs)) is None:
+            return original.forward(self, *args, **kwargs)
+        arguments = calls.without_nones(given)
+        stack = _unreadable(self, arguments) or _uncovered(self, arguments) or stack_of(self)
+        if isinstance(stack, str):
+            output = _fall_back(self, given, reads, stack)
         else:
-            output = outputs.BaseModelOutput(**_run(self, family, spec, arguments, reads))
-        x = output.last_hidden_state
-        if self._decodes and reads.positions is not None and x.dim() == 3:  # it computed them all
-            output.last_hidden_state = x.flatten(0, 1)[upload(reads.positions, x.device)]
-        return (
-            output if arguments.get("return_dict", self.config.return_dict) else output.to_tuple()
-        )
+            output_class = decoder_output if self._decodes else encoder_output
+            output = output_class(**_run(stack, arguments, reads))
+        return output if option(self, arguments, "return_dict", True) else output.to_tuple()
 
-    def decodes(self: Any) -> bool:
+    def decodes(self: Module) -> bool:
         return vars(self).get("is_decoder", original.__name__.endswith("Decoder"))
 
-    # Settings, which `accelerate` may override on the instance. No call changes them.
-    settings = dict.fromkeys(("_skip_padding", "_always_skips", "_padding_is_read"), False)
-    facts = {"_stock_model": original, "_decodes": property(decodes)}
-    return type("FusedStack", (), {"forward": forward, **facts, **settings})
+    def set_state(self: Module, state: dict[str, object]) -> None:
+        original.__setstate__(self, state)
+        old_pickles.upgrade(self)
+
+    members = {"forward": forward, "__setstate__": set_state, "_stacks": lambda self: [self]}
+    return type(
+        "FusedStack", (), {**members, "_stock_model": original, "_decodes": property(decodes)}
+    )

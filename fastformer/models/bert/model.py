@@ -7,10 +7,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...compat import has_hooks, optional_label, trainer_call
-from ...engine import fusable, spec
+from ...engine import fusable, old_pickles, spec
 from ...engine.context import Request
 from ...engine.layout import Batch, Layout, lay_out
-from ...engine.run import hooked_layer, run_stack
+from ...engine.run import run_stack
+from ...engine.stack import prepare
 from ...ops.arguments import check_tensor
 from ...ops.cross_entropy import projected_loss
 from ...ops.host import check_ids, download, read_obstacle, upload
@@ -20,6 +21,7 @@ from .config import ACTIVATIONS, BertConfig, as_config
 from .modules import Group, Layer, check_groups, initialise, norm
 
 IGNORE = -100
+Inputs = dict[str, Any]  # the arguments of `forward` by name, before they have been checked
 
 
 class BertOutput(NamedTuple):
@@ -50,7 +52,7 @@ class _Predictions(dict[str, Tensor]):
         return self.get(name)
 
 
-def _read(config: BertConfig, given: dict[str, Any], device: torch.device) -> dict[str, Tensor]:
+def _read(config: BertConfig, given: Inputs, device: torch.device) -> dict[str, Tensor]:
     """Check the inputs, and bring them to the CPU in one go unless something is in the way."""
     ids, inputs = given["input_ids"], {name: x for name, x in given.items() if x is not None}
     for name, x in ({"input_ids": ids} | inputs).items():
@@ -62,10 +64,10 @@ def _read(config: BertConfig, given: dict[str, Any], device: torch.device) -> di
             f"input_ids has length {ids.shape[1]}, but the model has "
             f"{config.max_position_embeddings} positions: truncate the text"
         )
-    ranges: dict[str, Any] = {
-        "input_ids": (config.vocab_size, "words in the vocabulary"),
-        "token_type_ids": (config.type_vocab_size, "token types"),
-        "position_ids": (config.max_position_embeddings, "positions"),
+    ranges: dict[str, tuple[int, str, int | None]] = {
+        "input_ids": (config.vocab_size, "words in the vocabulary", None),
+        "token_type_ids": (config.type_vocab_size, "token types", None),
+        "position_ids": (config.max_position_embeddings, "positions", None),
         "labels": (config.vocab_size, "words in the vocabulary", IGNORE),
         "next_sentence_label": (2, "classes", IGNORE),
     }
@@ -91,10 +93,14 @@ def _device(model: nn.Module, ids: Tensor) -> torch.device:
     return next(model.parameters(), ids).device
 
 
-def _describe(layer: Any) -> spec.Layer:
-    if not fusable.has_forward_of(layer, Layer):  # a wrapper, which hands its arguments on
-        return fusable.called_layer(layer, layer)
-    return hooked_layer(layer, layer.describe()) if has_hooks(layer) else layer.describe()
+def _describe_layer(layer: nn.Module) -> spec.Layer:
+    if not (isinstance(layer, Layer) and fusable.has_forward_of(layer, Layer)):
+        return fusable.called_layer(layer, layer)  # a wrapper, which hands its arguments on
+    return fusable.hooked_layer(layer, layer.describe()) if has_hooks(layer) else layer.describe()
+
+
+def _describe(encoder: Group) -> spec.StackSpec:
+    return fusable.stack([_describe_layer(layer) for layer in encoder.layer])
 
 
 class _Encoded(NamedTuple):
@@ -117,10 +123,7 @@ class BertModel(Pretrained):
         >>> states = model(torch.tensor([[5, 6, 7]])).last_hidden_state
     """
 
-    _skip_padding = True
-    _stack_names = ("encoder",)
-
-    def __init__(self, config: Any, add_pooling_layer: bool = True) -> None:
+    def __init__(self, config: object, add_pooling_layer: bool = True) -> None:
         super().__init__()
         self.config = config = as_config(config)
         width = config.hidden_size
@@ -137,9 +140,16 @@ class BertModel(Pretrained):
         self.pooler = Group(dense=nn.Linear(width, width)) if add_pooling_layer else None
         initialise(self, config)
 
-    def _encode(self, given: dict[str, Any], want_states: bool, want_maps: bool) -> _Encoded:
+    def __setstate__(self, state: dict[str, object]) -> None:
+        super().__setstate__(state)
+        old_pickles.upgrade(self.encoder)
+
+    def _stacks(self) -> list[nn.Module]:
+        return [self.encoder]
+
+    def _encode(self, given: Inputs, want_states: bool, want_maps: bool) -> _Encoded:
         check_groups(self.embeddings, self.encoder)
-        stack = fusable.stack(self.encoder, [_describe(one) for one in self.encoder.layer])
+        stack = prepare(self.encoder, _describe)
         before = (fusable.norm(self.embeddings.LayerNorm), fusable.dropout(self.embeddings.dropout))
         foreign = fusable.foreign_reason(before)
         if self.pooler is not None and type(self.pooler) is not Group:
@@ -215,7 +225,7 @@ class BertForPreTraining(Pretrained):
         >>> loss = model(torch.tensor([[5, 4, 7]]), labels=torch.tensor([[-100, 6, -100]])).loss
     """
 
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: object) -> None:
         super().__init__()
         self.config = config = as_config(config)
         width = config.hidden_size
@@ -241,7 +251,7 @@ class BertForPreTraining(Pretrained):
         return self._logits(hidden).contiguous()
 
     def _encode(
-        self, given: dict[str, Any], want_states: bool, want_maps: bool
+        self, given: Inputs, want_states: bool, want_maps: bool
     ) -> tuple[_Encoded, Tensor | None]:
         """Also returns the pooled output."""
         if fusable.is_fusable(self.bert, BertModel):
@@ -282,8 +292,8 @@ class BertForPreTraining(Pretrained):
             hidden = hidden.flatten(0, -2).index_select(0, upload(rows, hidden.device))
             labels = labels[rows]
         labels = upload(labels.long(), hidden.device)
-        head = fusable.linear(self.cls.predictions.decoder)
-        if isinstance(head, spec.Called):
+        head = fusable.matrix(self.cls.predictions.decoder)
+        if head is None:
             return F.cross_entropy(self.mlm_logits(hidden).flatten(0, -2), labels.flatten())
         hidden, options = self._transform(hidden), (IGNORE, 0.0, "mean")
         return projected_loss(hidden, head.weight, labels, head.bias, *options, select=not readable)
@@ -326,6 +336,6 @@ class BertForPreTraining(Pretrained):
             )
         loss = nsp if mlm is None else mlm if nsp is None else mlm + nsp
         if for_metrics:
-            found: Any = zip(PreTrainingOutput._fields, (loss, logits, relationship))
+            found = zip(PreTrainingOutput._fields, (loss, logits, relationship))
             return _Predictions((name, x) for name, x in found if x is not None)  # type: ignore[return-value]
         return PreTrainingOutput(loss, logits, relationship, encoded.states, encoded.maps, mlm, nsp)

@@ -1,10 +1,10 @@
 """BERT's modules, nested and named as in transformers, so that the state dicts are the same."""
 
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import NoReturn
 
 from torch import Tensor, nn
 
-from ...compat import children
+from ...compat import DynamicModule, children
 from ...engine import fusable, spec
 from ...engine.context import Context
 from ...engine.run import run_layer
@@ -14,42 +14,30 @@ from .config import ACTIVATIONS, BertConfig
 
 
 def bert_sublayers(
-    layer: Any, heads: int, scale: float | None, activation: str | Called
+    layer: nn.Module, heads: int, head_dim: int, scale: float | None, activation: str | Called
 ) -> tuple[Sublayer, Sublayer]:
     """Of our layer, or of one of transformers."""
-    parts = children(layer)
-    attention, up = children(parts["attention"]), children(parts["intermediate"])["dense"]
-    owner, first, second = (
-        attention["self"],
-        children(attention["output"]),
-        children(parts["output"]),
-    )
-    own, linear = children(owner), fusable.linear
-    inputs = (linear(own["query"]), linear(own["key"]), linear(own["value"]))
-    p = own["dropout"].p if owner.training else 0.0
-    attend = Attention(owner, inputs, linear(first["dense"]), heads, p, scale)
-    mix = FeedForward(up, linear(up), activation, 0.0, linear(second["dense"]))
+    parts, linear = children(layer), fusable.linear
+    owner, first, second = parts["attention"].self, parts["attention"].output, parts["output"]
+    inputs = (linear(owner.query), linear(owner.key), linear(owner.value))
+    rate = owner.dropout.p if owner.training else 0.0
+    attend = Attention(owner, inputs, linear(first.dense), heads, heads, head_dim, rate, scale)
+    mix = FeedForward(linear(parts["intermediate"].dense), activation, linear(second.dense))
     return (
-        Sublayer(
-            attend, fusable.dropout(first["dropout"]), fusable.norm(first["LayerNorm"]), False
-        ),
-        Sublayer(mix, fusable.dropout(second["dropout"]), fusable.norm(second["LayerNorm"]), False),
+        Sublayer(attend, fusable.dropout(first.dropout), fusable.norm(first.LayerNorm)),
+        Sublayer(mix, fusable.dropout(second.dropout), fusable.norm(second.LayerNorm)),
     )
 
 
-class Group(nn.Module):
+class Group(DynamicModule):
     """A level of names in the state dict. It is never called, so it refuses hooks."""
 
-    if TYPE_CHECKING:
-
-        def __getattr__(self, name: str) -> Any: ...
-
-    def __init__(self, /, **children: Any) -> None:
+    def __init__(self, /, **children: object) -> None:
         super().__init__()
         for name, child in children.items():
             setattr(self, name, child)
 
-    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+    def _refuse(self, *args: object, **kwargs: object) -> NoReturn:
         raise TypeError(
             "this module only groups others and is never called, so a hook on it would not fire: "
             f"hook a whole layer, or one of {[*children(self)]}"
@@ -94,11 +82,13 @@ class Layer(nn.Module):
     def describe(self) -> spec.Layer:
         attention = self.attention
         check_groups(attention, attention.self, attention.output, self.intermediate, self.output)
-        heads = self.attention.self.num_attention_heads
-        return fusable.layer(*bert_sublayers(self, heads, None, ACTIVATIONS[self.activation]))
+        heads, activation = attention.self.num_attention_heads, ACTIVATIONS[self.activation]
+        usual = getattr(attention.output.LayerNorm, "normalized_shape", (0,))[0]
+        width = fusable.out_features(attention.self.query, usual)
+        return fusable.layer(*bert_sublayers(self, heads, width // heads, None, activation))
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
-        return run_layer(self.describe(), x, context)
+        return run_layer(self, Layer.describe, x, context)
 
 
 def initialise(model: nn.Module, config: BertConfig) -> None:

@@ -1,0 +1,136 @@
+"""`accelerate`, `freeze` and `restore`."""
+
+import warnings
+from typing import Literal, TypeVar
+
+import torch
+from torch import nn
+
+from .compat import float32_modules, onednn_takes
+from .engine.state import freeze_stack, state_of
+from .graphs import give_graphs, stacks_of
+from .integrations import Asked, convert, convert_back, huggingface, whole_or_not_at_all
+from .models import BertModel, EncoderDecoder
+
+Model = TypeVar("Model", bound=nn.Module)
+_NEEDS_A_STACK = (
+    "it needs a TransformerEncoder, a TransformerDecoder or a whole model around the layers"
+)
+
+
+def _check(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+
+
+def _skips_padding(module: nn.Module) -> bool:
+    return isinstance(module, BertModel | EncoderDecoder) or state_of(module).options.skip_padding
+
+
+def accelerate(
+    model: Model,
+    *,
+    skip_padding: bool | Literal["always"] = False,
+    graphs: bool = False,
+    fused_loss: bool = False,
+) -> Model:
+    """Move a model onto the fused kernels, in place, and return it.
+
+    Parameters, state-dict keys and hooks stay as they are, so optimizers and checkpoints made
+    before or after work both ways. Warns of each part that it has to leave alone.
+
+    Args:
+        model: Any module that holds torch.nn's Transformer modules, or a model of transformers.
+        skip_padding: Padded positions are not computed, and come out as zeros. With "always", that
+            goes for those that a head of transformers would read too, and its loss ignores them.
+        graphs: On a GPU, the stacks replay as CUDA graphs, as under `graphed`.
+        fused_loss: Given labels in training mode, the masked-LM, pre-training and
+            sequence-to-sequence heads of transformers score only those, and return no logits.
+
+    Example:
+        >>> model = fastformer.accelerate(torch.nn.Transformer(), skip_padding=True)
+    """
+    _check(model)
+    if isinstance(skip_padding, str) and skip_padding != "always":
+        raise ValueError(f"skip_padding must be False, True or 'always', got {skip_padding!r}")
+    left: list[str] = []
+    with whole_or_not_at_all(model):
+        converted = convert(model, Asked(skip_padding, fused_loss), left)
+        for stack in stacks_of(model) if converted and graphs else ():
+            give_graphs(stack)
+    if not converted:
+        left.insert(0, f"fastformer found nothing to accelerate in {type(model).__name__}")
+    else:
+        if skip_padding and not any(map(_skips_padding, model.modules())):
+            left.append(f"skip_padding has no effect here: {_NEEDS_A_STACK}")
+        if fused_loss and not any(map(huggingface.has_fused_loss, model.modules())):
+            heads = "masked-LM, pre-training or sequence-to-sequence head, as they wrote it"
+            left.append(f"fused_loss has no effect here: it needs transformers' {heads}")
+        if graphs and not stacks_of(model):
+            left.append(f"graphs has no effect here: {_NEEDS_A_STACK}")
+    _warn(left)
+    return model
+
+
+def _warn(left: list[str]) -> None:
+    if left:
+        more = [f"{len(left) - 4} more: see fastformer.explain"] * (len(left) > 5)
+        warnings.warn(". ".join(left[:4] + more if more else left), stacklevel=3)
+
+
+def freeze(model: Model, dtype: torch.dtype | None = None) -> Model:
+    """Prepare a model for serving, in place, and return it.
+
+    It is accelerated, skips padding, and is put in eval mode. Its first call lays out a copy of its
+    layers' weights for their device, and on a GPU it replays as CUDA graphs. The original weights
+    stay, so `restore` and saving are exact. Moving the model or updating its weights renews the
+    copy. Training raises an error.
+
+    Args:
+        model: What `accelerate` takes, or one of `fastformer.models`.
+        dtype: Of the layers' matmuls. None keeps the weights' own. `torch.bfloat16` and
+            `torch.float16` serve any device, and `torch.int8` the CPU. Outputs keep their dtype.
+
+    Example:
+        >>> model = fastformer.freeze(torch.nn.Transformer(), torch.int8)
+    """
+    _check(model)
+    if dtype not in (None, torch.bfloat16, torch.float16, torch.int8):
+        choices = "None, torch.bfloat16, torch.float16 or torch.int8"
+        raise ValueError(f"dtype must be {choices}, got {dtype!r}")
+    devices = {parameter.device.type for parameter in model.parameters()}
+    if dtype is not None and (wrong := devices - {"cpu", "cpu" if dtype == torch.int8 else "cuda"}):
+        raise ValueError(f"{dtype} is not for {min(wrong)}, where the model has weights")
+    left: list[str] = []
+    with whole_or_not_at_all(model):
+        convert(model, Asked(skip_padding=True, fused_loss=False), left)
+    if not (stacks := stacks_of(model)):
+        left.insert(0, f"fastformer found no stack of layers to freeze in {type(model).__name__}")
+    if dtype == torch.int8 and not onednn_takes(dtype):
+        left.append("int8 needs torch's oneDNN on x86-64, so the weights keep their dtype")
+    if dtype == torch.float16 and (kept := float32_modules(model)):
+        left.append(f"{kept[0]} may overflow in float16, so prefer torch.bfloat16")
+    for stack in stacks:
+        freeze_stack(stack, dtype)
+        give_graphs(stack)
+    _warn(left)
+    return model.eval()
+
+
+def restore(model: Model) -> Model:
+    """Undo `accelerate` and `freeze`, in place, and return the model.
+
+    Every module has its stock class again, for tools that look modules up by exact class. The
+    drop-ins of `fastformer.nn` become torch's own, however they were made.
+
+    Args:
+        model: Any module. It stays in the mode that it is in, which after `freeze` is eval.
+
+    Example:
+        >>> assert type(fastformer.restore(fastformer.accelerate(torch.nn.LayerNorm(8)))) is (
+        ...     torch.nn.LayerNorm
+        ... )
+    """
+    _check(model)
+    convert_back(model)
+    return model

@@ -1,0 +1,128 @@
+"""Running each layer on our kernels as one autograd node, which keeps the host ahead of the GPU.
+
+A node for the whole stack would be cheaper still, but DDP could then start no reduction before the
+last gradient. Between layers travel RESIDUAL, and HIDDEN for the next matmul. That is in autocast's
+dtype, and has a gradient of its own, which the norm's backward kernel adds for free.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ....compat import below_autograd
+from ....ops.arguments import autocast_dtype
+from ....ops.library import first_order, trains
+from ...plan import (
+    HIDDEN,
+    MEMORY,
+    RESIDUAL,
+    VALUE_COUNT,
+    Activate,
+    AddNorm,
+    Attend,
+    Block,
+    Project,
+    Rotate,
+    Select,
+)
+from ...weights import Matrix, join, linears_of
+from ..table import Backend, Frame, Implementation, run_ops
+from . import attention, checks, rows
+from .tape import Gradients, Run, Tape, play_back
+
+TABLE = {
+    # A block's weights have one dtype, so `cast` has nothing left to do.
+    Project: Implementation(rows.project, ("rows", "cast")),
+    Rotate: Implementation(attention.rotate),
+    Attend: Implementation(attention.attend, ("cross", "dropout", "window", "position_bias")),
+    Activate: Implementation(rows.activate, ("gated", "dropout", "for_matmul")),
+    AddNorm: Implementation(rows.add_norm, ("rms", "dropout", "scale")),
+    Select: Implementation(rows.select),
+}
+
+
+def _as_matrix(x: Tensor | None) -> Tensor | None:
+    return None if x is None else (x if x.dim() == 2 else x.flatten(0, -2)).contiguous()
+
+
+def _forward(tape: Tape, block: Block, shape: torch.Size | None) -> tuple[Tensor | None, Tensor]:
+    """HIDDEN and RESIDUAL, in `shape` if that is given."""
+    run_ops(TABLE, block.ops, tape.frame, tape)
+    hidden: Tensor | None
+    hidden, residual = tape.values[HIDDEN], tape.values[RESIDUAL]
+    if shape is not None:  # autograd does not see these views. FSDP would object to one.
+        return None if hidden is None else hidden.view(shape), residual.view(shape)
+    # An alias still gets a gradient of its own.
+    return hidden, residual.detach() if tape.training and residual is hidden else residual
+
+
+class FusedLayer(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, tape: Tape, block: Block, shape: torch.Size | None, *inputs: Tensor | None
+    ) -> tuple[Tensor | None, Tensor]:
+        """`inputs` are HIDDEN, RESIDUAL, MEMORY, the position bias and the block's weights."""
+        tape.wanted, tape.steps, tape.saved = [False] * VALUE_COUNT, [], []
+        for value, given in zip((HIDDEN, RESIDUAL, MEMORY), inputs):
+            tape.wanted[value] = trains(given)
+        tape.values[HIDDEN], tape.values[RESIDUAL] = inputs[:2]  # type: ignore[assignment]
+        with below_autograd():
+            outputs = _forward(tape, block, shape)
+        ctx.steps, ctx.slots = tape.steps, block.slots
+        ctx.save_for_backward(*tape.saved)
+        tape.saved = []
+        return outputs
+
+    @staticmethod
+    @first_order
+    def backward(
+        ctx: Any, d_hidden: Tensor | None, d_residual: Tensor
+    ) -> tuple[Tensor | None, ...]:
+        saved, grads = [*ctx.saved_tensors], Gradients()  # a checkpoint runs forward again here
+        with below_autograd():
+            grads.values[HIDDEN], grads.values[RESIDUAL] = map(_as_matrix, (d_hidden, d_residual))
+            play_back(ctx.steps, saved, grads)
+        inputs = [grads.values[value] for value in (HIDDEN, RESIDUAL, MEMORY)]
+        return None, None, None, *inputs, grads.distances, *map(grads.weights.get, ctx.slots)
+
+
+def _matrices(blocks: Sequence[Block], frame: Frame, cast: torch.dtype | None) -> dict[int, Matrix]:
+    """Unless they are kept, they are made for each call, so any change to a weight is seen."""
+    kept, weights = frame.bound.matrices, frame.bound.weights
+    ops = [op for block in blocks for op in block.ops if type(op) is Project]
+    ops = [op for op in ops if op.number not in kept]
+    # A kernel that adds a bias reads it as it is stored.
+    made = join([linears_of(op, weights, not op.bias_may_wait) for op in ops], cast)
+    return {**kept, **{op.number: matrix for op, matrix in zip(ops, made)}}
+
+
+def run(blocks: Sequence[Block], frame: Frame) -> None:
+    x = frame[RESIDUAL]
+    if x.get_device() != torch.cuda.current_device():
+        with torch.cuda.device(x.device):
+            return run(blocks, frame)
+    stored, dtype = frame.bound.weights[blocks[0].slots.start].dtype, autocast_dtype(x) or x.dtype
+    with below_autograd():
+        matrices = _matrices(blocks, frame, None if dtype is stored else dtype)
+    tape = Tape(Run(x.device, dtype, stored), frame, matrices, checks.may_hand_off(x, dtype))
+    hidden, residual, memory = (_as_matrix(frame.values[one]) for one in (HIDDEN, RESIDUAL, MEMORY))
+    if memory is not None:  # cast once for all layers, outside autograd
+        tape.values[MEMORY] = memory.detach().to(dtype)
+    narrows = any(type(op) is Select for op in blocks[-1].ops)
+    final_shape = x.shape if x.dim() > 2 and not narrows else None
+    for block in blocks:
+        shape = final_shape if block is blocks[-1] else None
+        if tape.training:
+            own = frame.bound.weights[block.slots.start : block.slots.stop]
+            inputs = (hidden, residual, memory, frame.context.distances, *own)
+            hidden, residual = FusedLayer.apply(tape, block, shape, *inputs)
+        else:
+            tape.values[HIDDEN], tape.values[RESIDUAL] = hidden, residual  # type: ignore[assignment]
+            with below_autograd():
+                hidden, residual = _forward(tape, block, shape)
+    frame.values[HIDDEN], frame.values[RESIDUAL] = hidden, residual
+
+
+BACKEND = Backend("the kernels", TABLE, run, checks.misfit, checks.obstacle)

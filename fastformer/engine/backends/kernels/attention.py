@@ -1,0 +1,221 @@
+"""Rotary positions and attention, each with what it saves and its backward.
+
+Q, K and V lie side by side in BRANCH. In cross-attention, K and V lie side by side in KEYS.
+"""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .... import kernels
+from ....compat import empty_matrix
+from ....ops import hand_offs, routing
+from ....ops.attention import mask_strides, merge_heads, reach_of, split_inputs
+from ....ops.library import trains
+from ...context import Context
+from ...plan import BRANCH, KEYS, Attend, Rotate
+from .tape import Gradients, Run, Tape
+
+
+def _turn(run: Run, op: Rotate, qkv: Tensor, tables: Tensor, backward: bool) -> None:
+    settings = (qkv.shape[0], op.heads, tables.shape, op.table, backward, True)
+    run.once(kernels.rotary.launch, *settings)(qkv, qkv, tables)
+
+
+def rotate(op: Rotate, tape: Tape) -> None:
+    """In place, both ways, since no other op has saved the projection or reads its gradient."""
+    routing.note("rotary", "triton")
+    run, tables = tape.run, tape.frame.context.layout.rotary
+    if tables is None or tables.shape[-1] != op.head_dim:
+        raise ValueError(f"the rotary tables do not fit heads of {op.head_dim}")
+    _turn(run, op, tape.values[BRANCH], tables, backward=False)
+
+    def backward(grads: Gradients, tables: Tensor) -> None:
+        d_qkv = grads.need(BRANCH)
+        _turn(run, op, d_qkv, tables, backward=True)
+        grads.add(BRANCH, d_qkv)
+
+    if tape.wanted[BRANCH]:
+        tape.record(backward, tables)
+
+
+class _Geometry(NamedTuple):
+    """All that an attention's launches depend on. It is the same for most layers of a section."""
+
+    device: torch.device
+    dtype: torch.dtype
+    queries: int
+    keys: int | None  # None in self-attention
+    heads: int
+    head_dim: int
+    scale: float
+    rate: float
+    window: int | None
+    sequences: int
+    packed: bool
+    batch_first: bool
+    causal: bool
+    padding_stride: int
+    mask_strides: tuple[int, ...] | None
+    reach: int
+
+    @property
+    def batch(self) -> int:
+        """To the kernels, packed sequences are one long row of the batch."""
+        return 1 if self.packed else self.sequences
+
+    def strides(self, rows: int, parts: int) -> tuple[int, ...]:
+        """Of a matrix with so many of Q, K and V side by side, as (batch, heads, rows, dim)."""
+        width = parts * self.heads * self.head_dim
+        if self.batch == 1:  # a stride that followed the length would miss the cache of binaries
+            return 0, self.head_dim, width, 1
+        if self.batch_first:
+            return rows // self.batch * width, self.head_dim, width, 1
+        return width, self.head_dim, self.batch * width, 1
+
+
+def _problem(shape: _Geometry) -> "kernels.attention.Problem":
+    keys = shape.queries if shape.keys is None else shape.keys
+    q = shape.strides(shape.queries, 3 if shape.keys is None else 1)
+    kv = q if shape.keys is None else shape.strides(keys, 2)
+    return kernels.attention.Problem(
+        device=shape.device,
+        dtype=shape.dtype,
+        q_shape=(shape.batch, shape.heads, shape.queries // shape.batch, shape.head_dim),
+        v_shape=(shape.batch, shape.heads, keys // shape.batch, shape.head_dim),
+        strides=(q, kv, kv),
+        sequences=shape.sequences if shape.packed else None,
+        padding_stride=shape.padding_stride,
+        mask_strides=shape.mask_strides,
+        dropout_p=shape.rate,
+        causal=shape.causal,
+        scale=shape.scale,
+        reach=shape.reach,
+        window=shape.window,
+        same_tokens=shape.keys is None,
+    )
+
+
+def _forward_launch(shape: _Geometry) -> "kernels.launching.Launch":
+    return kernels.attention.forward_launch(_problem(shape), shape.strides(shape.queries, 1))
+
+
+def _backward_launches(shape: _Geometry) -> "kernels.attention.launch.Backward":
+    problem, out = _problem(shape), shape.strides(shape.queries, 1)
+    return kernels.attention.backward_launches(problem, out, out, *problem.strides)
+
+
+class _Columns:
+    """The columns of a matrix from `first` on. To a launch it is a tensor, at far less cost."""
+
+    __slots__ = ("address", "dtype")
+
+    def __init__(self, matrix: Tensor, first: int) -> None:
+        self.address, self.dtype = matrix.data_ptr() + first * matrix.itemsize, matrix.dtype
+
+    def data_ptr(self) -> int:
+        return self.address
+
+
+def _qkv(q: Tensor, kv: Tensor | None, inner: int) -> tuple[Tensor | _Columns, ...]:
+    if kv is None:
+        return q, _Columns(q, inner), _Columns(q, 2 * inner)
+    return q, kv, _Columns(kv, inner)
+
+
+def hand_off(op: Attend, context: Context, x: Tensor, keys: int) -> hand_offs.Rule | None:
+    """The rule, if any, by which torch's SDPA should take this attention of `x` to so many keys."""
+    if op.dropout is not None or not context.keys(op).is_plain():
+        return None
+    length = min(x.shape[:-1].numel(), keys) // context.layout.sequences
+    return hand_offs.for_attention(op.head_dim, length, x, torch.is_grad_enabled())
+
+
+def _torchs_attention(op: Attend, shape: _Geometry, q: Tensor, kv: Tensor | None) -> Tensor:
+    axis, sizes = (0, (shape.sequences, -1)) if shape.batch_first else (1, (-1, shape.sequences))
+    q, kv = q.unflatten(0, sizes), None if kv is None else kv.unflatten(0, sizes)
+    out = F.scaled_dot_product_attention(*split_inputs(q, kv, None, op.heads, axis), scale=op.scale)
+    return merge_heads(out, True, axis).flatten(0, 1)
+
+
+class Keys(NamedTuple):
+    """What a section's attentions of one kind share, whatever their weights."""
+
+    geometry: _Geometry
+    masks: tuple[Tensor | None, ...]  # the starts of queries and of keys, the padding and the mask
+    distances: Tensor | None
+    hand_off: hand_offs.Rule | None
+
+
+def _keys(op: Attend, tape: Tape, q: Tensor, kv: Tensor | None) -> Keys:
+    context = tape.frame.context
+    seen, layout = context.keys(op), context.layout
+    padding = None if seen.padding is None else seen.padding.contiguous()
+    starts = (None, None) if seen.sequences is None else seen.sequences[:2]
+    geometry = _Geometry(
+        device=tape.run.device,
+        dtype=tape.run.dtype,
+        queries=q.shape[0],
+        keys=None if kv is None else kv.shape[0],
+        heads=op.heads,
+        head_dim=op.head_dim,
+        scale=op.scale,
+        rate=0.0 if op.dropout is None else op.dropout.rate,
+        window=op.window,
+        sequences=layout.sequences if starts[0] is None else starts[0].shape[0] - 1,
+        packed=seen.sequences is not None,
+        batch_first=layout.batch_first,
+        causal=seen.causal,
+        padding_stride=0 if padding is None else padding.shape[1],
+        mask_strides=mask_strides(seen.mask, op.heads),
+        reach=reach_of(seen.distances),
+    )
+    rule = None
+    if tape.may_hand_off:
+        rule = hand_off(op, context, q, (q if kv is None else kv).shape[0])
+    return Keys(geometry, (*starts, padding, seen.mask), seen.distances, rule)
+
+
+def attend(op: Attend, tape: Tape) -> None:
+    run, q, inner = tape.run, tape.values[BRANCH], op.heads * op.head_dim
+    kv, (rate, seed, _) = tape.values[KEYS] if op.cross else None, tape.frame.random.of(op.dropout)
+    kind = (op.cross, op.heads, op.head_dim, op.scale, rate, op.window, op.position_bias)
+    if kind not in tape.keys:
+        tape.keys[kind] = _keys(op, tape, q, kv)
+    shape, masks, distances, rule = tape.keys[kind]
+    tape.values[KEYS] = None  # type: ignore[call-overload]
+    if rule is not None:
+        routing.note("attention", "reference", hand_offs.reason(rule))
+        tape.values[BRANCH] = _torchs_attention(op, shape, q, kv)
+        return
+
+    routing.note("attention", "triton")
+    tape.values[BRANCH] = out = empty_matrix(shape.queries, inner, run.dtype)
+    stats = empty_matrix(shape.queries, 2 * op.heads, torch.float32)
+    run.once(_forward_launch, shape)(out, stats, *_qkv(q, kv, inner), *masks, seed, distances)
+    if not tape.training:
+        return
+
+    wants_q, wants_kv = tape.wanted[BRANCH], op.cross and tape.wanted[KEYS]
+    wants_distances = trains(distances)
+
+    def backward(
+        grads: Gradients, q: Tensor, kv: Tensor | None, out: Tensor, stats: Tensor, *rest: Tensor
+    ) -> None:
+        dq, dkv = torch.empty_like(q), None if kv is None else torch.empty_like(kv)
+        launch = run.once(_backward_launches, shape)
+        sums = launch.distance_sums(rest[-1], shape.batch) if wants_distances else None
+        given = (out, stats, grads.need(BRANCH), *_qkv(q, kv, inner), *rest)
+        launch(*_qkv(dq, dkv, inner), None, sums, *given)
+        grads.values[BRANCH], grads.values[KEYS] = (
+            dq if wants_q else None,
+            dkv if wants_kv else None,
+        )
+        if sums is not None:
+            grads.distances = sums.sum((0, 2))  # a layer has one self-attention
+
+    if wants_q or wants_kv or wants_distances:
+        tape.wanted[BRANCH] = True
+        tape.record(backward, q, kv, out, stats, *masks, seed, distances)

@@ -1,0 +1,116 @@
+"""A layer's forward pass on the kernels, and the tape from which its backward pass runs.
+
+Every microsecond here is paid once per layer. So values are contiguous (rows, width) matrices
+whatever the layout, a launch is worked out once per section, and nothing is checked again that
+`checks` has vouched for.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
+from typing import TYPE_CHECKING, ParamSpec, TypeVar
+
+import torch
+from torch import Tensor
+
+from ...plan import VALUE_COUNT, Slot, Value
+from ...weights import Matrix
+from ..table import Frame
+
+if TYPE_CHECKING:
+    from .attention import Keys
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+
+
+class Run:
+    """What a section's layers share, forward and backward. It holds no tensor."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype, stored: torch.dtype) -> None:
+        self.device, self.dtype, self.stored = device, dtype, stored  # of matmuls, of parameters
+        # CUDA's autocast gives a LayerNorm's output in float32.
+        self.normed = torch.float32 if torch.is_autocast_enabled("cuda") else dtype
+        self._results = cache(lambda function, *args: function(*args))
+
+    def once(
+        self,
+        function: Callable[_Arguments, _Result],
+        *args: _Arguments.args,
+        **_: _Arguments.kwargs,
+    ) -> _Result:
+        """`function(*args)`, which the section's other layers then reuse."""
+        return self._results(function, *args)
+
+    def gradient(self, a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
+        """`a @ b`, which under autocast leaves the accumulators as float32, with no cast."""
+        if self.dtype is self.stored:
+            return torch.mm(a, b) if out is None else torch.mm(a, b, out=out)
+        return torch.mm(a, b, self.stored) if out is None else torch.mm(a, b, self.stored, out=out)
+
+
+class Gradients:
+    """The state of a layer's backward pass."""
+
+    def __init__(self) -> None:
+        self.values: list[Tensor | None] = [None] * VALUE_COUNT
+        self.weights: dict[Slot, Tensor | None] = {}
+        self.distances: Tensor | None = None
+        # A Project whose input was not saved waits here for the Activate that recomputes it.
+        self.awaiting_input: Callable[[Tensor], None] | None = None
+
+    def take(self, value: Value) -> Tensor | None:
+        """For the op that wrote the value. Ops before it knew another tensor by that number."""
+        gradient, self.values[value] = self.values[value], None
+        return gradient
+
+    def need(self, value: Value) -> Tensor:
+        gradient = self.take(value)
+        assert gradient is not None
+        return gradient
+
+    def add(self, value: Value, gradient: Tensor) -> None:
+        earlier = self.values[value]
+        self.values[value] = gradient if earlier is None else earlier + gradient
+
+
+Backward = Callable[..., None]  # takes the `Gradients`, and then the tensors that were saved for it
+
+
+class Tape:
+    """The values of a section, and in training what the present layer's backward needs.
+
+    A backward function must get every tensor through `record`, and none from its closure. Only
+    those go through autograd's hooks, on which checkpointing and offloading rely.
+    """
+
+    def __init__(
+        self, run: Run, frame: Frame, matrices: Mapping[int, Matrix], may_hand_off: bool
+    ) -> None:
+        self.run, self.frame, self.matrices, self.may_hand_off = run, frame, matrices, may_hand_off
+        self.weights, self.training = frame.bound.weights, torch.is_grad_enabled()
+        self.keys: dict[object, Keys] = {}  # for each kind of attention in the section
+        self.values: list[Tensor] = [None] * VALUE_COUNT  # type: ignore[list-item]
+        self.wanted = [False] * VALUE_COUNT  # whether a value's gradient leads anywhere
+        self.waiting_bias: Slot | None = None  # which the last Project left to the next op
+        self.is_recomputed = False  # whether backward makes BRANCH again, so that it is not saved
+        self.steps: list[tuple[Backward, int]] = []
+        self.saved: list[Tensor | None] = []
+
+    def weight(self, slot: Slot | None) -> Tensor | None:
+        return None if slot is None else self.weights[slot]
+
+    def trains(self, slot: Slot | None) -> bool:
+        return slot is not None and self.weights[slot].requires_grad
+
+    def record(self, backward: Backward, *tensors: Tensor | None) -> None:
+        self.steps.append((backward, len(tensors)))
+        self.saved += tensors
+
+
+def play_back(
+    steps: Sequence[tuple[Backward, int]], saved: list[Tensor | None], grads: Gradients
+) -> None:
+    """Each step's tensors leave `saved`, so that recomputed ones are freed as backward goes."""
+    for backward, count in reversed(steps):
+        tensors, saved[-count:] = saved[-count:], ()
+        backward(grads, *tensors)

@@ -1,0 +1,182 @@
+"""A frozen model's layers on the CPU, with matmuls on packed weights. At batch 1 each op shows."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from ...ops import cpu_products, routing
+from ...ops.attention import Visibility
+from ...ops.cpu_attention import SequenceAttention
+from ...ops.cpu_products import Product
+from ...reference import layer_norm
+from ...reference.activation import FUNCTIONS
+from ..context import Context
+from ..plan import (
+    BRANCH,
+    HIDDEN,
+    RESIDUAL,
+    Activate,
+    AddNorm,
+    Attend,
+    Block,
+    Op,
+    Project,
+    Rotate,
+    Select,
+)
+from ..weights import Matrix, can_join, linears_of
+from . import torch_ops
+from .table import Backend, Frame, Implementation, run_ops
+
+# What follows a layer's last attention takes so many at a time, and so stays in the cache.
+_BLOCK_ROWS = 256
+
+
+class State:
+    def __init__(self, frame: Frame) -> None:
+        self.frame = frame
+        # A matmul waits for the next op, which it then applies while a tile is in registers.
+        self.waiting: Product | None = None
+        self.attentions: dict[tuple[bool, int | None], SequenceAttention | None] = {}
+
+    def take_matmul(self) -> Product | None:
+        matmul, self.waiting = self.waiting, None
+        return matmul
+
+    def note(self, op: str) -> None:
+        if routing.observers:
+            packed = next(iter(self.frame.bound.packed.values()))
+            routing.note(op, "frozen", f"products by {getattr(packed, 'library', '')}")
+
+
+def _project(op: Project, state: State) -> None:
+    frame, matmul = state.frame, state.frame.bound.packed[op.number]
+    assert isinstance(matmul, Product)
+    x = frame[op.x] if op.cast is None else frame[op.x].to(op.cast)
+    state.waiting = matmul if op.bias_may_wait else None
+    frame.values[op.outs[0]] = x if op.bias_may_wait else matmul(x)
+
+
+def _by_sequence(
+    keys: Visibility, q: Tensor, kv: Tensor, context: Context
+) -> SequenceAttention | None:
+    """None if a mask has to be applied."""
+    if keys.padding is not None:
+        return None
+    if keys.sequences is not None:
+        lengths = [starts.diff().tolist() for starts in keys.sequences[:2]]
+    elif context.layout.sequences == 1 and keys.mask is None:
+        lengths = [[q.shape[:-1].numel()], [kv.shape[:-1].numel()]]
+    else:
+        return None
+    return SequenceAttention(lengths[0], lengths[1], keys.causal, keys.distances, keys.window)
+
+
+def _attend(op: Attend, state: State) -> None:
+    state.note("attention")
+    frame, context, kind = state.frame, state.frame.context, (op.cross, op.window)
+    if context.cache is None and context.request.maps is None and op.scale > 0:
+        q = frame[BRANCH]
+        if kind not in state.attentions:  # within a call, the visible keys depend on `kind` alone
+            source = context.source(q, op.cross)
+            state.attentions[kind] = _by_sequence(context.keys(op), q, source, context)
+        if (attention := state.attentions[kind]) is not None:
+            frame.values[BRANCH] = attention(q, frame.take_projected()[1], op.heads, op.scale)
+            return
+    torch_ops.run_attend(op, frame)
+
+
+def _activate(op: Activate, state: State) -> None:
+    state.note("feed_forward")
+    x, matmul = state.frame[BRANCH], state.take_matmul()
+    if matmul is None:
+        up, gate = x.chunk(2, -1)
+        state.frame.values[BRANCH] = FUNCTIONS[op.function](up).mul_(gate)
+    else:
+        state.frame.values[BRANCH] = matmul(x, op.function)
+
+
+def _add_norm(op: AddNorm, state: State) -> None:
+    frame, weights, matmul = state.frame, state.frame.bound.weights, state.take_matmul()
+    total = frame[RESIDUAL]
+    if matmul is not None and op.scale is None:
+        total = matmul(frame[BRANCH], None, total)
+    elif matmul is not None and op.scale is not None:
+        total = torch.addcmul(total, matmul(frame[BRANCH]), weights[op.scale])
+    normed = total = total if op.clamp is None else op.clamp(total)
+    if op.norm is not None:
+        weight, bias = (None if slot is None else weights[slot] for slot in op.norm[:2])
+        if op.rms:
+            normed = layer_norm.rms_normalize(total, weight, op.norm.eps)
+        else:
+            normed = layer_norm.normalize(total, weight, bias, op.norm.eps)
+    frame.values[HIDDEN] = normed if op.pre_norm or op.for_matmul else None
+    frame.values[RESIDUAL] = total if op.pre_norm else normed
+
+
+TABLE = {
+    Project: Implementation(_project, ("rows", "cast")),
+    Rotate: Implementation(lambda op, state: torch_ops.run_rotate(op, state.frame)),
+    Attend: Implementation(_attend, ("cross", "window", "position_bias")),
+    Activate: Implementation(_activate, ("gated", "for_matmul")),
+    AddNorm: Implementation(_add_norm, ("rms", "scale", "clamp")),
+    Select: Implementation(lambda op, state: torch_ops.run_select(op, state.frame)),
+}
+
+
+def _run_in_pieces(ops: Sequence[Op], state: State) -> None:
+    """For ops that work row by row, and start from BRANCH and RESIDUAL."""
+    frame, shape = state.frame, state.frame[RESIDUAL].shape
+    pieces = [frame[value].flatten(0, -2).split(_BLOCK_ROWS) for value in (BRANCH, RESIDUAL)]
+    results = []
+    for frame.values[BRANCH], frame.values[RESIDUAL] in zip(*pieces):
+        run_ops(TABLE, ops, frame, state)
+        results.append((frame.values[HIDDEN], frame[RESIDUAL]))
+    hidden, residual = zip(*results)
+    frame.values[RESIDUAL] = joined = torch.cat(residual).view(shape)
+    if hidden[0] is not None:
+        frame.values[HIDDEN] = joined if hidden[0] is residual[0] else torch.cat(hidden).view(shape)
+
+
+def run(blocks: Sequence[Block], frame: Frame) -> None:
+    state = State(frame)
+    for block in blocks:
+        ops, x = block.ops, frame[RESIDUAL]
+        if x.numel() <= _BLOCK_ROWS * x.shape[-1] or routing.observers:
+            run_ops(TABLE, ops, frame, state)
+            continue
+        tail = 1 + max(index for index, op in enumerate(ops) if isinstance(op, Attend | Select))
+        run_ops(TABLE, ops[:tail], frame, state)
+        _run_in_pieces(ops[tail:], state)
+
+
+def misfit(block: Block, weights: Sequence[Tensor]) -> str | None:
+    if not any(isinstance(op, Attend) for op in block.ops):
+        return "it is no whole layer"
+    for op in block.ops:
+        if isinstance(op, Project):
+            own = [weights[slot] for slots in op.linears for slot in slots if slot is not None]
+            if any(type(x) is not nn.Parameter or not x.numel() or not x.is_cpu for x in own):
+                return "a weight is empty, computed for each call, or not on the CPU"
+            if own[0].dtype not in routing.KERNEL_DTYPES or not can_join(linears_of(op, weights)):
+                return "a weight is float64, or odd in shape"
+    return None
+
+
+def obstacle(blocks: Sequence[Block], frame: Frame) -> str | None:
+    first = next(op for op in blocks[0].ops if isinstance(op, Project))
+    x = frame.values[HIDDEN] if frame.values[HIDDEN] is not None else frame[RESIDUAL]
+    normed_first = isinstance(blocks[0].ops[0], AddNorm) and blocks[0].ops[0].rms
+    if not normed_first and x.dtype is not frame.bound.weights[first.linears[0].weight].dtype:  # type: ignore[union-attr]
+        return "the input and the weights differ in dtype"  # which stock refuses
+    return None
+
+
+def pack(matrix: Matrix, dtype: torch.dtype | None) -> Product:
+    """From tensors of its own, since it must not keep an original alive."""
+    bias = None if matrix.bias is None else matrix.bias.clone()
+    return cpu_products.lay_out(matrix.weight.clone(), bias, dtype)
+
+
+BACKEND = Backend("oneDNN", TABLE, run, misfit, obstacle, pack)

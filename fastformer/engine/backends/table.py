@@ -1,0 +1,147 @@
+"""What a back end is, what it works on, and how it comes to decline a block."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from ...ops import routing
+from ...reference.dropout import Places
+from ..context import Context, Projected
+from ..plan import (
+    BRANCH,
+    KEYS,
+    MEMORY,
+    RESIDUAL,
+    VALUE_COUNT,
+    VALUES,
+    Attend,
+    Block,
+    Call,
+    Dropout,
+    Op,
+    Plan,
+    Rotate,
+    Value,
+    reads_memory,
+)
+from ..weights import Matrix
+
+
+class PackedMatrix(Protocol):
+    """A frozen Project's weights, in a form that is its back end's own."""
+
+    def __call__(self, x: Tensor) -> Tensor: ...
+
+
+class Implementation(NamedTuple):
+    run: Callable[[Any, Any], None]  # takes the op, and the back end's `Frame`
+    options: tuple[str, ...] = ()  # the op's fields with a default that `run` heeds
+
+
+Table = Mapping[type, Implementation]
+
+
+class Backend(NamedTuple):
+    name: str
+    table: Table
+    run: Callable[[Sequence[Block], "Frame"], None]
+    # Why it cannot take a block with weights of these forms. This is asked once for each plan.
+    misfit: Callable[[Block, Sequence[Tensor]], str | None] = lambda block, weights: None
+    # Why it cannot take blocks that fit in this one call.
+    obstacle: Callable[[Sequence[Block], "Frame"], str | None] = lambda blocks, frame: None
+    # For a back end of frozen models: lays a matrix out, for a dtype or else in its own.
+    pack: Callable[[Matrix, torch.dtype | None], PackedMatrix] | None = None
+
+
+class Section(NamedTuple):
+    """Neighbouring blocks that run together, and so share their casts and their launches' setup."""
+
+    blocks: tuple[Block, ...]
+    backend: Backend | None  # None if the device has no faster back end, or if that declines
+    reason: str | None  # why it declines
+
+
+class Bound(NamedTuple):
+    """A plan with all that its slots stand for, ready to run."""
+
+    module: nn.Module | None  # from which the ops' names lead
+    plan: Plan
+    sections: Sequence[Section]
+    weights: Sequence[Tensor]
+    callables: Sequence[Callable[..., Tensor]]
+    # By `Project.number`, copies that outlast the call, as a frozen model's and a search's do.
+    matrices: Mapping[int, Matrix]
+    packed: Mapping[int, PackedMatrix]
+
+
+class Randomness(NamedTuple):
+    """What decides a call's dropout masks, whichever back end draws them."""
+
+    seeds: Sequence[Tensor] = ()  # one for each site. Torch's own ops go without.
+    places: Places | None = None  # of the tokens, unless they are simply their rows
+    selected_places: Places | None = None  # of the request's rows
+
+    def of(self, dropout: Dropout | None) -> tuple[float, Tensor | None, Places | None]:
+        if dropout is None:
+            return 0.0, None, None
+        seed = self.seeds[dropout.site] if len(self.seeds) else None
+        return dropout.rate, seed, self.selected_places if dropout.selected else self.places
+
+
+class Frame:
+    """The values of one run of a plan, as they pass from op to op and from back end to back end."""
+
+    def __init__(self, bound: Bound, context: Context, random: Randomness, x: Tensor) -> None:
+        self.bound, self.context, self.random = bound, context, random
+        self.values: list[Tensor | None] = [None] * VALUE_COUNT
+        self.values[RESIDUAL] = x
+        self.values[MEMORY] = None if context.memory is None else context.memory.x
+
+    def __getitem__(self, value: Value) -> Tensor:
+        tensor = self.values[value]
+        assert tensor is not None, f"the plan reads value {value} before it writes it"
+        return tensor
+
+    def take(self, value: Value) -> Tensor | None:
+        """For a value that no later op reads. It is freed, and cannot pass for a later one."""
+        tensor, self.values[value] = self.values[value], None
+        return tensor
+
+    def take_projected(self) -> Projected:
+        return self[BRANCH], self.take(KEYS), self.take(VALUES)
+
+
+def unsupported(op: Op, table: Mapping[type, Implementation]) -> str | None:
+    """What of an op a table does not implement, if anything."""
+    kind = type(op)
+    if kind not in table:
+        return op.reason if isinstance(op, Call) else f"it has no {kind.__name__} op"
+    defaults = kind._field_defaults
+    if isinstance(op, Attend | Rotate):  # fewer heads of keys than of queries are an option too
+        defaults = {**defaults, "kv_heads": op.heads}
+    for option, default in defaults.items():
+        if getattr(op, option) != default and option not in table[kind].options:
+            return f"its {kind.__name__} op has no {option} option"
+    return None
+
+
+def declines(backend: Backend, block: Block, weights: Sequence[Tensor]) -> str | None:
+    for op in block.ops:
+        if reason := unsupported(op, backend.table):
+            return reason
+    return backend.misfit(block, weights)
+
+
+def run_ops(table: Table, ops: Sequence[Op], frame: Frame, state: object) -> None:
+    """The loop of every back end. `state` is what its implementations are given."""
+    if frame.context.cache is not None:
+        ops = [op for op in ops if not reads_memory(op)]
+    if not routing.observers:
+        for op in ops:
+            table[type(op)].run(op, state)
+        return
+    for op in ops:
+        with routing.inside(frame.bound.module, op.name):
+            table[type(op)].run(op, state)

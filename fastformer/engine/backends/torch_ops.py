@@ -1,0 +1,228 @@
+"""Running a plan op by op, under autograd. It takes any device, any foreign code and any tracer.
+
+Each op still launches our kernel where one covers it, and draws the same dropout masks as the
+kernels' back end does.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ...ops import routing
+from ...ops.activation import activate
+from ...ops.arguments import autocast_dtype
+from ...ops.attention import (
+    MAX_HEAD_DIM,
+    Visibility,
+    attend,
+    check_mask_heads,
+    merge_heads,
+    split_inputs,
+)
+from ...ops.layer_norm import Norm, add_norm
+from ...ops.rotary import rotate
+from ...reference import attention as reference_attention
+from ...reference.activation import FUNCTIONS
+from ...reference.dropout import dropout as drop
+from .. import weights
+from ..context import Context, Projected
+from ..plan import (
+    BRANCH,
+    GATE,
+    HIDDEN,
+    RESIDUAL,
+    Activate,
+    AddNorm,
+    Attend,
+    Block,
+    Call,
+    Project,
+    Rotate,
+    Select,
+    Slot,
+)
+from .table import Backend, Frame, Implementation, run_ops
+
+
+class State:
+    """A frame, and what an op has left for the next one to finish."""
+
+    def __init__(self, frame: Frame) -> None:
+        self.frame, self.on_kernels = frame, routing.obstacle(frame[RESIDUAL]) is None
+        self.waiting_bias: Tensor | None = None
+        self.waiting_activation: Callable[..., Tensor] | None = None
+
+    def take_bias(self) -> Tensor | None:
+        bias, self.waiting_bias = self.waiting_bias, None
+        return bias
+
+    def weight(self, slot: Slot | None) -> Tensor | None:
+        return None if slot is None else self.frame.bound.weights[slot]
+
+
+def _with_bias(x: Tensor, bias: Tensor | None) -> Tensor:
+    return x if bias is None else x + bias.to(x.dtype)
+
+
+def _project(op: Project, state: State) -> None:
+    frame, x, activation = state.frame, state.frame[op.x], state.waiting_activation
+    state.waiting_activation = None
+    joined = frame.bound.matrices.get(op.number)
+    linears = weights.linears_of(op, frame.bound.weights) if joined is None else [joined]
+    (weight, bias), cast = linears[0], op.cast
+    if cast is not None and autocast_dtype(x) is not None:
+        cast = None  # the matmul would cast it back
+    ordinary = routing.is_ordinary(weight)
+    if op.bias_may_wait and state.on_kernels and ordinary:
+        state.waiting_bias, bias = state.weight(op.linears[0].bias), None
+        linears = [weights.Matrix(weight, None)]
+
+    if activation is not None and ordinary and cast in (None, x.dtype):
+        results = [_with_bias(activation(weight=weight), bias)]
+    else:
+        x = x if activation is None else activation()
+        results = weights.project(linears, x if cast is None else x.to(cast))
+    for out, result in zip(op.outs, results):
+        frame.values[out] = result
+
+
+def run_rotate(op: Rotate, frame: Frame) -> None:
+    tables, qkv = frame.context.layout.rotary, side_by_side(frame.take_projected())
+    assert tables is not None, "the model gave its layout no rotary tables"
+    frame.values[BRANCH] = rotate(qkv, tables, op.table, op.heads)
+
+
+def side_by_side(tensors: Sequence[Tensor | None]) -> Tensor:
+    present = [tensor for tensor in tensors if tensor is not None]
+    return torch.cat(present, -1) if len(present) > 1 else present[0]
+
+
+def attend_heads(
+    op: Attend, projected: Projected, keys: Visibility, context: Context, seed: Tensor | None = None
+) -> Tensor:
+    """Attention between its projections. The weights that it records include the dropout."""
+    rate, maps = 0.0 if op.dropout is None else op.dropout.rate, context.request.maps
+    axis = 0 if context.layout.batch_first else 1
+    check_mask_heads(keys.mask, op.heads)
+    if maps is None:
+        options = {"heads": op.heads, "batch_axis": axis}
+        return attend(*projected, keys, **options, dropout_p=rate, scale=op.scale, seed=seed)  # type: ignore[arg-type]
+    routing.note("attention", "reference", "the weights were asked for, and no kernel stores them")
+    q, k, v = split_inputs(*projected, op.heads, axis)
+    mask = reference_attention.with_window_and_distances(
+        q, k, keys.mask, keys.distances, keys.window
+    )
+    scores = reference_attention.weights(q, k, mask, keys.padding, keys.causal, op.scale)
+    maps.append(F.dropout(scores, rate) if rate else scores)
+    return merge_heads(maps[-1] @ v, projected[0].dim() == 3, axis)
+
+
+def _attend_padded(op: Attend, projected: Projected, context: Context) -> Tensor:
+    """Torch draws a mask by the scores' shape, so packed tokens need the padded batch's shape."""
+    own, source, (q, k, v) = context.layout, context.key_layout(op.cross), projected
+    k, v = (None if x is None else source.unpack(x) for x in (k, v))
+    keys = context.keys(op)._replace(sequences=None, padding=source.padded_keys())
+    return own.pack(attend_heads(op, (own.unpack(q), k, v), keys, context))
+
+
+def run_attend(op: Attend, frame: Frame) -> None:
+    context, projected = frame.context, frame.take_projected()
+    q, seed = projected[0], frame.random.of(op.dropout)[1]
+    if q.shape[-1] != op.heads * op.head_dim * (1 if op.cross or projected[1] is not None else 3):
+        sizes = f"{op.heads} heads of {op.head_dim}"
+        raise ValueError(f"a projection of width {q.shape[-1]} does not divide into {sizes}")
+    if context.cache is not None:
+        frame.values[BRANCH] = context.cache.attend(op, projected)
+        return
+    as_padded = op.dropout is not None and context.layout.places is not None
+    if as_padded and (seed is None or op.head_dim > MAX_HEAD_DIM):
+        frame.values[BRANCH] = _attend_padded(op, projected, context)
+    else:
+        frame.values[BRANCH] = attend_heads(op, projected, context.keys(op), context, seed)
+
+
+def _activate(op: Activate, state: State) -> None:
+    frame, bias = state.frame, state.take_bias()
+    x, gate, (rate, seed, places) = frame[BRANCH], frame.take(GATE), frame.random.of(op.dropout)
+    reason = routing.obstacle(x, cuda_cpp=True)
+    if reason is None and op.custom is None:
+        options = {"dropout_p": rate, "seed": seed, "places": places, "gated": op.gated}
+        kernel = partial(activate, side_by_side((x, gate)), bias, op.function, **options)
+        if op.for_matmul:  # run as one with it, the result need not be kept for backward
+            state.waiting_activation = routing.as_from_here(kernel)
+        else:
+            frame.values[BRANCH] = kernel()
+        return
+    routing.note("bias_activation", "reference", reason or "its activation is custom or has hooks")
+    x = _with_bias(x, bias)
+    if op.gated and gate is None:
+        x, gate = x.chunk(2, -1)
+    x = (FUNCTIONS[op.function] if op.custom is None else frame.bound.callables[op.custom])(x)
+    frame.values[BRANCH] = drop(x if gate is None else x * gate, rate, places)
+
+
+def _add_norm(op: AddNorm, state: State) -> None:
+    frame, norm = state.frame, None
+    x, bias, residual = frame[op.x], state.take_bias(), frame[RESIDUAL] if op.adds else None
+    rate, seed, places = frame.random.of(op.dropout)
+    if op.scale is not None:
+        x, bias = _with_bias(x, bias) * frame.bound.weights[op.scale], None
+    if op.clamp is not None:
+        x = add_norm(x, residual, None, x_bias=bias, dropout_p=rate, seed=seed, places=places)[0]
+        x, residual, bias, rate = op.clamp(x), None, None, 0.0
+    if op.norm is not None:
+        norm = Norm(state.weight(op.norm.weight), state.weight(op.norm.bias), op.norm.eps, op.rms)
+    hidden = total = x
+    if norm is not None or residual is not None or rate:
+        hidden, total = add_norm(
+            x,
+            residual,
+            norm,
+            x_bias=bias,
+            dropout_p=rate,
+            seed=seed,
+            places=places,
+            pre_norm=op.pre_norm,
+            for_matmul=op.for_matmul,
+        )
+    frame.values[BRANCH] = None
+    frame.values[HIDDEN] = hidden if op.pre_norm or op.for_matmul else None
+    frame.values[op.out] = total
+
+
+def run_select(op: Select, frame: Frame) -> None:
+    rows = frame.context.request.rows
+    assert rows is not None
+    for value in op.values:
+        frame.values[value] = frame[value].flatten(0, -2).index_select(0, rows)
+
+
+def _call(op: Call, state: State) -> None:
+    frame, function = state.frame, state.frame.bound.callables[op.callable]
+    routing.note(op.role, "module", op.reason)
+    x = frame[op.x] if op.cast is None else frame[op.x].to(op.cast)
+    frame.values[op.out] = function(x, frame.context) if op.takes_context else function(x)
+
+
+ATTEND_OPTIONS = ("cross", "dropout", "window", "position_bias")
+TABLE = {
+    Project: Implementation(_project, ("rows", "cast")),
+    Rotate: Implementation(lambda op, state: run_rotate(op, state.frame)),
+    Attend: Implementation(lambda op, state: run_attend(op, state.frame), ATTEND_OPTIONS),
+    Activate: Implementation(_activate, ("gated", "dropout", "custom", "for_matmul")),
+    AddNorm: Implementation(_add_norm, ("rms", "dropout", "scale", "clamp")),
+    Select: Implementation(lambda op, state: run_select(op, state.frame)),
+    Call: Implementation(_call, ("takes_context", "cast")),
+}
+
+
+def run(blocks: Sequence[Block], frame: Frame) -> None:
+    state = State(frame)
+    for block in blocks:
+        run_ops(TABLE, block.ops, frame, state)
+
+
+BACKEND = Backend("torch's ops", TABLE, run)

@@ -1,0 +1,144 @@
+"""All that fastformer keeps on a stack's module, under one attribute."""
+
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from ..compat import constant_when_compiled, remove_load_hooks
+from .frozen import FrozenWeights
+
+if TYPE_CHECKING:
+    from .run import Pass
+    from .stack import Description
+
+ATTRIBUTE = "_fastformer"
+
+
+class Graphs(Protocol):
+    """Where CUDA graphs plug into the engine, which knows nothing else about them."""
+
+    def replay(self, passes: "list[Pass]") -> Tensor | None:
+        """The last pass's whole output, or None if the passes have to run eagerly."""
+
+
+@dataclass(frozen=True)
+class Options:
+    """What `accelerate` was asked for, and what it found out about the stack's readers."""
+
+    skip_padding: bool = False
+    always_skips: bool = (
+        False  # as skip_padding="always" asks, even under a head that would read it
+    )
+    padding_is_read: bool = False  # by a head
+    first_is_read: bool = False  # position 0, even where it is padding
+
+    @property
+    def skips(self) -> bool:
+        return self.skip_padding and not self.padding_is_read
+
+
+class StackState:
+    """Pickles name this class, so it has to keep its name and its module."""
+
+    def __init__(
+        self,
+        options: Options = Options(),
+        graphs: Graphs | None = None,
+        frozen: FrozenWeights | None = None,
+    ) -> None:
+        self.options, self.graphs, self.frozen = options, graphs, frozen
+        self.description: Description | None = None  # with its guard and its plans
+        self.warned: set[str] = set()
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """A copy keeps the options alone. Graphs and frozen weights copy as empty ones."""
+        settings = (self.options, self.graphs, self.frozen)
+        if settings == (Options(), None, None):  # so a stock module's pickle needs no fastformer
+            return type(None), ()
+        return StackState, settings
+
+
+_NO_STATE = StackState()
+
+
+def state_of(module: nn.Module) -> StackState:
+    """For reading. A module that has none gets one that all such modules share."""
+    return module.__dict__.get(ATTRIBUTE) or _NO_STATE
+
+
+def own_state(module: nn.Module) -> StackState:
+    """For writing."""
+    if module.__dict__.get(ATTRIBUTE) is None:
+        module.__dict__[ATTRIBUTE] = StackState()
+    return module.__dict__[ATTRIBUTE]
+
+
+def set_options(module: nn.Module, **changes: bool) -> None:
+    state = own_state(module)
+    state.options = replace(state.options, **changes)
+
+
+def freeze_stack(module: nn.Module, dtype: torch.dtype | None) -> None:
+    thaw_stack(module)
+    own_state(module).frozen = weights = FrozenWeights(dtype)
+    # Torch does not count the changes to a tensor that was made in inference mode.
+    module.register_load_state_dict_post_hook(weights.forget)
+
+
+def thaw_stack(module: nn.Module) -> None:
+    if (state := state_of(module)).frozen is not None:
+        remove_load_hooks(module, state.frozen)
+        state.frozen = None
+
+
+_warned_while_compiling: set[str] = set()
+
+
+@constant_when_compiled
+def _warn_while_compiling(message: str) -> None:
+    if message not in _warned_while_compiling:
+        _warned_while_compiling.add(message)
+        warnings.warn(message, stacklevel=1)
+
+
+def warn_once(warned: set[str], feature: str, reason: str) -> None:
+    """For something that was asked for by name, and does not happen in this call."""
+    message = f"fastformer: {feature} has no effect on this call, since {reason}"
+    if torch.compiler.is_compiling():
+        _warn_while_compiling(message)
+    elif message not in warned:
+        warned.add(message)
+        warnings.warn(message, stacklevel=2)
+
+
+def warn_of_padding(state: StackState, reason: str) -> None:
+    """`freeze` skips padding and captures graphs too, but no one has asked it to by name."""
+    if state.options.skip_padding and state.frozen is None:
+        warn_once(state.warned, "skip_padding", reason)
+
+
+class _Thread(threading.local):
+    graphs: Graphs | None = None
+
+
+_thread = _Thread()
+
+
+def view_graphs() -> Graphs | None:
+    """Those of the `graphed` view that this thread is calling, which serve all its stacks."""
+    return None if torch.compiler.is_compiling() else _thread.graphs
+
+
+@contextmanager
+def using_graphs(graphs: Graphs) -> Iterator[None]:
+    previous, _thread.graphs = _thread.graphs, graphs
+    try:
+        yield
+    finally:
+        _thread.graphs = previous

@@ -1,0 +1,15 @@
+"""One file for each family of transformers' models. Importing it registers the family."""
+
+from . import (  # noqa: F401
+    bart,
+    bert,
+    dinov2,
+    distilbert,
+    m2m_100,
+    marian,
+    modernbert,
+    mpnet,
+    t5,
+    vit,
+    whisper,
+)

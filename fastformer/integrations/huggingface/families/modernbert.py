@@ -1,0 +1,78 @@
+"""ModernBERT: pre-norm and gated, with rotary positions, and a sliding window in most layers."""
+
+import torch
+from torch import Tensor, nn
+
+from ....compat import DynamicModule as Module
+from ....compat import children, is_own_function
+from ....engine.fusable import dropout, is_fusable, linear, norm
+from ....engine.spec import FeedForward, Sublayer
+from ..family import Arguments, Family, LanguageHead, activation, are_stock, attention, register
+
+_POOLINGS = {"cls": "first", "mean": "real"}
+_KINDS = ("full_attention", "sliding_attention")  # each has its own rotary table
+_ROTARY_FUNCTIONS = ("apply_rotary_pos_emb", "rotate_half")
+
+
+def _describe_layer(layer: Module, module_name: str) -> tuple[Sublayer, ...] | None:
+    own, mlp, kind = layer.attn, layer.mlp, layer.attention_type
+    if not are_stock(module_name, own, mlp) or own.is_causal or kind not in _KINDS:
+        return None
+    # Stock's masks follow the config, and its flash attention follows the module.
+    window = layer.config.sliding_window if kind == _KINDS[1] else None
+    if own.sliding_window != (None if window is None else window + 1):
+        return None
+    attend = attention(own, (own.Wqkv, own.Wo), own.head_dim, layer.config.hidden_size)
+    rate = own.attention_dropout if own.training else 0.0
+    attend = attend._replace(dropout=rate, window=window, rotary=_KINDS.index(kind))
+    up, down = linear(mlp.Wi), linear(mlp.Wo)
+    mix = FeedForward(up, activation(mlp.act), down, dropout(mlp.drop), holds_gate=True)
+    first = None if is_fusable(layer.attn_norm, nn.Identity) else norm(layer.attn_norm)
+    return (
+        Sublayer(attend, dropout(own.out_drop), first, norm_first=True),
+        Sublayer(mix, 0.0, norm(layer.mlp_norm), norm_first=True),
+    )
+
+
+def _embed(model: Module, arguments: Arguments) -> Tensor:
+    return model.embeddings(
+        **{name: arguments.get(name) for name in ("input_ids", "inputs_embeds")}
+    )
+
+
+def _rotary_tables(model: Module, x: Tensor, positions: Tensor | None) -> Tensor:
+    """From stock's own module, so every way of stretching the positions is followed."""
+    if positions is None:
+        positions = torch.arange(x.shape[1], device=x.device)[None]
+    used = model.config.layer_types
+    tables = {kind: model.rotary_emb(x, positions, kind) for kind in _KINDS if kind in used}
+    both = [table for kind in _KINDS for table in tables.get(kind, tables[used[0]])]
+    halves = [table[..., : table.shape[-1] // 2] for table in both]
+    return torch.cat(halves, -1).unflatten(-1, (len(_KINDS), -1))
+
+
+def _obstacle(model: Module) -> str | None:
+    module_name, rotary = model._stock_model.__module__, children(model)["rotary_emb"]
+    known = all(is_own_function(module_name, name) for name in _ROTARY_FUNCTIONS)
+    if known and are_stock(module_name, rotary) and next(rotary.parameters(), None) is None:
+        return None
+    return "its rotary positions are custom, hooked or learned"
+
+
+MODERNBERT = Family(
+    base_model="ModernBertModel",
+    stack="",
+    layers="layers",
+    describe_layer=_describe_layer,
+    embed=_embed,
+    output="BaseModelOutput",
+    first_token_heads={"ModernBertForSequenceClassification": None},
+    masking_heads=("ModernBertForMultipleChoice",),
+    language_head=LanguageHead(lambda head, x: head.head(x), "decoder"),
+    final_norm="final_norm",
+    rotary=_rotary_tables,
+    obstacle=_obstacle,
+    pooling=lambda head: _POOLINGS.get(head.config.classifier_pooling, "all"),
+    uses_loss_function=True,
+)
+register("modernbert", MODERNBERT)

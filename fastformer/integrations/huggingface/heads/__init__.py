@@ -1,0 +1,93 @@
+"""Task heads: which of them read the padding, and which can tell their stacks what they read."""
+
+from torch import nn
+
+from ....compat import DynamicModule as Module
+from ....engine.state import set_options, state_of
+from ...subclassing import forward_owner, original_of, subclass
+from ..encoder import is_fused_encoder
+from ..family import ENCODERS, SEQ2SEQ
+from ..seq2seq_stacks import is_fused_stack
+from . import seq2seq
+from .encoder import ANSWER_HEAD, LANGUAGE_HEADS, TOKEN_HEADS, first_token_heads, head_mixin
+from .state import HEAD_ATTRIBUTE, head_state
+
+# On an encoder-decoder, these may score the padding of their last stack.
+_LAST_STACK_READERS = (ANSWER_HEAD, "ForSequenceClassification", "ForTokenClassification")
+
+
+def has_fused_loss(module: nn.Module) -> bool:
+    return HEAD_ATTRIBUTE in vars(module) and head_state(module).fused_loss
+
+
+def _is_known(cls: type) -> bool:
+    """Whether we know which padded positions this class of transformers reads."""
+    name = cls.__name__
+    if (family := ENCODERS.get(cls.__module__)) is not None:
+        named = name in (*family.first_token_heads, *family.masking_heads)
+        return named or name.endswith((*TOKEN_HEADS, ANSWER_HEAD))
+    if (pair := SEQ2SEQ.get(cls.__module__)) is not None:
+        return name == pair.head or name.endswith((*_LAST_STACK_READERS, "Model", "Wrapper"))
+    return False
+
+
+def _may_read_any_padding(cls: type) -> bool:
+    """A head of transformers does unless it is known not to, and so may a subclass of it.
+
+    A causal head, for one, predicts the first token of a left-padded row from its padding.
+    """
+    theirs = [one for one in cls.__mro__ if one.__module__.startswith("transformers.")]
+    heads = [one for one in theirs if "forward" in vars(one) and original_of(one) is None]
+    return not all(map(_is_known, heads))
+
+
+def _note_what_is_read(model: Module, owner: type, answers: bool, scores_tokens: bool) -> None:
+    """On an encoder. Several heads may share one, so no head takes back what another reads."""
+    base = model.base_model
+    always, pools_all = state_of(base).options.always_skips, False
+    if owner.__name__ in first_token_heads(owner):
+        pools_all = ENCODERS[owner.__module__].pooling(model) == "all"
+    # The question-answering loss is a softmax over all positions.
+    if pools_all or (answers and not always):
+        set_options(base, padding_is_read=True)
+    if not (scores_tokens or (answers and always)):
+        set_options(base, first_is_read=True)
+
+
+def convert_head(model: Module, ignores_padding: bool, fused_loss: bool) -> str | None:
+    """For any model of transformers, after its stacks. Returns what is left alone, if anything."""
+    stacks = [one for one in model.modules() if is_fused_encoder(one) or is_fused_stack(one)]
+    cls, base, owner = type(model), model.base_model, forward_owner(type(model))
+    if not stacks:
+        return None
+    for stack in stacks if _may_read_any_padding(cls) else ():
+        set_options(stack, padding_is_read=True)
+
+    name, pair = owner.__name__, SEQ2SEQ.get(owner.__module__)
+    theirs = pair is not None or owner.__module__ in ENCODERS
+    answers = any(ancestor.__name__.endswith(ANSWER_HEAD) for ancestor in cls.__mro__)
+    scores_tokens, generates = theirs and name.endswith(TOKEN_HEADS), pair and name == pair.head
+    tells = ignores_padding and (scores_tokens or (theirs and answers))
+    if base is not model and is_fused_encoder(base):
+        _note_what_is_read(model, owner, answers, scores_tokens)
+        tells = tells or scores_tokens or name in first_token_heads(owner)
+    elif any(ancestor.__name__.endswith(_LAST_STACK_READERS) for ancestor in cls.__mro__):
+        last = state_of(stacks[-1]).options
+        set_options(stacks[-1], padding_is_read=last.padding_is_read or not last.always_skips)
+
+    if tells or generates:
+        if not hasattr(cls, "_stock_head"):
+            mixin, of = (seq2seq.head_mixin, cls) if generates else (head_mixin, owner)
+            model.__class__ = subclass(cls, mixin, of)
+        state = head_state(model)
+        state.ignores_padding |= ignores_padding
+        state.fused_loss |= fused_loss and bool(generates or name.endswith(LANGUAGE_HEADS))
+    elif ignores_padding and answers and not theirs:
+        return "it has its own forward, which must itself keep the padding out of its softmax"
+    elif pair is not None and name.endswith("ForCausalLM"):
+        return "a decoder without an encoder runs its original forward"
+    elif any(
+        one.__name__ == getattr(SEQ2SEQ.get(one.__module__), "head", "") for one in cls.__mro__
+    ):
+        return "it has its own forward, so its generate runs the stock code"
+    return None

@@ -1,0 +1,79 @@
+"""A masked-LM or pre-training head that scores only the labelled positions, and has no logits."""
+
+import sys
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ....compat import DynamicModule as Module
+from ....compat import has_hooks, has_own_forward
+from ....engine import fusable
+from ....engine.row_wise import works_row_by_row
+from ..encoder import is_fused_encoder
+from ..family import ENCODERS, Arguments, are_stock
+from ..reads import IGNORE, READS, HeadReads, Scored
+from .state import as_asked
+from .vocabulary_loss import Targets, vocabulary_loss
+
+
+def _sees_only_rows(module: Module, module_name: str) -> bool:
+    """Whether a part of a head can be passed over, or be given a choice of rows, unnoticed."""
+    if works_row_by_row(module) or fusable.is_fusable(module, *fusable.LAYER_NORMS):
+        return True
+    if fusable.is_fusable(module, nn.CrossEntropyLoss):  # DistilBERT's
+        settings = (module.ignore_index, module.reduction, module.label_smoothing)
+        return module.weight is None and settings == (IGNORE, "mean", 0.0)
+    inside = (_sees_only_rows(child, module_name) for child in module.children())
+    return are_stock(module_name, module) and all(inside)
+
+
+def obstacle(head: Module, original: type[nn.Module], arguments: Arguments) -> str | None:
+    """Why the head's original `forward` has to make the logits, if it has."""
+    from transformers.loss.loss_utils import ForMaskedLMLoss
+
+    base, family = head.base_model, ENCODERS[original.__module__]
+    if has_own_forward(base) or not is_fused_encoder(base):
+        return "its base model, or the forward of that, has been replaced"
+    for name, child in head.named_children():
+        if child is not base and not _sees_only_rows(child, original.__module__):
+            return f"its {name} is custom or has hooks"
+    if family.uses_loss_function:
+        sparse = vars(head).get("sparse_prediction") and head.sparse_pred_ignore_index != IGNORE
+        if head.loss_function is not ForMaskedLMLoss or "ignore_index" in arguments or sparse:
+            return "its loss function is not the usual one"
+    if (
+        original.__name__.endswith("ForPreTraining")
+        and arguments.get("next_sentence_label") is None
+    ):
+        return "without next_sentence_label it has no loss"
+    return None
+
+
+def forward(head: Module, original: type[nn.Module], arguments: Arguments) -> object:
+    family = ENCODERS[original.__module__]
+    assert family.language_head is not None
+    base, arguments = head.base_model, {**arguments}
+    labels, follows = arguments.pop("labels"), arguments.pop("next_sentence_label", None)
+    reads = HeadReads(read=labels != IGNORE, labels=None if has_hooks(base) else labels)
+    encoded = base(**arguments | {"return_dict": True, READS: reads})
+    fields: dict[str, object] = {}
+    if chosen := isinstance(encoded, Scored):
+        hidden, labels, pooled = encoded
+    else:
+        hidden, pooled = encoded.last_hidden_state, encoded.get("pooler_output")
+        fields = {"hidden_states": encoded.hidden_states, "attentions": encoded.attentions}
+
+    count = arguments.get("num_items_in_batch") if family.uses_loss_function else None
+    transform, output_layer = family.language_head
+    targets = Targets(labels, chosen, "mean" if count is None else "sum", family.uses_loss_function)
+    loss = vocabulary_loss(transform(head, hidden), head.get_submodule(output_layer), targets)
+    if count is not None:
+        loss = loss / (count.to(loss.device) if isinstance(count, Tensor) else count)
+    home = sys.modules[original.__module__]
+    if follows is None:
+        output = home.MaskedLMOutput(loss=loss, **fields)
+    else:
+        relationship = head.cls.seq_relationship(pooled)
+        loss = loss + F.cross_entropy(relationship.view(-1, 2), follows.view(-1))
+        output = home.BertForPreTrainingOutput(loss, None, relationship, **fields)
+    return as_asked(output, head, arguments)

@@ -1,0 +1,189 @@
+"""An encoder-decoder's head, which reads the masks once and scores no padding."""
+
+import math
+import sys
+from collections.abc import Callable
+from functools import cache, wraps
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ....compat import ASSISTED_SEARCH, SEARCH_METHODS, has_hooks, is_unpatched
+from ....compat import DynamicModule as Module
+from ....engine import fusable
+from ....engine.layout import up_to_the_last
+from ....engine.state import state_of
+from ....ops.host import download, read_obstacle, upload
+from ...subclassing import forward_owner
+from .. import calls, generate
+from ..family import SEQ2SEQ, Arguments, Seq2Seq
+from ..reads import IGNORE, READS, Seq2SeqReads
+from ..seq2seq_stacks import CACHE_NAMES, passes_reads_on
+from .ignoring_padding import drop_labels
+from .state import as_asked, fuses_loss, head_state, unpickle, warn_of_logits
+from .vocabulary_loss import Targets, vocabulary_loss
+
+_CACHE_ARGUMENTS = {"use_cache", *CACHE_NAMES}
+_LEFT_TO_STOCK = (*_CACHE_ARGUMENTS, "decoder_inputs_embeds")
+_MASKS = ("attention_mask", "decoder_attention_mask")
+
+
+def _read(head: Module, family: Seq2Seq, arguments: Arguments, fused: bool) -> Seq2SeqReads:
+    labels, stacks = arguments.get("labels"), (head.base_model.encoder, head.base_model.decoder)
+    if not (fused or any(state_of(stack).options.skip_padding for stack in stacks)):
+        return Seq2SeqReads()
+    names = _MASKS if family.masks_source else _MASKS[1:]
+    masks = [m for m in map(arguments.get, names) if isinstance(m, Tensor) and m.dim() == 2]
+    given = masks if labels is None else [*masks, labels]
+    read = download(*given) if given and read_obstacle(given[0]) is None else given
+    copies = tuple(zip(given, read))
+    if labels is None or labels.dim() != 2:
+        return Seq2SeqReads(copies)
+    # A position with no label may still be a prompt, which later ones read.
+    scored = read[-1] != IGNORE
+    return Seq2SeqReads(copies, ~up_to_the_last(scored), scored)
+
+
+def _scoring_obstacle(
+    head: Module, family: Seq2Seq, arguments: Arguments, scored: Tensor
+) -> str | None:
+    """Why someone would notice if the output layer and the loss were ours."""
+    for name in ("decoder_input_ids", "decoder_attention_mask"):
+        if name in arguments and arguments[name].shape != scored.shape:
+            return f"{name} and the labels differ in shape"
+    for name in _LEFT_TO_STOCK:
+        if arguments.get(name, False) is not False:
+            return f"{name} was given"
+    if not scored.numel() or scored.shape[1] > vars(head).get("max_target_positions", math.inf):
+        return "the labels are empty or too long"
+    return fusable.foreign_reason([fusable.linear(getattr(head, family.output_layer))])
+
+
+def _sees_the_decoder(head: Module, arguments: Arguments, scored: Tensor) -> bool:
+    """Whether its output has to come whole."""
+    base = head.base_model
+    if read_obstacle(scored) or has_hooks(base.decoder) or (base is not head and has_hooks(base)):
+        return True
+    states = calls.option(head, arguments, "output_hidden_states")
+    return states is not False or state_of(base.decoder).options.padding_is_read
+
+
+def _decode(
+    head: Module, family: Seq2Seq, arguments: Arguments, reads: Seq2SeqReads
+) -> tuple[Tensor, Arguments]:
+    """What the output layer takes, and the other fields of the head's output."""
+    arguments = arguments | {"return_dict": True, READS: reads}
+    labels = arguments.pop("labels")
+    if "decoder_input_ids" not in arguments:
+        arguments["decoder_input_ids"] = family.shift(head, labels)
+    if family.headless_class is None:
+        output = head.base_model(**arguments)
+    else:
+        headless = getattr(sys.modules[head._stock_head.__module__], family.headless_class)
+        output = headless.forward(head, **arguments)
+    fields = dict(output)
+    return family.before_output(head, fields.pop("last_hidden_state")), fields
+
+
+def _with_fused_loss(
+    head: Module, family: Seq2Seq, arguments: Arguments, reads: Seq2SeqReads
+) -> Arguments:
+    labels, scored = reads.on_host(arguments["labels"]), reads.scored
+    assert scored is not None
+    if chosen := not _sees_the_decoder(head, arguments, scored) and bool(scored.any()):
+        reads, labels = reads._replace(positions=scored.flatten().nonzero()[:, 0]), labels[scored]
+    hidden, fields = _decode(head, family, arguments, reads)
+    output_layer, targets = getattr(head, family.output_layer), Targets(labels, chosen)
+    return {
+        "loss": vocabulary_loss(hidden, output_layer, targets, family.logits_bias(head)),
+        **fields,
+    }
+
+
+def _with_logits(
+    head: Module, family: Seq2Seq, arguments: Arguments, reads: Seq2SeqReads
+) -> Arguments | None:
+    """Score the real positions, and a row of zeros that stands for the rest, if there is any."""
+    padding, scored = reads.padding(arguments.get("decoder_attention_mask")), reads.scored
+    assert scored is not None and reads.unlabelled is not None
+    skips = state_of(head.base_model.decoder).options.skips
+    if not skips or _sees_the_decoder(head, arguments, scored):
+        return None
+    kept = (~(reads.unlabelled if padding is None else padding) | scored).flatten()
+    if kept.all() or not kept.any():
+        return None
+    positions = kept.nonzero()[:, 0]
+    hidden, fields = _decode(head, family, arguments, reads._replace(positions=positions))
+    logits = fusable.logits(getattr(head, family.output_layer), F.pad(hidden, (0, 0, 0, 1)))
+    if (bias := family.logits_bias(head)) is not None:
+        logits = logits + bias
+    labels = F.pad(reads.on_host(arguments["labels"]).flatten()[positions], (0, 1), value=IGNORE)
+    places = torch.where(kept, kept.cumsum(0) - 1, len(positions))
+    both = upload(torch.cat([labels, places]), logits.device)
+    labels, places = both.split([len(labels), len(kept)])
+    everywhere = logits.index_select(0, places).unflatten(0, scored.shape)
+    return {"loss": F.cross_entropy(logits, labels), "logits": everywhere, **fields}
+
+
+def _forward(
+    head: Module, original: type[nn.Module], family: Seq2Seq, arguments: Arguments
+) -> object:
+    from transformers.modeling_outputs import Seq2SeqLMOutput
+
+    labelled = "labels" in arguments
+    # As in BART, a loss comes without a cache, unless the call itself asks for one.
+    if (labelled or head.training) and not arguments.keys() & _CACHE_ARGUMENTS:
+        arguments["use_cache"] = False
+    if labelled and head_state(head).ignores_padding and "decoder_attention_mask" in arguments:
+        if not arguments.keys() & {"decoder_input_ids", "decoder_inputs_embeds"}:
+            arguments["decoder_input_ids"] = family.shift(head, arguments["labels"])
+        drop_labels(arguments, "decoder_attention_mask")
+    fused = fuses_loss(head, arguments)
+    reads, fields = arguments.pop(READS, None) or _read(head, family, arguments, fused), None
+    obstacle: str | None = "the labels are not (batch, length)"
+    if reads.scored is not None:
+        obstacle = _scoring_obstacle(head, family, arguments, reads.scored)
+    if obstacle is None:
+        fields = (_with_fused_loss if fused else _with_logits)(head, family, arguments, reads)
+    elif fused:
+        warn_of_logits(head, obstacle)
+    if fields is None:
+        return original.forward(head, **arguments | {READS: reads})
+    return as_asked(Seq2SeqLMOutput(**fields), head, arguments)
+
+
+@cache
+def head_mixin(original: type[nn.Module]) -> type:
+    owner = forward_owner(original)
+    family, names = SEQ2SEQ[owner.__module__], calls.parameter_names(owner.forward)
+
+    @wraps(owner.forward)
+    def forward(self: Module, *args: object, **kwargs: Any) -> object:
+        if (output := generate.continued(kwargs)) is not None:
+            return output
+        arguments = calls.by_name(names, args, kwargs)
+        if arguments is not None and is_unpatched(original) and passes_reads_on(self):
+            return _forward(self, original, family, calls.without_nones(arguments))
+        if arguments is not None and fuses_loss(self, arguments):
+            warn_of_logits(self, "its forward, or that of its base model, has been replaced")
+        return original.forward(self, *args, **kwargs)
+
+    def releasing(name: str) -> Callable[..., object]:
+        """For the methods after which a search's memory is better used for something else."""
+
+        @wraps(getattr(original, name))
+        def method(self: Module, *args: object, **kwargs: object) -> object:
+            result = getattr(original, name)(self, *args, **kwargs)
+            if name != "train" or self.training:
+                head_state(self).searches.clear()
+            return result
+
+        return method
+
+    members = {"forward": forward, "__setstate__": unpickle, "_stock_head": owner}
+    members |= {name: generate.search_method(original, name) for name in SEARCH_METHODS}
+    members |= {name: releasing(name) for name in ("train", "_apply")}
+    members[ASSISTED_SEARCH] = generate.assisted_method(original)
+    return type("GeneratingHead", (), members)
