@@ -38,11 +38,13 @@ _Function = TypeVar("_Function", bound=Callable[..., object])
 
 
 if TYPE_CHECKING:
+    PoolHandle = torch.cuda._POOL_HANDLE
 
     class DynamicModule(nn.Module):
         """A module whose attributes a type checker cannot know, as those of transformers."""
 
         def __getattr__(self, name: str) -> Any: ...
+        def __iter__(self) -> Iterator["DynamicModule"]: ...  # of a ModuleList
 
 else:
     DynamicModule = nn.Module

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .. import functional
-from ..integrations import accelerate
+from ..api import accelerate
 from ..reference import tolerance
 from .clock import Clock, forward_backward
 from .memory import saved_bytes

@@ -38,7 +38,7 @@ def _sampled(x: Tensor) -> np.ndarray:
     span = 1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride()))
     memory = (ctypes.c_char * (span * x.itemsize)).from_address(x.data_ptr())
     step = max((span // _SAMPLES - 1) | 1, 1)
-    return np.frombuffer(memory, f"u{x.itemsize}")[::-step]
+    return np.frombuffer(memoryview(memory), f"u{x.itemsize}")[::-step]
 
 
 class PackedCopies:

@@ -215,7 +215,8 @@ class _Lowering:
         norm, slots = following.norm, None
         if norm is not None:
             name = self.name(norm.module)
-            slots = NormSlots(*map(self.optional_slot, (norm.weight, norm.bias)), float(norm.eps))
+            weight, bias = self.optional_slot(norm.weight), self.optional_slot(norm.bias)
+            slots = NormSlots(weight, bias, float(norm.eps))
         self.hidden_is_ready = following.pre_norm or following.for_matmul
         return AddNorm(
             name,

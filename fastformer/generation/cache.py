@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..engine.backends import torch_ops
-from ..engine.backends.table import Bound, Frame, Implementation, Randomness, unsupported
+from ..engine.backends.table import Bound, Frame, Implementation, Randomness, Table, unsupported
 from ..engine.context import Context, Memory, Projected
 from ..engine.execute import distances
 from ..engine.layout import Layout
@@ -147,4 +147,4 @@ class KeyValueCache:
 
 
 # What the cache implements of the ops that depend on positions. It has no Rotate, and no window.
-_TABLE = {Attend: Implementation(KeyValueCache.attend, ("cross", "position_bias"))}  # type: ignore[arg-type]
+_TABLE: Table = {Attend: Implementation(KeyValueCache.attend, ("cross", "position_bias"))}

@@ -4,7 +4,7 @@ import functools
 import warnings
 import weakref
 from collections.abc import Callable
-from typing import Any, SupportsIndex, TypeVar
+from typing import Any, SupportsIndex, TypeVar, cast
 
 import torch
 from torch import nn
@@ -55,7 +55,7 @@ def _routed(name: str, original: type) -> Callable[..., object]:
 
 
 @functools.cache
-def _view_class(original: type[Model]) -> type[Model]:
+def _view_class(original: type) -> type:
     """Under the original's name, which checkpoints record."""
     members = {name: getattr(original, name) for name in ("__module__", "__qualname__", "__doc__")}
     names = [name for name in _ENTRY_POINTS if callable(getattr(original, name, None))]
@@ -64,7 +64,7 @@ def _view_class(original: type[Model]) -> type[Model]:
 
 
 def _become_view(view: Model, model: nn.Module, max_graphs: int) -> Model:
-    object.__setattr__(view, "__class__", _view_class(model.__class__))
+    object.__setattr__(view, "__class__", _view_class(cast(type, model.__class__)))
     object.__setattr__(view, "__dict__", model.__dict__)
     _VIEWS[view] = model, GraphCache(max_graphs)
     return view
@@ -72,7 +72,7 @@ def _become_view(view: Model, model: nn.Module, max_graphs: int) -> Model:
 
 def _view(model: Model, max_graphs: int) -> Model:
     """Pickles name this function, so it has to keep its name and its module."""
-    return _become_view(object.__new__(_view_class(model.__class__)), model, max_graphs)
+    return _become_view(object.__new__(_view_class(cast(type, model.__class__))), model, max_graphs)
 
 
 def stacks_of(model: nn.Module) -> list[nn.Module]:

@@ -18,7 +18,6 @@ import torch.nn.functional as F
 
 from .. import compat
 
-PoolHandle = tuple[int, int]
 _ONE_AT_A_TIME = threading.RLock()
 
 
@@ -27,7 +26,7 @@ class CaptureError(RuntimeError):
 
 
 @cache
-def _side(replay_stream: torch.cuda.Stream) -> tuple[torch.cuda.Stream, PoolHandle]:
+def _side(replay_stream: torch.cuda.Stream) -> tuple[torch.cuda.Stream, "compat.PoolHandle"]:
     """The stream that captures for another, and the pool of its workspaces.
 
     Graphs that may run at once must not share a workspace. Torch hands out 32 streams of each
@@ -101,7 +100,7 @@ class Pool:
                 raise CaptureError(str(error).partition("\n")[0] or type(error).__name__) from error
 
     @staticmethod
-    def _record(work: Callable[[], object], pool: PoolHandle | None) -> Graph:
+    def _record(work: Callable[[], object], pool: "compat.PoolHandle | None") -> Graph:
         graph = Graph()
         # The generator's state, made here, must stay usable outside inference mode. Other
         # threads, such as a data loader's, may go on using CUDA.

@@ -43,7 +43,7 @@ def _convert(name: str, module: nn.Module, options: Asked, foreign: bool, left: 
     ]
     if refusal is not None and not any(converted):
         left[earlier:] = [f"{_label(name, module)} is left alone, since {refusal}"]
-    if pretrained:
+    if huggingface.is_transformers_model(module):
         if reason := huggingface.convert_head(module, skip_padding == "always", fused_loss):
             left.append(f"{_label(name, module)} is not fused throughout, since {reason}")
     elif any(converted):

@@ -1,6 +1,6 @@
 """ColBERT's queries in sentence-transformers, whose score reads positions that the mask hides."""
 
-from functools import cache, wraps
+from functools import wraps
 
 from torch import Tensor, nn
 
@@ -9,7 +9,6 @@ from .huggingface.reads import READS, HeadReads
 from .subclassing import subclass
 
 
-@cache
 def reader_mixin(original: type[nn.Module]) -> type:
     stock = original.forward
 

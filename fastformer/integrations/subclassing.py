@@ -4,13 +4,15 @@ Unlike a `forward` set on the instance, this survives DataParallel's shallow cop
 """
 
 from collections.abc import Callable
+from typing import TypeVar
 
 from torch import nn
 
 Module = type[nn.Module]
 MakeMixin = Callable[[Module], type]
+_Original = TypeVar("_Original", bound=nn.Module)
 
-_MADE: dict[tuple[Module, MakeMixin, Module], Module] = {}
+_MADE: dict[tuple[Module, MakeMixin, Module], type] = {}
 _PLUMBING = {*vars(type("Empty", (), {}))}  # what every class has of itself
 
 
@@ -24,7 +26,7 @@ def original_of(made: type) -> Module | None:
     return next((recipe[0] for recipe, cls in _MADE.items() if cls is made), None)
 
 
-def subclass(original: Module, make: MakeMixin, of: Module) -> Module:
+def subclass(original: type[_Original], make: MakeMixin, of: Module) -> type[_Original]:
     """`original` with the methods of `make(of)`, under its own name, which checkpoints record."""
     if (original, make, of) in _MADE:
         return _MADE[original, make, of]

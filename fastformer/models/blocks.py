@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..compat import FSDP_HOOKS, DynamicModule, has_hooks
+from ..compat import FSDP_HOOKS, has_hooks
 from ..engine import fusable
 from ..engine.context import Context, Memory
 from ..engine.fusable import is_fusable
@@ -174,10 +174,10 @@ def describe_stack(stack: "_Stack") -> StackSpec:
 
 
 class _Stack(nn.Module):
-    def __init__(self, layer: DynamicModule, N: int) -> None:
+    def __init__(self, layer: nn.Module, N: int) -> None:
         super().__init__()
         self.layers = nn.ModuleList(copy.deepcopy(layer) for _ in range(N))
-        self.norm = LayerNorm(layer.size)
+        self.norm = LayerNorm(layer.size)  # type: ignore[arg-type]
 
     def _run(self, x: Tensor, memory: Tensor | None, masks: Masks) -> Tensor:
         stack = prepare(self, describe_stack)

@@ -67,7 +67,7 @@ def _torch_masks(stack: stacks.TorchStack, layout: Layout, device: torch.device)
     mask, padding, causal, *_ = layout.keys
     if mask is None:
         return Masks(_future(layout.length, device) if causal else None, padding, causal)
-    heads = stack.layers[0].self_attn.num_heads  # type: ignore[union-attr]
+    heads = stack.layers[0].self_attn.num_heads
     return Masks(~mask[:, 0].expand(layout.sequences, -1, -1).repeat_interleave(heads, 0))
 
 

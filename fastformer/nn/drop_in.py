@@ -38,7 +38,7 @@ def drop_in(cls: _Class) -> _Class:
                 return forward(self, *args, **kwargs)
         return forward(self, *args, **kwargs)
 
-    cls.forward, cls._stock_class = call, stock  # type: ignore[method-assign, attr-defined]
+    cls.forward, cls._stock_class = call, stock  # type: ignore[attr-defined]
     if "__init__" in vars(cls):  # `skip_init` and `help` rely on the signature
         cls.__init__.__wrapped__ = stock.__init__  # type: ignore[attr-defined]
     return cls

@@ -39,7 +39,7 @@ def adopt_layers(stack: TorchStack) -> None:
 
 def is_batch_first(stack: TorchStack) -> bool:
     """As torch's stacks find it out."""
-    return stack.layers[0].self_attn.batch_first  # type: ignore[union-attr, return-value]
+    return stack.layers[0].self_attn.batch_first
 
 
 def _call_layer(layer: nn.Module, x: Tensor, context: Context) -> Tensor:

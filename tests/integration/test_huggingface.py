@@ -106,7 +106,14 @@ def test_hidden_states_and_attentions(skip_padding):
     torch.testing.assert_close(ours(**INPUTS, output_hidden_states=True).hidden_states, states)
     out = ours(IDS, MASK, **flags, return_dict=False)
     torch.testing.assert_close(
-        out, (states[-1], expected.pooler_output, states, expected.attentions)
+        out,
+        (
+            states[-1],
+            expected.pooler_output,
+            states,
+            expected.attentions,
+            expected.cross_attentions,
+        ),
     )
     assert type(ours(IDS)) is type(expected) and fused_throughout(ours, **INPUTS)
 

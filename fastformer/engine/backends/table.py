@@ -1,7 +1,7 @@
 """What a back end is, what it works on, and how it comes to decline a block."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -36,7 +36,7 @@ class PackedMatrix(Protocol):
 
 
 class Implementation(NamedTuple):
-    run: Callable[[Any, Any], None]  # takes the op, and the back end's `Frame`
+    run: Callable[..., object]  # takes the op, and the back end's own state
     options: tuple[str, ...] = ()  # the op's fields with a default that `run` heeds
 
 
@@ -113,7 +113,7 @@ class Frame:
         return self[BRANCH], self.take(KEYS), self.take(VALUES)
 
 
-def unsupported(op: Op, table: Mapping[type, Implementation]) -> str | None:
+def unsupported(op: Op, table: Table) -> str | None:
     """What of an op a table does not implement, if anything."""
     kind = type(op)
     if kind not in table:

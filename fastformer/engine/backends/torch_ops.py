@@ -108,8 +108,15 @@ def attend_heads(
     axis = 0 if context.layout.batch_first else 1
     check_mask_heads(keys.mask, op.heads)
     if maps is None:
-        options = {"heads": op.heads, "batch_axis": axis}
-        return attend(*projected, keys, **options, dropout_p=rate, scale=op.scale, seed=seed)  # type: ignore[arg-type]
+        return attend(
+            *projected,
+            keys,
+            heads=op.heads,
+            batch_axis=axis,
+            dropout_p=rate,
+            scale=op.scale,
+            seed=seed,
+        )
     routing.note("attention", "reference", "the weights were asked for, and no kernel stores them")
     q, k, v = split_inputs(*projected, op.heads, axis)
     mask = reference_attention.with_window_and_distances(
@@ -149,8 +156,10 @@ def _activate(op: Activate, state: State) -> None:
     x, gate, (rate, seed, places) = frame[BRANCH], frame.take(GATE), frame.random.of(op.dropout)
     reason = routing.obstacle(x, cuda_cpp=True)
     if reason is None and op.custom is None:
-        options = {"dropout_p": rate, "seed": seed, "places": places, "gated": op.gated}
-        kernel = partial(activate, side_by_side((x, gate)), bias, op.function, **options)
+        x = side_by_side((x, gate))
+        kernel = partial(
+            activate, x, bias, op.function, dropout_p=rate, seed=seed, places=places, gated=op.gated
+        )
         if op.for_matmul:  # run as one with it, the result need not be kept for backward
             state.waiting_activation = routing.as_from_here(kernel)
         else:

@@ -5,6 +5,7 @@ before, and a call that is not covered goes to the original.
 """
 
 import sys
+from typing import TypeGuard
 
 from torch import nn
 
@@ -20,12 +21,12 @@ from .layers import layer_mixin
 __all__ = ["convert_base", "convert_head", "fallback_reason", "has_fused_loss", "is_base_model"]
 
 
-def is_transformers_model(module: nn.Module) -> bool:
+def is_transformers_model(module: nn.Module) -> TypeGuard[Module]:
     utilities = sys.modules.get("transformers.modeling_utils")
     return utilities is not None and isinstance(module, utilities.PreTrainedModel)
 
 
-def is_base_model(module: nn.Module) -> bool:
+def is_base_model(module: nn.Module) -> TypeGuard[Module]:
     return is_transformers_model(module) and module.base_model is module
 
 

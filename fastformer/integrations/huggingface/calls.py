@@ -34,7 +34,7 @@ def without_nones(arguments: Arguments) -> Arguments:
     return {name: value for name, value in arguments.items() if value is not None}
 
 
-def option(model: Module, arguments: Arguments, name: str, default: object = False) -> object:
+def option(model: nn.Module, arguments: Arguments, name: str, default: object = False) -> object:
     """The call's setting, or else the config's."""
     return arguments[name] if name in arguments else getattr(model.config, name, default)
 
@@ -49,22 +49,24 @@ def _names_in(function: Callable[..., object]) -> set[str]:
 
 
 @cache
-def _read_below(stock: type[nn.Module]) -> set[str]:
+def _read_below(stock: type) -> set[str]:
     """Every keyword that can mean something to a base model, its layers or its attention."""
     import transformers
 
     home = sys.modules[stock.__module__]
-    parts = [one for one in vars(home).values() if inspect.isclass(one)]
-    parts = [one for one in parts if issubclass(one, nn.Module) and not hasattr(one, "base_model")]
-    functions = [one.forward for one in (stock, *parts)]
+    classes = [one for one in vars(home).values() if inspect.isclass(one)]
+    parts = [
+        one for one in classes if issubclass(one, nn.Module) and not hasattr(one, "base_model")
+    ]
+    functions = [vars(stock)["forward"], *[one.forward for one in parts]]
     functions += [*transformers.AttentionInterface().values()]
     functions += [one for name, one in vars(home).items() if name.endswith("attention_forward")]
     return _FLASH_OPTIONS.union(*map(_names_in, functions))
 
 
 @constant_when_compiled
-def _is_ignored(stock: type[nn.Module], name: str) -> bool:
-    takes_any = inspect.getfullargspec(inspect.unwrap(stock.forward)).varkw is not None
+def _is_ignored(stock: type, name: str) -> bool:
+    takes_any = inspect.getfullargspec(inspect.unwrap(vars(stock)["forward"])).varkw is not None
     return takes_any and not name.startswith("output_") and name not in _read_below(stock)
 
 

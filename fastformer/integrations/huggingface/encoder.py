@@ -1,6 +1,6 @@
 """The `forward` of an encoder's base model, for any family."""
 
-from functools import cache, wraps
+from functools import wraps
 from typing import Any
 
 import torch
@@ -40,7 +40,7 @@ def _family(model: Module) -> Family:
     return ENCODERS[model._stock_model.__module__]
 
 
-def layers_owner(model: nn.Module, family: Family) -> nn.Module:
+def layers_owner(model: Module, family: Family) -> Module:
     return children(model)[family.stack] if family.stack else model
 
 
@@ -113,7 +113,7 @@ def _stack_for(model: Module, arguments: Arguments) -> Stack | str:
     return stack
 
 
-def _batch(model: Module, x: Tensor, mask: Tensor | None, head: HeadReads, skip: bool) -> Batch:
+def _batch(model: nn.Module, x: Tensor, mask: Tensor | None, head: HeadReads, skip: bool) -> Batch:
     """With what a task head reads of the padding, if that is being skipped."""
     padding, options = None if mask is None else mask == 0, state_of(model).options
     read: Tensor | bool = not skip
@@ -170,9 +170,11 @@ def _scored(stack: Stack, x: Tensor, layout: Layout, labels: Tensor) -> Scored:
     return Scored(hidden, labels.flatten()[positions], pooled)
 
 
-def _encode(stack: Stack, arguments: Arguments, head: HeadReads) -> dict[str, object] | Scored:
+def _encode(
+    model: Module, stack: Stack, arguments: Arguments, head: HeadReads
+) -> dict[str, object] | Scored:
     """The fields of the output."""
-    model, family, options = stack.module, _family(stack.module), stack.state.options
+    family, options = _family(model), stack.state.options
     states: list[Tensor] | None = [] if option(model, arguments, "output_hidden_states") else None
     maps: list[Tensor] | None = [] if option(model, arguments, "output_attentions") else None
     request, x = Request(None, states, maps), family.embed(model, arguments)
@@ -225,7 +227,6 @@ def _fall_back(model: Module, given: Arguments, head: HeadReads, reason: str) ->
     return output
 
 
-@cache
 def base_mixin(original: type[nn.Module]) -> type:
     from transformers import modeling_outputs
 
@@ -240,7 +241,7 @@ def base_mixin(original: type[nn.Module]) -> type:
         arguments = calls.without_nones(given)
         if isinstance(stack := _stack_for(self, arguments), str):
             output = _fall_back(self, given, head, stack)
-        elif isinstance(fields := _encode(stack, arguments, head), Scored):
+        elif isinstance(fields := _encode(self, stack, arguments, head), Scored):
             return fields
         else:
             output = output_class(**fields)

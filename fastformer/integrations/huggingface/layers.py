@@ -1,7 +1,7 @@
 """The layers of a model of transformers, for any family."""
 
 from collections.abc import Iterable
-from functools import cache, wraps
+from functools import wraps
 
 from torch import Tensor, nn
 
@@ -39,7 +39,6 @@ def describe_layers(
     return layers
 
 
-@cache
 def layer_mixin(original: type[nn.Module]) -> type:
     """A layer that FSDP has sharded has to be called. This lets that call be fused too."""
     family = family_of(original)

@@ -1,6 +1,6 @@
 """The `forward` of an encoder-decoder's two stacks, for any family."""
 
-from functools import cache, wraps
+from functools import wraps
 from typing import Any
 
 import torch
@@ -135,12 +135,16 @@ def _batch(model: Module, x: Tensor, arguments: Arguments, reads: Seq2SeqReads) 
     if model._decodes and skips and reads.scored is not None and reads.scored.shape == x.shape[:2]:
         padding, read = reads.unlabelled if padding is None else padding, reads.scored
     unasked = skips and not state_of(model).options.skips
-    return Batch(*x.shape[:2], padding=padding, causal=model._decodes, read=read, unasked=unasked)
+    return Batch(
+        len(x), x.shape[1], padding=padding, causal=model._decodes, read=read, unasked=unasked
+    )
 
 
-def _run(stack: Stack, arguments: Arguments, reads: Seq2SeqReads) -> dict[str, object]:
+def _run(
+    model: Module, stack: Stack, arguments: Arguments, reads: Seq2SeqReads
+) -> dict[str, object]:
     """The fields of the output."""
-    model, options = stack.module, stack.state.options
+    options = stack.state.options
     ids = arguments.get("input_ids", arguments.get("input_features"))
     x, source = _family(model).embed(model, ids, arguments.get("inputs_embeds")), None
     batches, stack = [_batch(model, x, arguments, reads)], _with_layer_drop(stack)
@@ -177,7 +181,6 @@ def _fall_back(model: Module, given: Arguments, reads: Seq2SeqReads, reason: str
     return output
 
 
-@cache
 def stack_mixin(original: type[nn.Module]) -> type:
     from transformers import modeling_outputs
 
@@ -196,7 +199,7 @@ def stack_mixin(original: type[nn.Module]) -> type:
             output = _fall_back(self, given, reads, stack)
         else:
             output_class = decoder_output if self._decodes else encoder_output
-            output = output_class(**_run(stack, arguments, reads))
+            output = output_class(**_run(self, stack, arguments, reads))
         return output if option(self, arguments, "return_dict", True) else output.to_tuple()
 
     def decodes(self: Module) -> bool:

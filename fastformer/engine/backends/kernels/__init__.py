@@ -50,8 +50,7 @@ def _as_matrix(x: Tensor | None) -> Tensor | None:
 def _forward(tape: Tape, block: Block, shape: torch.Size | None) -> tuple[Tensor | None, Tensor]:
     """HIDDEN and RESIDUAL, in `shape` if that is given."""
     run_ops(TABLE, block.ops, tape.frame, tape)
-    hidden: Tensor | None
-    hidden, residual = tape.values[HIDDEN], tape.values[RESIDUAL]
+    hidden, residual = tape.values.pop(HIDDEN, None), tape.values[RESIDUAL]
     if shape is not None:  # autograd does not see these views. FSDP would object to one.
         return None if hidden is None else hidden.view(shape), residual.view(shape)
     # An alias still gets a gradient of its own.
@@ -67,7 +66,6 @@ class FusedLayer(torch.autograd.Function):
         tape.wanted, tape.steps, tape.saved = [False] * VALUE_COUNT, [], []
         for value, given in zip((HIDDEN, RESIDUAL, MEMORY), inputs):
             tape.wanted[value] = trains(given)
-        tape.values[HIDDEN], tape.values[RESIDUAL] = inputs[:2]  # type: ignore[assignment]
         with below_autograd():
             outputs = _forward(tape, block, shape)
         ctx.steps, ctx.slots = tape.steps, block.slots
@@ -107,19 +105,20 @@ def run(blocks: Sequence[Block], frame: Frame) -> None:
     with below_autograd():
         matrices = _matrices(blocks, frame, None if dtype is stored else dtype)
     tape = Tape(Run(x.device, dtype, stored), frame, matrices, checks.may_hand_off(x, dtype))
-    hidden, residual, memory = (_as_matrix(frame.values[one]) for one in (HIDDEN, RESIDUAL, MEMORY))
+    hidden, memory = _as_matrix(frame.values[HIDDEN]), _as_matrix(frame.values[MEMORY])
+    residual = x.flatten(0, -2).contiguous()
     if memory is not None:  # cast once for all layers, outside autograd
         tape.values[MEMORY] = memory.detach().to(dtype)
     narrows = any(type(op) is Select for op in blocks[-1].ops)
     final_shape = x.shape if x.dim() > 2 and not narrows else None
     for block in blocks:
         shape = final_shape if block is blocks[-1] else None
+        tape.start_layer(hidden, residual)
         if tape.training:
             own = frame.bound.weights[block.slots.start : block.slots.stop]
             inputs = (hidden, residual, memory, frame.context.distances, *own)
             hidden, residual = FusedLayer.apply(tape, block, shape, *inputs)
         else:
-            tape.values[HIDDEN], tape.values[RESIDUAL] = hidden, residual  # type: ignore[assignment]
             with below_autograd():
                 hidden, residual = _forward(tape, block, shape)
     frame.values[HIDDEN], frame.values[RESIDUAL] = hidden, residual

@@ -119,7 +119,7 @@ class _Columns:
         return self.address
 
 
-def _qkv(q: Tensor, kv: Tensor | None, inner: int) -> tuple[Tensor | _Columns, ...]:
+def _qkv(q: Tensor, kv: Tensor | None, inner: int) -> tuple[Tensor, Tensor | _Columns, _Columns]:
     if kv is None:
         return q, _Columns(q, inner), _Columns(q, 2 * inner)
     return q, kv, _Columns(kv, inner)
@@ -180,12 +180,14 @@ def _keys(op: Attend, tape: Tape, q: Tensor, kv: Tensor | None) -> Keys:
 
 def attend(op: Attend, tape: Tape) -> None:
     run, q, inner = tape.run, tape.values[BRANCH], op.heads * op.head_dim
-    kv, (rate, seed, _) = tape.values[KEYS] if op.cross else None, tape.frame.random.of(op.dropout)
+    kv, (rate, seed, _) = (
+        tape.values.pop(KEYS) if op.cross else None,
+        tape.frame.random.of(op.dropout),
+    )
     kind = (op.cross, op.heads, op.head_dim, op.scale, rate, op.window, op.position_bias)
     if kind not in tape.keys:
         tape.keys[kind] = _keys(op, tape, q, kv)
     shape, masks, distances, rule = tape.keys[kind]
-    tape.values[KEYS] = None  # type: ignore[call-overload]
     if rule is not None:
         routing.note("attention", "reference", hand_offs.reason(rule))
         tape.values[BRANCH] = _torchs_attention(op, shape, q, kv)

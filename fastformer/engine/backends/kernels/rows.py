@@ -143,8 +143,11 @@ def add_norm(op: AddNorm, tape: Tape) -> None:
     launch(y, y_copy, total, stats, x, residual, weight, bias, x_bias, scale, seed, rows)
     total = x if only_norm else total
     onward = total if y is None or op.pre_norm else y if y_copy is None else y_copy
-    values[BRANCH], values[RESIDUAL] = None, onward  # type: ignore[call-overload]
-    values[HIDDEN] = y if op.pre_norm or op.for_matmul else None  # type: ignore[assignment]
+    assert onward is not None
+    values[RESIDUAL] = onward
+    values.pop(BRANCH, None), values.pop(HIDDEN, None)
+    if y is not None and (op.pre_norm or op.for_matmul):
+        values[HIDDEN] = y
     if not tape.training:
         return
 
@@ -159,10 +162,10 @@ def add_norm(op: AddNorm, tape: Tape) -> None:
 
     def backward(grads: Gradients, total: Tensor | None, *saved: Tensor | None) -> None:
         incoming = _incoming(op, grads)
-        dx = x_dtype and empty_matrix(count, width, x_dtype)
-        d_residual = (
-            None if shared else residual_dtype and empty_matrix(count, width, residual_dtype)
-        )
+        dx = None if x_dtype is None else empty_matrix(count, width, x_dtype)
+        d_residual = None
+        if residual_dtype is not None and not shared:
+            d_residual = empty_matrix(count, width, residual_dtype)
         strides = tuple([None if one is None else (width, 1) for one in (*incoming, total)])
         settings = (run.device, count, width, strides, rate, vectors, op.rms)
         launch, reduce, programs = run.once(kernels.layer_norm.backward_launches, *settings)
@@ -171,7 +174,7 @@ def add_norm(op: AddNorm, tape: Tape) -> None:
         if reduce is not None:
             sums = [empty_vector(width, run.stored) if wanted else None for wanted in vectors]
             reduce(partials, *sums)
-            grads.weights.update(zip(slots, sums))  # type: ignore[arg-type]
+            grads.weights.update({slot: d for slot, d in zip(slots, sums) if slot is not None})
         grads.values[RESIDUAL] = dx if shared else d_residual
         grads.values[op.x] = dx
 

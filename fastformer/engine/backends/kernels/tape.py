@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
-from ...plan import VALUE_COUNT, Slot, Value
+from ...plan import HIDDEN, RESIDUAL, VALUE_COUNT, Slot, Value
 from ...weights import Matrix
 from ..table import Frame
 
@@ -89,12 +89,17 @@ class Tape:
         self.run, self.frame, self.matrices, self.may_hand_off = run, frame, matrices, may_hand_off
         self.weights, self.training = frame.bound.weights, torch.is_grad_enabled()
         self.keys: dict[object, Keys] = {}  # for each kind of attention in the section
-        self.values: list[Tensor] = [None] * VALUE_COUNT  # type: ignore[list-item]
+        self.values: dict[Value, Tensor] = {}
         self.wanted = [False] * VALUE_COUNT  # whether a value's gradient leads anywhere
         self.waiting_bias: Slot | None = None  # which the last Project left to the next op
         self.is_recomputed = False  # whether backward makes BRANCH again, so that it is not saved
         self.steps: list[tuple[Backward, int]] = []
         self.saved: list[Tensor | None] = []
+
+    def start_layer(self, hidden: Tensor | None, residual: Tensor) -> None:
+        self.values[RESIDUAL] = residual
+        if hidden is not None:
+            self.values[HIDDEN] = hidden
 
     def weight(self, slot: Slot | None) -> Tensor | None:
         return None if slot is None else self.weights[slot]

@@ -28,7 +28,10 @@ _COVERED = {
 
 def settings_obstacle(head: Module, config: "GenerationConfig", arguments: Arguments) -> str | None:
     given = {name: x for name, x in arguments.items() if x is not None and x is not False}
-    for stock in (head._stock_head, type(head.base_model.decoder)):
+    for stock in (
+        head._stock_head,
+        getattr(head.base_model.decoder, "_stock_model", head._stock_head),
+    ):
         if reason := calls.uncovered_argument(stock, given, _COVERED):
             return reason
     if config.output_attentions or config.output_hidden_states:

@@ -32,9 +32,14 @@ def embeddings_of(decoder: Module) -> list[Module]:
 
 
 def _logits(
-    family: Seq2Seq, head: Module, x: Tensor, project: Callable[[Tensor], Tensor]
+    family: Seq2Seq,
+    head: Callable[[], Module | None],
+    x: Tensor,
+    project: Callable[[Tensor], Tensor],
 ) -> Tensor:
-    logits, bias = project(family.before_output(head, x)), family.logits_bias(head)
+    alive = head()
+    assert alive is not None
+    logits, bias = project(family.before_output(alive, x)), family.logits_bias(alive)
     return logits if bias is None else logits + bias
 
 
@@ -42,7 +47,7 @@ class Source:
     """It holds each sequence once, where the loop of transformers has it once for each beam."""
 
     def __init__(self, head: Module, stack: Stack, beams: int, arguments: Arguments) -> None:
-        self.head, self.decoder, self.beams = head, stack.module, beams
+        self.head, self.decoder, self.beams = head, head.base_model.decoder, beams
         self.family = SEQ2SEQ[head._stock_head.__module__]
         self.memory = arguments["encoder_outputs"][0][::beams]
         mask = arguments.get("attention_mask") if self.family.masks_source else None
@@ -57,7 +62,7 @@ class Source:
         io = DecoderIO(
             embed=lambda ids, step: family.embed_step(stack, ids, step)[:, 0],
             needs_all_ids=False,
-            finish=partial(_logits, family, weakref.proxy(self.head)),
+            finish=partial(_logits, family, weakref.ref(self.head)),
             embed_prompt=lambda ids: family.embed(stack, ids, None),
             capturable=capacity is not None,
         )

@@ -1,6 +1,6 @@
 """The `forward` of a task head that tells its base model what it will read of its output."""
 
-from functools import cache, partial, wraps
+from functools import partial, wraps
 from typing import Any
 
 from torch import nn
@@ -71,7 +71,6 @@ def _forward(head: Module, original: type[nn.Module], arguments: Arguments) -> o
     return original.forward(_WithReads(head, reads), **arguments)
 
 
-@cache
 def head_mixin(original: type[nn.Module]) -> type:
     names = calls.parameter_names(original.forward)
     known = family_of(original) is not None  # an old pickle may bring a class of the user's

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ....compat import DynamicModule as Module
-from ....compat import has_hooks, has_own_forward
+from ....compat import children, has_hooks, has_own_forward
 from ....engine import fusable
 from ....engine.row_wise import works_row_by_row
 from ..encoder import is_fused_encoder
@@ -23,7 +23,11 @@ def _sees_only_rows(module: Module, module_name: str) -> bool:
     if fusable.is_fusable(module, nn.CrossEntropyLoss):  # DistilBERT's
         settings = (module.ignore_index, module.reduction, module.label_smoothing)
         return module.weight is None and settings == (IGNORE, "mean", 0.0)
-    inside = (_sees_only_rows(child, module_name) for child in module.children())
+    inside = (
+        _sees_only_rows(child, module_name)
+        for child in children(module).values()
+        if child is not None
+    )
     return are_stock(module_name, module) and all(inside)
 
 
@@ -34,8 +38,12 @@ def obstacle(head: Module, original: type[nn.Module], arguments: Arguments) -> s
     base, family = head.base_model, ENCODERS[original.__module__]
     if has_own_forward(base) or not is_fused_encoder(base):
         return "its base model, or the forward of that, has been replaced"
-    for name, child in head.named_children():
-        if child is not base and not _sees_only_rows(child, original.__module__):
+    for name, child in children(head).items():
+        if (
+            child is not base
+            and child is not None
+            and not _sees_only_rows(child, original.__module__)
+        ):
             return f"its {name} is custom or has hooks"
     if family.uses_loss_function:
         sparse = vars(head).get("sparse_prediction") and head.sparse_pred_ignore_index != IGNORE

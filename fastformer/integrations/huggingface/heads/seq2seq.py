@@ -3,7 +3,7 @@
 import math
 import sys
 from collections.abc import Callable
-from functools import cache, wraps
+from functools import wraps
 from typing import Any
 
 import torch
@@ -154,7 +154,6 @@ def _forward(
     return as_asked(Seq2SeqLMOutput(**fields), head, arguments)
 
 
-@cache
 def head_mixin(original: type[nn.Module]) -> type:
     owner = forward_owner(original)
     family, names = SEQ2SEQ[owner.__module__], calls.parameter_names(owner.forward)
