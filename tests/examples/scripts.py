@@ -72,6 +72,8 @@ def assert_same_training(ours, theirs):
         if name.endswith("in_proj_bias"):
             a, b = a.view(3, -1)[::2], b.view(3, -1)[::2]
         if not name.endswith("key.bias"):
+            assert (a.shape, a.dtype) == (b.shape, b.dtype), name
+            # Against zero, so that a large weight earns no more room than a small one.
             torch.testing.assert_close(
-                a, b, atol=1e-5, rtol=0, msg=lambda text, n=name: f"{n}: {text}"
+                a - b, torch.zeros_like(b), msg=lambda text, n=name: f"{n}: {text}"
             )

@@ -6,6 +6,8 @@ import pytest
 import torch
 
 from fastformer.models import BertConfig, BertForPreTraining, BertModel
+from fastformer.reference import tolerance
+from tests.harness.compare import assert_within_tolerance
 from tests.integration.encoders import CLASSES, CONFIGS, IDS, INPUTS, LABELS, build, transformers
 
 pytest.importorskip("accelerate")
@@ -59,7 +61,12 @@ def test_a_masked_lm_checkpoint_opens_with_a_fresh_pooler(tmp_path):
     with pytest.raises(ValueError, match=r"lacks 4 .* Pass fresh_pooler=True"):
         BertForPreTraining.from_pretrained(tmp_path)
     ours = BertForPreTraining.from_pretrained(tmp_path, fresh_pooler=True).to(IDS.device)
-    torch.testing.assert_close(ours(IDS).prediction_logits, stock(IDS).logits, atol=1e-4, rtol=0)
+    assert_within_tolerance(
+        {"logits": ours(IDS).prediction_logits},
+        lambda model: {"logits": model(IDS).logits},
+        {"model": stock},
+        tolerance.MODEL,
+    )
     assert 0.2 < ours.bert.pooler.dense.weight.std() < 0.4
     assert BertModel.from_pretrained(tmp_path, fresh_pooler=True).pooler is not None
 

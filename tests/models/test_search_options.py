@@ -65,8 +65,8 @@ def test_each_sentence_starts_with_its_prefix_and_is_scored_on_it(beams):
     free = model.generate(SRC, **IDS, **options)[0][1]
     assert tokens[1][tokens[1] != PAD].tolist() == free[free != PAD].tolist()
     for src, row, score in zip(SRC, tokens, scores):
-        assert score.item() == pytest.approx(
-            log_probability(model, src, row[row != PAD].tolist()), abs=1e-4
+        torch.testing.assert_close(
+            score, score.new_tensor(log_probability(model, src, row[row != PAD].tolist()))
         )
 
 

@@ -103,9 +103,9 @@ def test_without_onednn_it_still_works(monkeypatch, recwarn, dtype):
 def test_int8_keeps_the_direction_of_each_token(family):
     stock = encoders.build(family, hidden_size=64, initializer_range=0.05)
     ours, theirs = (real_states(m, **encoders.INPUTS) for m in (frozen(stock, torch.int8), stock))
-    assert torch.cosine_similarity(ours, theirs).min() > 0.999 and not torch.allclose(
-        ours, theirs, atol=1e-4
-    )
+    assert torch.cosine_similarity(ours, theirs).min() > 0.999
+    # An error beyond even float16's rounding shows that the matmuls did run in int8.
+    assert (ours - theirs).abs().max() > (theirs.half() - theirs).abs().max()
 
 
 @pytest.mark.simulator
