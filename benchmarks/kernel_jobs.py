@@ -17,6 +17,7 @@ from fastformer import kernels
 from fastformer.kernels import extension
 from fastformer.kernels.target import processors
 from fastformer.ops import attention, decoding, layer_norm, search
+from fastformer.reference.cross_entropy import Labels
 from fastformer.reference.search import Beams, Rules
 from tests import simulator
 from tests.harness import binaries
@@ -164,7 +165,12 @@ def loss(smoothing, *, tiny):
     logits = _randn(2 if tiny else 256, 30528)
     target, ones = torch.arange(len(logits), device=DEVICE), torch.ones(len(logits), device=DEVICE)
     rows = partial(
-        kernels.cross_entropy.rows, logits, 30522, target, ones, -100, smoothing, ones.clone()
+        kernels.cross_entropy.rows,
+        logits,
+        30522,
+        Labels(target, -100, smoothing),
+        ones,
+        ones.clone(),
     )
     return {"with its gradient": Job(rows, 2 * logits.nbytes, 9 * logits.numel())}
 

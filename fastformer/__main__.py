@@ -8,7 +8,6 @@ import sys
 from collections.abc import Callable, Sequence
 from importlib import metadata
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -57,7 +56,7 @@ def _check(device: torch.device) -> bool:
     return passed and verdict.ok
 
 
-def _compare(clock: Clock, sizes: Sizes) -> dict[str, Any]:
+def _compare(clock: Clock, sizes: Sizes) -> dict[str, object]:
     gpu, kernels, steps = clock.device.type == "cuda", [], []
     settings = ", ".join(f"{name} {size}" for name, size in sizes._asdict().items())
     print(f"\nWith dropout {comparison.RATE}, {settings}, in {'bfloat16' if gpu else 'float32'}")
@@ -89,9 +88,12 @@ def _parser() -> argparse.ArgumentParser:
         "python -m fastformer", description=__doc__, allow_abbrev=False
     )
     parser.add_argument(
-        "--sizes", type=_positive(int), nargs=4, metavar=tuple(map(str.upper, Sizes._fields)),
+        "--sizes",
+        type=_positive(int),
+        nargs=4,
+        metavar=tuple(map(str.upper, Sizes._fields)),
         help="of the comparison (default on a GPU: %d %d %d %d)" % _SIZES["cuda"],  # noqa: UP031
-    )  # fmt: skip
+    )
     parser.add_argument("--json", type=Path, metavar="FILE", help="save the comparison there too")
     purpose = "time the kernels' settings on this GPU, and save the best for later processes"
     commands = parser.add_subparsers(dest="command")

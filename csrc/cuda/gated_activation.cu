@@ -1,6 +1,6 @@
 // dropout(activation(a) * b), where a row of the input holds a and then b, in one pass each way.
 //
-// The product that makes the input has added any bias, so nothing is summed over rows, and a thread
+// The matmul that makes the input has added any bias, so nothing is summed over rows, and a thread
 // needs only its own eight columns. Backward can also write the forward result again, which spares
 // the caller from keeping it for the next layer's weights.
 

@@ -17,7 +17,7 @@ from .clock import Clock, forward_backward
 from .memory import saved_bytes
 
 RATE = 0.1
-_WORDS = 64
+_VOCAB_SIZE = 64
 
 
 class Sizes(NamedTuple):
@@ -37,16 +37,16 @@ class _Reverser(nn.Module):
     def __init__(self, sizes: Sizes, dropout: float) -> None:
         super().__init__()
         _, length, width, layers = sizes
-        self.words, self.positions = nn.Embedding(_WORDS, width), nn.Embedding(length, width)
+        self.tokens, self.positions = nn.Embedding(_VOCAB_SIZE, width), nn.Embedding(length, width)
         self.transformer = nn.Transformer(
             width, sizes.heads, layers, layers, 4 * width, dropout, "gelu", batch_first=True
         )
-        self.head = nn.Linear(width, _WORDS)
+        self.head = nn.Linear(width, _VOCAB_SIZE)
 
     def forward(self, src: Tensor, tgt: Tensor) -> Tensor:
         hidden = self.transformer(
-            self.words(src) + self.positions.weight,
-            self.words(tgt.roll(1, 1)) + self.positions.weight,
+            self.tokens(src) + self.positions.weight,
+            self.tokens(tgt.roll(1, 1)) + self.positions.weight,
             tgt_mask=nn.Transformer.generate_square_subsequent_mask(
                 src.shape[1], src.device
             ).isinf(),
@@ -62,7 +62,7 @@ def _batch(sizes: Sizes, step: int, device: torch.device) -> tuple[Tensor, Tenso
     generator = torch.Generator().manual_seed(step)
     lengths = torch.randint(2, sizes.length, (sizes.batch, 1), generator=generator)
     position = torch.arange(sizes.length)
-    src = torch.randint(1, _WORDS, (sizes.batch, sizes.length), generator=generator)
+    src = torch.randint(1, _VOCAB_SIZE, (sizes.batch, sizes.length), generator=generator)
     tgt = src.gather(1, (lengths - 1 - position).clamp(min=0))
     return (src * (position < lengths)).to(device), (tgt * (position < lengths)).to(device)
 
@@ -137,9 +137,9 @@ class KernelCost(NamedTuple):
 def kernels(clock: Clock, sizes: Sizes) -> Iterator[KernelCost]:
     """Each op forward and backward in bfloat16, beside the torch ops that it replaces."""
     batch, length, width, _ = sizes
-    heads, tokens, words = sizes.heads, batch * length, 32 * width
+    heads, tokens, vocab_size = sizes.heads, batch * length, 32 * width
     padding = _batch(sizes, 0, clock.device)[0] == 0
-    target = torch.randint(words, (tokens,), device=clock.device)
+    target = torch.randint(vocab_size, (tokens,), device=clock.device)
     cases: dict[str, tuple[Callable[..., Tensor], Callable[..., Tensor], list[tuple[int, ...]]]] = {
         "attention, padded": (
             partial(
@@ -155,7 +155,7 @@ def kernels(clock: Clock, sizes: Sizes) -> Iterator[KernelCost]:
             partial(functional.dropout_add_layer_norm, dropout_p=RATE),  # type: ignore[dict-item]
             [(tokens, width), (tokens, width), (width,), (width,)],
         ),
-        # Torch adds the bias inside the product before, so neither side has one here.
+        # Torch adds the bias inside the matmul before, so neither side has one here.
         "GELU": (
             lambda x: F.dropout(F.gelu(x), RATE),
             partial(
@@ -166,7 +166,7 @@ def kernels(clock: Clock, sizes: Sizes) -> Iterator[KernelCost]:
         "linear + cross entropy": (
             lambda x, weight: F.cross_entropy(F.linear(x, weight), target),
             partial(functional.linear_cross_entropy, target=target),
-            [(tokens, width), (words, width)],
+            [(tokens, width), (vocab_size, width)],
         ),
     }
     for name, (stock, ours, shapes) in cases.items():

@@ -8,22 +8,23 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..reference.cross_entropy import Labels
 from .softmax import LOG2_E, absorb, combine, start_softmax
 
 
 @triton.jit
-def _read(state, Logits, ClassWeight, words, stride, WORDS: tl.constexpr, SMOOTHED: tl.constexpr):
+def _read(state, Logits, ClassWeight, ids, stride, VOCAB: tl.constexpr, SMOOTHED: tl.constexpr):
     """Fold in a block of logits. A `stride` says that it is the last, which may be ragged."""
     softmax, weighted, mass = state
     if stride is None:
-        x, real = tl.load(Logits + words).to(tl.float32), words >= 0
+        x, real = tl.load(Logits + ids).to(tl.float32), ids >= 0
     else:
         # Bounding the load by the padded stride, not the vocabulary, keeps it 16 bytes wide.
-        x, real = tl.load(Logits + words, mask=words < stride).to(tl.float32), words < WORDS
+        x, real = tl.load(Logits + ids, mask=ids < stride).to(tl.float32), ids < VOCAB
     if SMOOTHED:
         terms = x
         if ClassWeight is not None:
-            weights = tl.load(ClassWeight + words, mask=real, other=0.0)
+            weights = tl.load(ClassWeight + ids, mask=real, other=0.0)
             terms, mass = x * weights, mass + weights
         weighted += terms if stride is None else tl.where(real, terms, 0.0)
     if stride is not None:
@@ -32,13 +33,13 @@ def _read(state, Logits, ClassWeight, words, stride, WORDS: tl.constexpr, SMOOTH
 
 
 @triton.jit
-def _gradient(x, ClassWeight, words, terms, WORDS: tl.constexpr, SMOOTHED: tl.constexpr):
+def _gradient(x, ClassWeight, ids, terms, VOCAB: tl.constexpr, SMOOTHED: tl.constexpr):
     """But for the target's own part of the label."""
     maximum, factor, smoothing = terms
     grad = tl.exp2((x - maximum) * LOG2_E) * factor
     if SMOOTHED:
         if ClassWeight is not None:
-            smoothing *= tl.load(ClassWeight + words, mask=words < WORDS, other=0.0)
+            smoothing *= tl.load(ClassWeight + ids, mask=ids < VOCAB, other=0.0)
         grad -= smoothing
     return grad
 
@@ -49,27 +50,27 @@ def _gradient(x, ClassWeight, words, terms, WORDS: tl.constexpr, SMOOTHED: tl.co
 )
 def cross_entropy_rows(
     Logits, stride, Losses, Target, Scales, ClassWeight, ignore_index, smoothing,
-    WORDS: tl.constexpr, SMOOTHED: tl.constexpr, BLOCK: tl.constexpr,
+    VOCAB: tl.constexpr, SMOOTHED: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     Logits += row * stride
     target = tl.load(Target + row)
     scored = target != ignore_index
     # Clamping first keeps a huge bad label from wrapping into range.
-    target = tl.minimum(tl.maximum(target, -1), WORDS).to(tl.int32)
-    valid = (target >= 0) & (target < WORDS)
-    own, smoothing = 1.0 - tl.cast(smoothing, tl.float32), tl.cast(smoothing, tl.float32) / WORDS
+    target = tl.minimum(tl.maximum(target, -1), VOCAB).to(tl.int32)
+    valid = (target >= 0) & (target < VOCAB)
+    own, smoothing = 1.0 - tl.cast(smoothing, tl.float32), tl.cast(smoothing, tl.float32) / VOCAB
     if ClassWeight is not None:
         own *= tl.load(ClassWeight + target, mask=valid, other=0.0)
     target_logit = tl.load(Logits + target, mask=valid, other=0.0).to(tl.float32)
 
     # The loops take the whole blocks, with no mask and no look at the target.
-    LAST: tl.constexpr = (WORDS - 1) // BLOCK * BLOCK
+    LAST: tl.constexpr = (VOCAB - 1) // BLOCK * BLOCK
     steps = tl.arange(0, BLOCK)
     state = (start_softmax(BLOCK), tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32))
     for start in range(0, LAST, BLOCK):
-        state = _read(state, Logits, ClassWeight, start + steps, None, WORDS, SMOOTHED)
-    state = _read(state, Logits, ClassWeight, LAST + steps, stride, WORDS, SMOOTHED)
+        state = _read(state, Logits, ClassWeight, start + steps, None, VOCAB, SMOOTHED)
+    state = _read(state, Logits, ClassWeight, LAST + steps, stride, VOCAB, SMOOTHED)
     maximum, total = combine(state[0])
     wanted = own * target_logit  # each logit times its share of the label
     mass = tl.cast(1.0, tl.float32) if ClassWeight is None else own  # of the whole label
@@ -88,34 +89,28 @@ def cross_entropy_rows(
         tl.debug_barrier()  # every thread has read the target's logit
         for start in range(0, LAST, BLOCK):
             x = tl.load(Logits + start + steps).to(tl.float32)
-            grad = _gradient(x, ClassWeight, start + steps, terms, WORDS, SMOOTHED)
+            grad = _gradient(x, ClassWeight, start + steps, terms, VOCAB, SMOOTHED)
             tl.store(Logits + start + steps, tl.where(scored, grad, 0.0))
-        words = LAST + steps
-        x = tl.load(Logits + words, mask=words < stride).to(tl.float32)
-        grad = _gradient(x, ClassWeight, words, terms, WORDS, SMOOTHED)
-        tl.store(Logits + words, tl.where(scored & (words < WORDS), grad, 0.0), mask=words < stride)
+        ids = LAST + steps
+        x = tl.load(Logits + ids, mask=ids < stride).to(tl.float32)
+        grad = _gradient(x, ClassWeight, ids, terms, VOCAB, SMOOTHED)
+        tl.store(Logits + ids, tl.where(scored & (ids < VOCAB), grad, 0.0), mask=ids < stride)
         tl.debug_barrier()
-        word = tl.where(valid, target, 0)
-        grad = _gradient(target_logit, ClassWeight, word, terms, WORDS, SMOOTHED) - scale * own
-        tl.store(Logits + word, grad, mask=scored & valid)
+        token = tl.where(valid, target, 0)
+        grad = _gradient(target_logit, ClassWeight, token, terms, VOCAB, SMOOTHED) - scale * own
+        tl.store(Logits + token, grad, mask=scored & valid)
 
 
 def rows(
-    logits: Tensor,
-    words: int,
-    target: Tensor,
-    scales: Tensor | None,
-    ignore_index: int,
-    smoothing: float,
-    losses: Tensor,
-    class_weight: Tensor | None = None,
+    logits: Tensor, vocab_size: int, labels: Labels, scales: Tensor | None, losses: Tensor
 ) -> None:
     """Fill `losses`. With `scales`, replace `logits` by each row's gradient times its scale.
 
-    `logits` is contiguous, and its columns from `words` on are padding.
+    `logits` is contiguous, and its columns from `vocab_size` on are padding.
     """
-    block = min(4096, max(16, 1 << (words - 1).bit_length()))
+    target, ignore_index, smoothing, class_weight = labels
+    block = min(4096, max(16, 1 << (vocab_size - 1).bit_length()))
     cross_entropy_rows[(len(logits),)](
         logits, logits.shape[1], losses, target, scales, class_weight, ignore_index, smoothing,
-        words, smoothing > 0, block, num_warps=8 if block == 4096 else 4,
+        vocab_size, smoothing > 0, block, num_warps=8 if block == 4096 else 4,
     )  # fmt: skip

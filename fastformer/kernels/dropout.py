@@ -36,10 +36,10 @@ def only_stream(Seed):
 
 @triton.jit
 def _paired(first, second):
-    """`tl.join`, which must not feed a matrix product.
+    """`tl.join`, which must not feed a matmul.
 
     Triton takes a join for unpacked operands, and doubles the run that a thread holds of each. If a
-    boolean mask feeds the product too, that run outgrows a tile of 16, and 3.6 computes it wrongly.
+    boolean mask feeds the matmul too, that run outgrows a tile of 16, and 3.6 computes it wrongly.
     """
     return tl.where(tl.arange(0, 2) == 0, tl.expand_dims(first, -1), tl.expand_dims(second, -1))
 

@@ -4,20 +4,34 @@ A binary is found by each tensor's dtype and alignment, and the exact value of e
 that Triton may specialise on. That is more than Triton looks at, so a hit is always the right one.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from operator import itemgetter
-from typing import Any
+from typing import TYPE_CHECKING, Protocol
 
 import torch
 
 from .. import compat
 
+if TYPE_CHECKING:
+    from triton import JITFunction
+
+
+class Pointer(Protocol):
+    """All that a launch asks of a tensor."""
+
+    @property
+    def dtype(self) -> torch.dtype: ...
+    def data_ptr(self) -> int: ...
+
+
+_Reorder = Callable[[Sequence[object]], tuple[object, ...]]
+
 _MOST_KEYS = 8192
-_compiled: dict[tuple[Any, ...], dict[tuple[Any, ...], Callable[..., None]]] = {}
-_signatures: dict[int, tuple[Callable[..., Any], list[bool]]] = {}
+_compiled: dict[Hashable, dict[tuple[object, ...], Callable[..., None]]] = {}
+_signatures: dict[int, tuple[_Reorder, list[bool]]] = {}
 
 
-def _signature(kernel: Any) -> tuple[Callable[..., Any], list[bool]]:
+def _signature(kernel: "JITFunction") -> tuple[_Reorder, list[bool]]:
     """What puts the tensors and the scalars back in order, and which scalars are free sizes."""
     is_tensor = [p.name[0].isupper() and not p.is_constexpr for p in kernel.params]
     given = sorted(range(len(is_tensor)), key=lambda index: not is_tensor[index])
@@ -32,7 +46,7 @@ class Launch:
     """
 
     def __init__(
-        self, kernel: Any, grid: tuple[int, int], *scalars: Any,
+        self, kernel: "JITFunction", grid: tuple[int, int], *scalars: Hashable,
         warps: int = 4, stages: int = 3, registers: int | None = None,
     ) -> None:  # fmt: skip
         if id(kernel) not in _signatures:
@@ -42,17 +56,22 @@ class Launch:
         self.options = {"num_warps": warps, "num_stages": stages, "maxnreg": registers}
         self.device = torch.cuda.current_device()
         # All that matters of a free size is whether it needs 64 bits.
-        settings = [x >= 2**31 if is_free else x for x, is_free in zip(scalars, free, strict=True)]
+        settings = [
+            x >= 2**31 if is_free and isinstance(x, int) else x
+            for x, is_free in zip(scalars, free, strict=True)
+        ]
         if len(_compiled) >= _MOST_KEYS:
             _compiled.clear()
         self.binaries = _compiled.setdefault(
             (id(kernel), self.device, warps, stages, registers, *settings), {}
         )
 
-    def __call__(self, *tensors: Any) -> None:
+    def __call__(self, *tensors: Pointer | None) -> None:
         """The caller has checked their device: given addresses, Triton does not ask the driver."""
-        addresses: Any = [t if t is None else t.data_ptr() for t in tensors]
-        key = tuple([t if t is None else (t.dtype, a % 16) for t, a in zip(tensors, addresses)])
+        addresses = [t if t is None else t.data_ptr() for t in tensors]
+        key = tuple(
+            [t if t is None or a is None else (t.dtype, a % 16) for t, a in zip(tensors, addresses)]
+        )
         if (launcher := self.binaries.get(key)) is not None:
             launcher(self.grid, self.in_order((*addresses, *self.scalars)))
         else:

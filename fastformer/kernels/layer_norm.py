@@ -1,11 +1,11 @@
 """norm(residual + dropout(x + x_bias) * x_scale) in one pass over the rows, each way.
 
-Any of the steps may be absent, which a None pointer says. The sum is rounded to its storage type
+Each of the steps may be absent, which a None pointer says. The sum is rounded to its storage type
 before it is normalised, so that backward differentiates exactly what forward computed. With `RMS`
 no mean is subtracted. `Places` gives each row the dropout mask of another row: that of the same
 token in the padded batch.
 
-The normalised rows can be written twice. In a post-norm stack they feed both a matrix product and
+The normalised rows can be written twice. In a post-norm stack they feed both a matmul and
 the next residual add: under autocast those want different types, and in backward their two
 gradients are added here at no extra pass.
 """
@@ -180,17 +180,26 @@ def choose_shape(device: torch.device, width: int, backward: bool) -> Shape:
     return default_shape(width, 3 if backward else 4)
 
 
+class Rows(NamedTuple):
+    """The matrix that a launch covers."""
+
+    device: torch.device
+    height: int
+    width: int
+
+
 Strides = tuple[int, ...] | None  # of a (rows, width) matrix, or None if it is absent
 
 
 def forward_launch(
-    device: torch.device, n_rows: int, width: int, x: Strides, residual: Strides,
+    matrix: Rows, x: Strides, residual: Strides,
     dropout_p: float, eps: float, sum_dtype: torch.dtype, rms: bool,
 ) -> Launch:  # fmt: skip
     """Takes y, y_copy, sum, stats, x, residual, weight, bias, x_bias, x_scale, seed and places.
 
     It fills the first four.
     """
+    device, n_rows, width = matrix
     columns, rows, warps, _ = choose_shape(device, width, backward=False)
     return Launch(
         add_norm_forward, (-(-n_rows // rows), 1), x, residual, *dropout_constants(dropout_p),
@@ -199,15 +208,19 @@ def forward_launch(
 
 
 def backward_launches(
-    device: torch.device, n_rows: int, width: int,
-    strides: tuple[Strides, ...], dropout_p: float, vectors: tuple[bool, ...], rms: bool,
-) -> tuple[Launch, Launch | None, int]:  # fmt: skip
+    matrix: Rows,
+    strides: tuple[Strides, ...],
+    dropout_p: float,
+    vectors: tuple[bool, ...],
+    rms: bool,
+) -> tuple[Launch, Launch | None, int]:
     """Two launches, and the rows of the float32 (rows, SUMS, width) partial sums between them.
 
     The first takes dx, d_residual, partials, dy, dy_copy, d_sum, sum, stats, weight, seed, a
     contiguous x, x_bias, x_scale and places. The second takes partials, d_weight, d_bias, d_x_bias
     and d_x_scale, if `vectors` wants any. `strides` are those of dy, dy_copy, d_sum and sum.
     """
+    device, n_rows, width = matrix
     # A fourth sum leaves registers for fewer parts.
     shape = default_shape(width, 2) if vectors[-1] else choose_shape(device, width, backward=True)
     columns, rows, warps, per_processor = shape

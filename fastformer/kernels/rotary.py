@@ -1,7 +1,7 @@
 """Rotary positions: element i of a head turns with element i + dim / 2, by its token's angle.
 
-Doing this inside attention would turn every key once for each tile of queries. The angles come
-from a table with a row per token, so packing and a graph's replay need nothing of their own.
+Doing this inside attention would turn every key once for each tile of queries. The rotary table
+has a row per token, so packing and a graph's replay need nothing of their own.
 """
 
 import triton
@@ -12,7 +12,7 @@ from .launching import Launch
 
 @triton.jit(do_not_specialize=["n_rows"])
 def rotate_heads(
-    Out, X, Table, n_rows, TABLE_WIDTH: tl.constexpr, FIRST_ANGLE: tl.constexpr,
+    Out, X, Table, n_rows, TABLE_WIDTH: tl.constexpr, FIRST_COLUMN: tl.constexpr,
     HEADS: tl.constexpr, VISITED: tl.constexpr, HALF: tl.constexpr, BACKWARD: tl.constexpr,
     UNITS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
@@ -25,9 +25,9 @@ def rotate_heads(
     cells = (rows * (3 * HEADS) + heads) * (2 * HALF) + columns
     a = tl.load(X + cells, mask=mask).to(tl.float32)
     b = tl.load(X + cells + HALF, mask=mask).to(tl.float32)
-    angles = Table + rows * TABLE_WIDTH + FIRST_ANGLE + columns
-    cos = tl.load(angles, mask=mask).to(tl.float32)
-    sin = tl.load(angles + HALF, mask=mask).to(tl.float32)
+    entries = Table + rows * TABLE_WIDTH + FIRST_COLUMN + columns
+    cos = tl.load(entries, mask=mask).to(tl.float32)
+    sin = tl.load(entries + HALF, mask=mask).to(tl.float32)
     if BACKWARD:
         sin = -sin
     turns = heads < 2 * HEADS

@@ -148,6 +148,6 @@ def dropped(parts, stream, rows, threshold, rescale):
         COLUMNS: tl.constexpr = parts[0].shape[1]
         for part in tl.static_range(len(parts)):
             keep = keep_rows(stream, rows, threshold, part * COLUMNS, COLUMNS)
-            # A product, as in torch, so that dropping a NaN does not hide it.
+            # A multiplication, as in torch, so that dropping a NaN does not hide it.
             results += (parts[part] * tl.where(keep, tl.cast(rescale, tl.float32), 0.0),)
     return results

@@ -19,6 +19,6 @@ def processors(device: torch.device) -> int:
 
 
 def dot_precision(dtype: torch.dtype) -> str:
-    """Whether float32 takes one TF32 product or three, following torch's setting."""
+    """Whether float32 takes one TF32 matmul or three, following torch's setting."""
     tf32 = dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
     return "tf32" if tf32 else "tf32x3"

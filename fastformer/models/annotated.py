@@ -64,9 +64,9 @@ def from_annotated_transformer(
             {name.split(".")[2] for name in state_dict if name.startswith(f"{stack}.layers.")}
         )
 
-    def embed(words: int) -> nn.Module:
+    def embed(vocab_size: int) -> nn.Module:
         positions = PositionalEncoding(width, dropout, table.shape[1])
-        return nn.Sequential(Embeddings(width, words), positions)
+        return nn.Sequential(Embeddings(width, vocab_size), positions)
 
     own, cross = (MultiHeadedAttention(heads, width) for _ in range(2))
     mix = PositionwiseFeedForward(width, inner, dropout)

@@ -7,11 +7,15 @@ import tempfile
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor, nn
 
 from .outline import tied_names
+
+if TYPE_CHECKING:
+    from safetensors import safe_open
 
 CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
 _CONFIG_COPY = "fastformer.config"
@@ -27,7 +31,7 @@ class Stored(NamedTuple):
     read: Callable[[], Tensor]
 
 
-def _optional(name: str) -> Any:
+def _optional(name: str) -> ModuleType:
     try:
         return importlib.import_module(name)
     except ModuleNotFoundError as error:
@@ -41,7 +45,7 @@ def distinct_tensors(model: nn.Module) -> dict[str, Tensor]:
     return {names[0]: state[names[0]] for names in tied_names(model)}
 
 
-def save(folder: Source, config: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
+def save(folder: Source, config: Mapping[str, object], tensors: Mapping[str, Tensor]) -> None:
     """Write both files in full before either replaces an older one.
 
     Two renames are not one step. If a crash between them would pair new weights with another
@@ -99,7 +103,7 @@ def _read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def _open(path: Path) -> Any:
+def _open(path: Path) -> "safe_open":
     """It reads the header alone, and checks that the file is as long as the header says."""
     safetensors = _optional("safetensors")
     try:

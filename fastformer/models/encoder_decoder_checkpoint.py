@@ -5,8 +5,8 @@ holds the `settings` of single modules, and tables of positions that were change
 """
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -27,7 +27,18 @@ _SETTINGS: dict[type[nn.Module], str] = {
     nn.Embedding: "padding_idx",
 }
 
-Build = Callable[..., Any]  # make_model
+Model = TypeVar("Model", bound=nn.Module)
+
+
+class _Setting(NamedTuple):
+    module: nn.Module
+    attribute: str
+
+
+def _tensor(model: nn.Module, name: str) -> Tensor:
+    """Unlike `get_parameter`, it also finds a buffer, or a pruned or parametrised weight."""
+    owner, _, attribute = name.rpartition(".")
+    return getattr(model.get_submodule(owner), attribute)
 
 
 def _arguments(model: Any) -> dict[str, Any]:
@@ -52,17 +63,19 @@ def _arguments(model: Any) -> dict[str, Any]:
         raise refusal(f"a part of make_model's was replaced ({error})") from error
 
 
-def _settings(model: nn.Module) -> Iterator[tuple[str, nn.Module, str]]:
-    """The full name, the owner and the attribute of each setting that a checkpoint can hold."""
-    for path, module in model.named_modules(remove_duplicate=False):
-        for kind, attribute in _SETTINGS.items():
-            if isinstance(module, kind):
-                yield f"{path}.{attribute}", module, attribute
+def _settings(model: nn.Module) -> dict[str, _Setting]:
+    """Each setting that a checkpoint can hold, by its full name."""
+    return {
+        f"{path}.{attribute}": _Setting(module, attribute)
+        for path, module in model.named_modules(remove_duplicate=False)
+        for kind, attribute in _SETTINGS.items()
+        if isinstance(module, kind)
+    }
 
 
-def _changed_settings(model: nn.Module, expected: nn.Module) -> dict[str, Any]:
+def _changed_settings(model: nn.Module, expected: nn.Module) -> dict[str, object]:
     modules, changed = dict(model.named_modules(remove_duplicate=False)), {}
-    for name, plain, attribute in _settings(expected):
+    for name, (plain, attribute) in _settings(expected).items():
         module, default = modules.get(name.rpartition(".")[0]), getattr(plain, attribute)
         switched_off = type(module) is nn.Identity and attribute == "p"
         if (value := 0.0 if switched_off else getattr(module, attribute, default)) != default:
@@ -70,27 +83,25 @@ def _changed_settings(model: nn.Module, expected: nn.Module) -> dict[str, Any]:
     return changed
 
 
-def _apply_settings(model: nn.Module, settings: Any) -> None:
-    known = {name: rest for name, *rest in _settings(model)}
+def _apply_settings(model: nn.Module, settings: object) -> None:
+    known = _settings(model)
     if not isinstance(settings, dict) or settings.keys() - known.keys():
         raise ValueError(f"settings must name settings of the model's modules, got {settings!r}")
     for name, value in settings.items():
-        module: Any
-        attribute: Any
         module, attribute = known[name]
         if attribute == "eps":
             limits.check_number(name, value)
         elif attribute != "padding_idx":
             limits.check_number(name, value, 1)
-        elif type(value) is not int or not 0 <= value < len(module.weight):
+        elif type(value) is not int or not 0 <= value < len(_tensor(module, "weight")):
             raise ValueError(f"{name} must be in the vocabulary, got {value!r}")
         setattr(module, attribute, value)
 
 
-def _changed_positions(model: Any, expected: Any) -> dict[str, Tensor]:
+def _changed_positions(model: nn.Module, expected: nn.Module) -> dict[str, Tensor]:
     """The tables that loading would not compute again, bit for bit."""
     changed = {}
-    _, length, d_model = expected.src_embed[1].pe.shape
+    _, length, d_model = _tensor(expected, "src_embed.1.pe").shape
     plain = sinusoids(length, d_model, "cpu")
     for side in _EMBEDDINGS:
         embed = getattr(model, side)
@@ -106,7 +117,7 @@ def _changed_positions(model: Any, expected: Any) -> dict[str, Tensor]:
     return changed
 
 
-def _make_room(model: Any, tables: Mapping[str, Any]) -> None:
+def _make_room(model: nn.Module, tables: Mapping[str, checkpoint.Stored]) -> None:
     """Put the tables of positions that `tables` names into the state dict, at their lengths."""
     for side in _EMBEDDINGS:
         encoding, table = getattr(model, side)[1], tables.get(f"{side}.1.pe")
@@ -115,7 +126,7 @@ def _make_room(model: Any, tables: Mapping[str, Any]) -> None:
             encoding.register_buffer("pe", encoding.pe.new_empty(1, length, encoding.pe.shape[2]))
 
 
-def save(model: nn.Module, folder: checkpoint.Source, build: Build) -> None:
+def save(model: nn.Module, folder: checkpoint.Source, build: Callable[..., nn.Module]) -> None:
     arguments = _arguments(model)
     try:
         expected = outline(lambda: build(**arguments))
@@ -139,7 +150,9 @@ def save(model: nn.Module, folder: checkpoint.Source, build: Build) -> None:
     checkpoint.save(folder, config | ({"settings": settings} if settings else {}), tensors)
 
 
-def _read_config(folder: checkpoint.Source, build: Build) -> tuple[dict[str, Any], Any]:
+def _read_config(
+    folder: checkpoint.Source, build: Callable[..., nn.Module]
+) -> tuple[dict[str, Any], object]:
     config = checkpoint.read_config(folder)
     kind, version = config.pop("format", None), config.pop("format_version", None)
     if kind != FORMAT:
@@ -158,14 +171,15 @@ def _read_config(folder: checkpoint.Source, build: Build) -> tuple[dict[str, Any
     return config, settings
 
 
-def load(folder: checkpoint.Source, build: Build) -> Any:
+def load(folder: checkpoint.Source, build: Callable[..., Model]) -> Model:
+    """`build` is `make_model`."""
     arguments, settings = _read_config(folder, build)
     limits.check_size("layers", arguments["layers"], limits.MAX_LAYERS)
     header = checkpoint.read_header(folder)
     stored = {name.removeprefix(_CONSTANT): entry for name, entry in header.items()}
     filling.check_depth("layers", arguments["layers"], stored, folder)
 
-    def described() -> Any:
+    def described() -> Model:
         model = build(**arguments)
         _apply_settings(model, settings)
         _make_room(model, stored)
@@ -176,8 +190,8 @@ def load(folder: checkpoint.Source, build: Build) -> Any:
         model = described()
     filling.fill(model, stored, keep_dtypes=True)
     for side in _EMBEDDINGS:
-        words, positions = getattr(model, side)
+        tokens, positions = getattr(model, side)
         if f"{side}.1.pe" not in stored:
-            positions.to(words.lut.weight.dtype)
+            positions.to(tokens.lut.weight.dtype)
         positions.register_buffer("pe", positions.pe, persistent=f"{side}.1.pe" in header)
     return model.eval()

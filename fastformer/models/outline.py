@@ -5,7 +5,7 @@ is spent on it, and a model is compared with it before it is saved.
 """
 
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -17,20 +17,39 @@ from ..ops.routing import is_ordinary
 Model = TypeVar("Model", bound=nn.Module)
 
 # Attributes that change no result, or that repeat a size which the weights themselves give.
-_PASSED_OVER = frozenset({
-    "training", "config", "inplace", "sparse", "in_features", "out_features", "num_embeddings",
-    "embedding_dim", "num_layers", "enable_nested_tensor", "use_nested_tensor", "mask_check",
-    "activation_relu_or_gelu",
-})  # fmt: skip
+_PASSED_OVER = frozenset(
+    {
+        "training",
+        "config",
+        "inplace",
+        "sparse",
+        "in_features",
+        "out_features",
+        "num_embeddings",
+        "embedding_dim",
+        "num_layers",
+        "enable_nested_tensor",
+        "use_nested_tensor",
+        "mask_check",
+        "activation_relu_or_gelu",
+    }
+)
 
 
 class _Uninitialised(TorchFunctionMode):
     """On the meta device, torch takes seconds to import what it fills a tensor with."""
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: tuple[object, ...] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
+        kwargs = kwargs or {}
         if getattr(func, "__name__", "") in ("normal_", "uniform_", "kaiming_uniform_"):
             return args[0] if args else kwargs["tensor"]
-        return func(*args, **(kwargs or {}))
+        return func(*args, **kwargs)
 
 
 def outline(build: Callable[[], Model]) -> Model:
@@ -90,7 +109,7 @@ def _is_idle(module: nn.Module) -> bool:
 
 
 def _weight_differences(model: nn.Module, expected: nn.Module) -> Iterator[str]:
-    own: Mapping[str, Any] = model.state_dict(keep_vars=True)
+    own: Mapping[str, object] = model.state_dict(keep_vars=True)
     wanted = expected.state_dict(keep_vars=True)
     # A constant that is saved although it need not be has its place too.
     places = dict(expected.named_buffers(remove_duplicate=False)) | wanted

@@ -1,6 +1,6 @@
 """The edge of an encoder-decoder: token ids and tutorial masks, read and checked in one go."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -19,7 +19,7 @@ class Side(NamedTuple):
     ids: Tensor  # (batch, length)
     mask: Tensor | None
     causal: bool  # True for the target, whose mask has a row per query
-    embed: Any = None
+    embed: object = None  # its embedding, which may tell the size of the vocabulary
 
     def check(self) -> None:
         check_tensor(self.name, self.ids)
@@ -45,7 +45,7 @@ def _check_float_mask(name: str, mask: Tensor) -> None:
 
 
 def read_prefix(
-    prefix: Tensor, batch: int, words: int | None, bos_id: int, options: Options
+    prefix: Tensor, batch: int, vocab_size: int | None, bos_id: int, options: Options
 ) -> Tensor:
     """On the CPU, with -1 in place of the padding."""
     Side("prefix", prefix, None, False).check()
@@ -63,18 +63,20 @@ def read_prefix(
         raise ValueError(f"prefix holds bos_id={bos_id}: give only the tokens after BOS")
     if (ends[:, :-1] & real[:, 1:]).any() or ends[:, : options.min_new_tokens].any():
         raise ValueError("prefix holds an EOS before its end, or before min_new_tokens")
-    check_ids("prefix", prefix, words or 2**31, "words in the vocabulary")
+    check_ids("prefix", prefix, vocab_size or 2**31, "words in the vocabulary")
     return F.pad(prefix.long().masked_fill(~real, -1), (0, 1), value=-1).contiguous()
 
 
-def vocabulary(embed: Any) -> int | None:
+def vocabulary(embed: object) -> int | None:
     """The number of ids that an embedding takes, if it holds just one table."""
     modules = embed.modules() if isinstance(embed, nn.Module) else ()
     tables = [module for module in modules if isinstance(module, nn.Embedding)]
     return tables[0].num_embeddings if len(tables) == 1 else None
 
 
-def _batch(ids: Tensor, mask: Any, causal: bool, pad_id: int, first: bool, readable: bool) -> Batch:
+def _batch(
+    ids: Tensor, mask: Tensor | None, causal: bool, pad_id: int, first: bool, readable: bool
+) -> Batch:
     sequences, length = ids.shape
     if mask is None:
         return Batch(sequences, length, first, ids == pad_id, None, causal)
@@ -96,16 +98,18 @@ def read_sides(
         side.check()
     if any(side.ids.shape[0] != sides[0].ids.shape[0] for side in sides):
         raise ValueError(f"src and tgt differ in batch size: {[len(side.ids) for side in sides]}")
-    tensors = [x for side in sides for x in (side.ids, side.mask)]
     readable = read_obstacle(sides[0].ids) is None
-    moved: list[Any] = (
-        download(*tensors) if readable else [x if x is None else upload(x, device) for x in tensors]
-    )
+    if readable:
+        read = download(*(x for side in sides for x in (side.ids, side.mask)))
+        all_ids, masks = read[::2], read[1::2]
+    else:
+        all_ids = [upload(side.ids, device) for side in sides]
+        masks = [None if side.mask is None else upload(side.mask, device) for side in sides]
     batches = []
-    for side, ids, mask in zip(sides, moved[::2], moved[1::2]):
+    for side, ids, mask in zip(sides, all_ids, masks):
         if readable and (count := vocabulary(side.embed)):
             check_ids(side.name, ids, count, "words in the vocabulary")
         if readable and mask is not None and mask.is_floating_point():
             _check_float_mask(f"{side.name}_mask", mask)
         batches.append(_batch(ids, mask, side.causal, pad_id, batch_first, readable))
-    return batches, moved[0]
+    return batches, all_ids[0]

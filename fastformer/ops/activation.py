@@ -3,7 +3,7 @@
 With `gated` there is no bias, and the activation of the first half of `x` multiplies the second.
 """
 
-from typing import Any
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -14,7 +14,16 @@ from ..reference import activation as reference
 from ..reference.dropout import Places
 from . import routing
 from .arguments import check_floating, check_like, check_places, check_rate, places_for, seed_for
-from .library import Gradients, define, first_order, needs_dispatcher, trains
+from .library import Context, Gradients, define, first_order, needs_dispatcher
+
+
+class _Settings(NamedTuple):
+    activation: str
+    dropout_p: float
+    gated: bool
+
+
+_Inputs = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]  # x, bias, seed and places
 
 
 def _empty_result(x: Tensor, gated: bool) -> Tensor:
@@ -22,9 +31,15 @@ def _empty_result(x: Tensor, gated: bool) -> Tensor:
 
 
 def forward(
-    x: Tensor, bias: Tensor | None, seed: Tensor | None, activation: str, dropout_p: float,
-    gated: bool = False, places: Tensor | None = None, launch: bool = True,
-) -> Tensor:  # fmt: skip
+    x: Tensor,
+    bias: Tensor | None,
+    seed: Tensor | None,
+    activation: str,
+    dropout_p: float,
+    gated: bool = False,
+    places: Tensor | None = None,
+    launch: bool = True,
+) -> Tensor:
     y = _empty_result(x, gated)
     if launch and x.numel() and gated:
         extension.gated_activation(y, x.contiguous(), seed, activation, dropout_p, places=places)
@@ -34,10 +49,18 @@ def forward(
 
 
 def backward(
-    dy: Tensor, bias_grad: bool, recompute: bool,
-    x: Tensor, bias: Tensor | None, seed: Tensor | None, activation: str, dropout_p: float,
-    gated: bool = False, places: Tensor | None = None, launch: bool = True,
-) -> tuple[Tensor, Tensor | None, Tensor | None]:  # fmt: skip
+    dy: Tensor,
+    bias_grad: bool,
+    recompute: bool,
+    x: Tensor,
+    bias: Tensor | None,
+    seed: Tensor | None,
+    activation: str,
+    dropout_p: float,
+    gated: bool = False,
+    places: Tensor | None = None,
+    launch: bool = True,
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """Returns the gradients of `x` and `bias`, and with `recompute` the forward's result again."""
     dx, y = x.new_empty(x.shape), _empty_result(x, gated) if recompute else None
     d_bias = bias.new_empty(bias.shape) if bias_grad and bias is not None else None
@@ -56,16 +79,24 @@ def backward(
 
 
 def _save(
-    ctx: Any, y: Tensor | None, x: Tensor, bias: Any, seed: Any,
-    activation: str, dropout_p: float, gated: bool, places: Tensor | None,
-) -> None:  # fmt: skip
+    ctx: Context[_Inputs, _Settings],
+    y: Tensor,
+    x: Tensor,
+    bias: Tensor | None,
+    seed: Tensor | None,
+    activation: str,
+    dropout_p: float,
+    gated: bool,
+    places: Tensor | None,
+) -> None:
     ctx.save_for_backward(x, bias, seed, places)
-    ctx.bias_grad, ctx.options = trains(bias), (activation, dropout_p, gated)
+    ctx.settings = _Settings(activation, dropout_p, gated)
 
 
-def _gradients(ctx: Any, dy: Tensor) -> Gradients:
-    *inputs, places = ctx.saved_tensors
-    dx, d_bias, _ = _backward_op(dy, ctx.bias_grad, False, *inputs, *ctx.options, places)
+def _gradients(ctx: Context[_Inputs, _Settings], dy: Tensor) -> Gradients:
+    x, bias, seed, places = ctx.saved_tensors
+    bias_grad = ctx.needs_input_grad[1]
+    dx, d_bias, _ = _backward_op(dy, bias_grad, False, x, bias, seed, *ctx.settings, places)
     return {"x": dx, "bias": d_bias}
 
 
@@ -81,33 +112,41 @@ _backward_op = define(
 )
 
 
+_WithWeight = Context[tuple[Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None], _Settings]
+
+
 class _ActivationLinear(torch.autograd.Function):
-    """The op and the matrix product after it, which lets backward recompute what lies between.
+    """The op and the matmul after it, which lets backward recompute what lies between.
 
     That tensor is the widest of a layer, and keeping it would add a third to the layer's memory.
     """
 
     @staticmethod
     def forward(
-        ctx: Any, weight: Tensor, x: Tensor, bias: Any, seed: Any,
-        activation: str, dropout_p: float, gated: bool, places: Tensor | None,
-    ) -> Tensor:  # fmt: skip
+        ctx: _WithWeight,
+        weight: Tensor,
+        x: Tensor,
+        bias: Tensor | None,
+        seed: Tensor | None,
+        places: Tensor | None,
+        settings: _Settings,
+    ) -> Tensor:
         weight = weight.to(x.dtype)  # for autocast; autograd casts the gradient back
         ctx.save_for_backward(weight, x, bias, seed, places)
-        ctx.options = (activation, dropout_p, gated)
-        return F.linear(_forward_op(x, bias, seed, *ctx.options, places), weight)
+        ctx.settings = settings
+        return F.linear(_forward_op(x, bias, seed, *settings, places), weight)
 
     @staticmethod
     @first_order
-    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: _WithWeight, d_out: Tensor) -> tuple[Tensor | None, ...]:
         weight, *inputs, places = ctx.saved_tensors
         weight_grad, _, bias_grad, *_ = ctx.needs_input_grad
         d_out = d_out.reshape(-1, d_out.shape[-1])
         # With `out=`, an autocast block around the backward pass cannot change the dtype.
         dy = torch.mm(d_out, weight, out=d_out.new_empty(len(d_out), weight.shape[1]))
-        dx, d_bias, y = _backward_op(dy, bias_grad, weight_grad, *inputs, *ctx.options, places)
-        d_weight = d_out.T.mm(y.view(-1, y.shape[-1])) if weight_grad else None
-        return d_weight, dx, d_bias, None, None, None, None, None
+        dx, d_bias, y = _backward_op(dy, bias_grad, weight_grad, *inputs, *ctx.settings, places)
+        d_weight = None if y is None else d_out.T.mm(y.view(-1, y.shape[-1]))
+        return d_weight, dx, d_bias, None, None, None
 
 
 def activate(
@@ -137,10 +176,10 @@ def activate(
         if bias is not None:
             bias = (bias if bias.dtype in (x.dtype, torch.float32) else bias.float()).contiguous()
         seed, rows = seed_for(dropout_p, seed, x.device), places_for(dropout_p, places)
-        inputs = (x, bias, seed, activation, float(dropout_p), gated, rows)
+        settings = _Settings(activation, float(dropout_p), gated)
         if weight is not None and not needs_dispatcher(x) and torch.is_grad_enabled():
-            return _ActivationLinear.apply(weight, *inputs)
-        y = _forward_op(*inputs)
+            return _ActivationLinear.apply(weight, x, bias, seed, rows, settings)
+        y = _forward_op(x, bias, seed, *settings, rows)
     else:
         y = reference.fallback(x, bias, activation, dropout_p, gated, places)
     return y if weight is None else F.linear(y, weight)

@@ -56,7 +56,7 @@ def check_places(places: Places | None, x: Tensor) -> None:
 
 
 def autocast_dtype(x: Tensor) -> torch.dtype | None:
-    """The dtype in which autocast would run a matrix product of `x`, if it would touch it."""
+    """The dtype in which autocast would run a matmul of `x`, if it would touch it."""
     kind = x.device.type
     if kind != "meta" and x.dtype != torch.float64 and torch.is_autocast_enabled(kind):
         return torch.get_autocast_dtype(kind)

@@ -3,10 +3,10 @@
 It takes either (batch, heads, rows, dim) tensors, or projections as they come out of a Linear, with
 the heads side by side in the last axis. There `k=None` means that `q` holds Q, K and V, and
 `v=None` that `k` holds K and V. Gradients come back in the same form, so no copy or view stands
-between the kernels and the projections' matrix products.
+between the kernels and the projections' matmuls.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,34 +14,25 @@ from torch import Tensor
 from .. import kernels
 from ..reference import attention as reference
 from ..reference import packed_attention
-from ..reference.packed_attention import PackedSequences
+from ..reference.visibility import PackedSequences as PackedSequences
+from ..reference.visibility import Visibility
 from . import hand_offs, routing
 from .arguments import autocast, check_rate, seed_for
-from .library import Gradients, define, trains
+from .library import Context, Gradients, define, trains
 
 MAX_HEAD_DIM = 256
 MAX_REACH = 1024  # the gradient of a bias by distance is summed in registers
 MAX_WINDOW = 2**30  # wider than any sequence, and a position plus this still fits an int32
 
 
-class Visibility(NamedTuple):
-    """Which keys each query sees."""
+class _Settings(NamedTuple):
+    shared: tuple[float, bool, float, int, int]  # the arguments from dropout_p to batch_axis
+    window: int | None
+    mask_shape: torch.Size | None  # None unless the mask trains
+    distances_train: bool
 
-    mask: Tensor | None = None  # broadcasts to (batch, heads, queries, keys); True keeps
-    padding: Tensor | None = None  # (batch, keys), or (1, tokens) if packed; True hides
-    causal: bool = False
-    sequences: PackedSequences | None = None
-    # float32 (heads, 2 * reach + 1), added to the scores by key less query, clamped to the reach
-    distances: Tensor | None = None
-    window: int | None = None  # a query sees the keys that are at most this far from it
 
-    def is_plain(self) -> bool:
-        """Whether every query sees every key of its row of the batch, with no bias."""
-        return (
-            not self.causal
-            and self.window is None
-            and (self.mask is self.padding is self.sequences is self.distances is None)
-        )
+_Context = Context[tuple[Tensor | None, ...], _Settings]
 
 
 def split_heads(x: Tensor, heads: int, batch_axis: int) -> Tensor:
@@ -91,23 +82,49 @@ def reach_of(distances: Tensor | None) -> int:
 
 
 def _problem(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, padding: Tensor | None,
-    starts: Tensor | None, dropout_p: float, causal: bool, scale: float, distances: Tensor | None,
-    window: int | None,
-) -> Any:  # fmt: skip
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    seen: Visibility,
+    starts: Tensor | None,
+    dropout_p: float,
+    scale: float,
+) -> "kernels.attention.Problem":
     return kernels.attention.Problem(
-        q.device, q.dtype, q.shape, v.shape, (q.stride(), k.stride(), v.stride()),
-        None if starts is None else len(starts) - 1, 0 if padding is None else padding.stride(0),
-        mask_strides(mask, q.shape[1]), dropout_p, causal, scale, reach_of(distances), window,
-    )  # fmt: skip
+        device=q.device,
+        dtype=q.dtype,
+        q_shape=q.shape,
+        v_shape=v.shape,
+        strides=(q.stride(), k.stride(), v.stride()),
+        sequences=None if starts is None else len(starts) - 1,
+        padding_stride=0 if seen.padding is None else seen.padding.stride(0),
+        mask_strides=mask_strides(seen.mask, q.shape[1]),
+        dropout_p=dropout_p,
+        causal=seen.causal,
+        scale=scale,
+        reach=reach_of(seen.distances),
+        window=seen.window,
+    )
 
 
 def forward(
-    q: Tensor, k: Tensor | None, v: Tensor | None, mask: Tensor | None, padding: Tensor | None,
-    query_starts: Tensor | None, key_starts: Tensor | None, seed: Tensor | None,
-    dropout_p: float, causal: bool, scale: float, heads: int, batch_axis: int,
-    distances: Tensor | None = None, window: int | None = None, launch: bool = True,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
+    q: Tensor,
+    k: Tensor | None,
+    v: Tensor | None,
+    mask: Tensor | None,
+    padding: Tensor | None,
+    query_starts: Tensor | None,
+    key_starts: Tensor | None,
+    seed: Tensor | None,
+    dropout_p: float,
+    causal: bool,
+    scale: float,
+    heads: int,
+    batch_axis: int,
+    distances: Tensor | None = None,
+    window: int | None = None,
+    launch: bool = True,
+) -> tuple[Tensor, Tensor]:
     """Returns the output, and the softmax statistics that backward needs."""
     inputs = split_inputs(q, k, v, heads, batch_axis)
     batch, query_heads, rows, _ = inputs[0].shape
@@ -120,9 +137,8 @@ def forward(
         out = torch.empty_permuted(shape, order, dtype=q.dtype, device=q.device)
     stats = q.new_empty((batch, query_heads, 2, rows), dtype=torch.float32)
     if launch:
-        problem = _problem(
-            *inputs, mask, padding, query_starts, dropout_p, causal, scale, distances, window
-        )
+        seen = Visibility(mask, padding, causal, None, distances, window)
+        problem = _problem(*inputs, seen, query_starts, dropout_p, scale)
         run = kernels.attention.forward_launch(
             problem, split_heads(out, heads, batch_axis).stride()
         )
@@ -131,12 +147,27 @@ def forward(
 
 
 def backward(
-    d_out: Tensor, out: Tensor, stats: Tensor, mask_grad: bool,
-    q: Tensor, k: Tensor | None, v: Tensor | None, mask: Tensor | None, padding: Tensor | None,
-    query_starts: Tensor | None, key_starts: Tensor | None, seed: Tensor | None,
-    dropout_p: float, causal: bool, scale: float, heads: int, batch_axis: int,
-    distances: Tensor | None = None, window: int | None = None, launch: bool = True,
-) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:  # fmt: skip
+    d_out: Tensor,
+    out: Tensor,
+    stats: Tensor,
+    mask_grad: bool,
+    q: Tensor,
+    k: Tensor | None,
+    v: Tensor | None,
+    mask: Tensor | None,
+    padding: Tensor | None,
+    query_starts: Tensor | None,
+    key_starts: Tensor | None,
+    seed: Tensor | None,
+    dropout_p: float,
+    causal: bool,
+    scale: float,
+    heads: int,
+    batch_axis: int,
+    distances: Tensor | None = None,
+    window: int | None = None,
+    launch: bool = True,
+) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
     """Returns the gradients of `q`, `k` and `v`, and the mask's before any sum over broadcasts.
 
     With `distances`, `mask_grad` and the last result are about those, and the mask does not train.
@@ -149,9 +180,8 @@ def backward(
     elif mask_grad and mask is not None:
         d_mask = mask.new_zeros((*inputs[0].shape[:3], inputs[1].shape[2]))
     if launch:
-        problem = _problem(
-            *inputs, mask, padding, query_starts, dropout_p, causal, scale, distances, window
-        )
+        seen = Visibility(mask, padding, causal, None, distances, window)
+        problem = _problem(*inputs, seen, query_starts, dropout_p, scale)
         out, d_out = split_heads(out, heads, batch_axis), split_heads(d_out, heads, batch_axis)
         grads = split_inputs(dq, dk, dv, heads, batch_axis)
         strides = [x.stride() for x in (out, d_out, *grads)]
@@ -168,31 +198,46 @@ def backward(
 
 
 def _save(
-    ctx: Any, outputs: tuple[Tensor, Tensor], q: Tensor, k: Any, v: Any, mask: Any, padding: Any,
-    query_starts: Any, key_starts: Any, seed: Any,
-    dropout_p: float, causal: bool, scale: float, heads: int, batch_axis: int, distances: Any,
+    ctx: _Context,
+    outputs: tuple[Tensor, Tensor],
+    q: Tensor,
+    k: Tensor | None,
+    v: Tensor | None,
+    mask: Tensor | None,
+    padding: Tensor | None,
+    query_starts: Tensor | None,
+    key_starts: Tensor | None,
+    seed: Tensor | None,
+    dropout_p: float,
+    causal: bool,
+    scale: float,
+    heads: int,
+    batch_axis: int,
+    distances: Tensor | None,
     window: int | None,
-) -> None:  # fmt: skip
+) -> None:
     out, stats = outputs
     masks = (mask, padding, query_starts, key_starts)
     ctx.save_for_backward(out, stats, distances, q, k, v, *masks, seed)
-    ctx.options, ctx.window = (dropout_p, causal, scale, heads, batch_axis), window
-    ctx.mask_shape, ctx.distances_train = mask.shape if trains(mask) else None, trains(distances)
+    mask_shape = mask.shape if mask is not None and mask.requires_grad else None
+    shared = (dropout_p, causal, scale, heads, batch_axis)
+    ctx.settings = _Settings(shared, window, mask_shape, trains(distances))
     ctx.mark_non_differentiable(stats)
     ctx.set_materialize_grads(False)
 
 
-def _gradients(ctx: Any, d_out: Tensor | None, _: None) -> Gradients:
+def _gradients(ctx: _Context, d_out: Tensor | None, _: None) -> Gradients:
     if d_out is None:
         return {}
     out, stats, distances, *inputs = ctx.saved_tensors
-    wanted = ctx.mask_shape is not None or ctx.distances_train
+    shared, window, mask_shape, distances_train = ctx.settings
+    wanted = mask_shape is not None or distances_train
     dq, dk, dv, d_added = _backward_op(
-        d_out, out, stats, wanted, *inputs, *ctx.options, distances, ctx.window
+        d_out, out, stats, wanted, *inputs, *shared, distances, window
     )
-    if ctx.mask_shape is None:
+    if mask_shape is None or d_added is None:
         return {"q": dq, "k": dk, "v": dv, "distances": d_added}
-    return {"q": dq, "k": dk, "v": dv, "mask": d_added.sum_to_size(ctx.mask_shape)}
+    return {"q": dq, "k": dk, "v": dv, "mask": d_added.sum_to_size(mask_shape)}
 
 
 _INPUTS = (
@@ -261,19 +306,12 @@ def attend(
         limit = _hand_off_reason(*split_inputs(q, k, v, heads, batch_axis))
 
     if not routing.use_kernel("attention", q, limit):
-        q4, k4, v4 = split_inputs(q, k, v, heads, batch_axis)
-        if sequences is None:
-            mask = reference.with_window_and_distances(q4, k4, mask, distances, window)
-            out = reference.fallback(q4, k4, v4, mask, padding, causal, scale, dropout_p)
-        else:
-            out = packed_attention.fallback(
-                q4, k4, v4, sequences, padding, causal, scale, dropout_p, distances, window
-            )
+        fallback = reference.fallback if sequences is None else packed_attention.fallback
+        out = fallback(*split_inputs(q, k, v, heads, batch_axis), visibility, scale, dropout_p)
         return merge_heads(out, q.dim() == 3, batch_axis) if heads else out
 
     starts = (None, None) if sequences is None else sequences[:2]
     padding = None if padding is None else padding.contiguous()
-    return _forward_op(
-        q, k, v, mask, padding, *starts, seed_for(dropout_p, seed, q.device),
-        float(dropout_p), causal, float(scale), heads, batch_axis, distances, window,
-    )[0]  # fmt: skip
+    seed = seed_for(dropout_p, seed, q.device)
+    shared = (float(dropout_p), causal, float(scale), heads, batch_axis)
+    return _forward_op(q, k, v, mask, padding, *starts, seed, *shared, distances, window)[0]

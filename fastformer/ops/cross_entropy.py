@@ -5,7 +5,7 @@ logits are at hand, and nothing is projected twice. That fails for per-row losse
 where a GradScaler's factor must come first. There backward projects again.
 """
 
-from typing import Any
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -23,7 +23,7 @@ from .arguments import (
     check_tensor,
 )
 from .host import check_ids, download, read_obstacle, upload
-from .library import Gradients, define, trains
+from .library import Context, Gradients, define, trains
 from .vocabulary import ALIGNMENT, with_spare_rows
 
 # Each chunk passes over the weight twice and over its gradient twice, so it has to be tall. It may
@@ -31,14 +31,24 @@ from .vocabulary import ALIGNMENT, with_spare_rows
 CHUNK_LOGITS = {"cuda": 2**26, "other": 2**23}
 LEAST_ROWS = {"cuda": 2048, "other": 256}
 MOST_BYTES = 2**30
-_FEW_ROWS, _WORDS_PER_SUM = 16, 512
+_FEW_ROWS, _TOKENS_PER_SUM = 16, 512
 _COLUMNS_OF_ONES = 8  # one would do, but the rows have to stay aligned
 
 
-def _chunk_height(n_rows: int, words: int, like: Tensor) -> int:
+class _Settings(NamedTuple):
+    shared: tuple[int, float, bool, bool]  # the arguments from ignore_index to select
+    wanted: tuple[bool, bool, bool]  # the gradients of hidden, weight and bias
+    ready: bool  # whether forward saved those gradients, and not its inputs
+
+
+_Outputs = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]
+_Context = Context[tuple[Tensor | None, ...], _Settings]
+
+
+def _chunk_height(n_rows: int, vocab_size: int, like: Tensor) -> int:
     kind = "cuda" if like.is_cuda else "other"
-    most = max(CHUNK_LOGITS[kind] // words, LEAST_ROWS[kind])
-    most = max(min(most, MOST_BYTES // (words * like.itemsize)), 1)
+    most = max(CHUNK_LOGITS[kind] // vocab_size, LEAST_ROWS[kind])
+    most = max(min(most, MOST_BYTES // (vocab_size * like.itemsize)), 1)
     if most < 128:
         return most
     chunks = max(-(-n_rows // (most // 128 * 128)), 1)
@@ -46,33 +56,33 @@ def _chunk_height(n_rows: int, words: int, like: Tensor) -> int:
 
 
 def _scored_rows(
-    target: Tensor, words: int, ignore_index: int, device: torch.device
+    target: Tensor, vocab_size: int, ignore_index: int, device: torch.device
 ) -> Tensor | None:
     """The rows that count, or None for all of them."""
     (labels,) = download(target)
-    check_ids("target", labels, words, "classes", ignore_index)
+    check_ids("target", labels, vocab_size, "classes", ignore_index)
     scored = labels != ignore_index
     return None if scored.all() else upload(scored.nonzero()[:, 0], device)
 
 
-def _sum_over_words(d_logits: Tensor, weight: Tensor, out: Tensor) -> None:
-    """`d_logits @ weight`, in blocks of words if there are few rows.
+def _sum_over_vocabulary(d_logits: Tensor, weight: Tensor, out: Tensor) -> None:
+    """`d_logits @ weight`, in blocks of the vocabulary if there are few rows.
 
     For those a BLAS may add the whole vocabulary in one run, where the many tiny terms are rounded
     against the target's large one. That is up to 14 times the usual error.
     """
-    blocks = len(weight) // _WORDS_PER_SUM
+    blocks = len(weight) // _TOKENS_PER_SUM
     if len(d_logits) >= _FEW_ROWS or blocks < 2 or weight.dtype != torch.float32:
         torch.mm(d_logits, weight, out=out)
         return
-    whole, shape = blocks * _WORDS_PER_SUM, (blocks, _WORDS_PER_SUM)
+    whole, shape = blocks * _TOKENS_PER_SUM, (blocks, _TOKENS_PER_SUM)
     pieces = d_logits[:, :whole].unflatten(1, shape).transpose(0, 1)
     torch.sum(pieces.bmm(weight[:whole].unflatten(0, shape)), 0, out=out)
     out += d_logits[:, whole:].mm(weight[whole:])
 
 
-def _add_product(total: Tensor, a: Tensor, b: Tensor, first: bool, fused: bool) -> None:
-    """`total += a @ b`, inside the product where that is possible. `first` overwrites."""
+def _add_matmul(total: Tensor, a: Tensor, b: Tensor, first: bool, fused: bool) -> None:
+    """`total += a @ b`, inside the matmul where that is possible. `first` overwrites."""
     beta = 0 if first else 1
     in_half = a.dtype == torch.float16 and torch.backends.cuda.matmul.allow_fp16_accumulation
     if total.dtype == a.dtype:
@@ -84,34 +94,44 @@ def _add_product(total: Tensor, a: Tensor, b: Tensor, first: bool, fused: bool) 
 
 
 def _forward(
-    hidden: Tensor, weight: Tensor, bias: Any, target: Tensor, scales: Any,
-    ignore_index: int, smoothing: float, fused: bool, select: bool, per_row: bool,
-    hidden_grad: bool, weight_grad: bool, bias_grad: bool, class_weight: Tensor | None = None,
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    target: Tensor,
+    scales: Tensor | None,
+    ignore_index: int,
+    smoothing: float,
+    fused: bool,
+    select: bool,
+    per_row: bool,
+    hidden_grad: bool,
+    weight_grad: bool,
+    bias_grad: bool,
+    class_weight: Tensor | None = None,
     launch: bool = True,
-) -> tuple[Any, ...]:  # fmt: skip
+) -> _Outputs:
     """Returns the loss, and the wanted gradients of its rows' sum under the weights `scales`."""
-    (words, width), device = weight.shape, hidden.device
+    (vocab_size, width), device = weight.shape, hidden.device
     wide = torch.promote_types(hidden.dtype, torch.float32)
-    spare = -words % ALIGNMENT if fused else 0
-    # Beside columns of ones, the weight's product sums the bias's gradient too, which spares a
+    spare = -vocab_size % ALIGNMENT if fused else 0
+    # Beside columns of ones, the weight's matmul sums the bias's gradient too, which spares a
     # pass over the logits.
     ones = _COLUMNS_OF_ONES if fused and weight_grad and bias_grad else 0
     loss = hidden.new_empty(hidden.shape[:1] if per_row else (), dtype=wide)
-    d_hidden: Any = hidden.new_empty(hidden.shape) if hidden_grad else None
-    d_bias: Any = bias.new_empty(words) if bias_grad else None
-    d_weight: Any = None
-    sums: Any = None
+    d_hidden = hidden.new_empty(hidden.shape) if hidden_grad else None
+    d_bias = bias.new_empty(vocab_size) if bias_grad and bias is not None else None
+    d_weight = sums = None
     if weight_grad and weight.dtype == wide:
-        sums = weight.new_empty(words + spare, width + ones)
-        d_weight = sums[:words, :width]
+        sums = weight.new_empty(vocab_size + spare, width + ones)
+        d_weight = sums[:vocab_size, :width]
     elif weight_grad:
-        d_weight = weight.new_empty(words, width)
+        d_weight = weight.new_empty(vocab_size, width)
     if not launch:
         return loss, d_hidden, d_weight, d_bias
 
     kept = None
     if select and read_obstacle(hidden) is None:
-        kept = _scored_rows(target, words, ignore_index, device)
+        kept = _scored_rows(target, vocab_size, ignore_index, device)
     target = upload(target, device).contiguous()
     if hidden_grad or weight_grad or bias_grad:
         scales = loss.new_ones(len(target)) if scales is None else scales.contiguous()
@@ -126,11 +146,11 @@ def _forward(
     buffer, losses = hidden.new_empty(min(height, n_rows), len(weight)), loss.new_empty(n_rows)
     d_rows = d_hidden if kept is None or d_hidden is None else torch.empty_like(hidden)
     if weight_grad and sums is None:  # a half type would lose the later chunks' share of a sum
-        sums = (weight if n_rows <= height else loss).new_empty(words + spare, width + ones)
-    if weight_grad and not n_rows:
+        sums = (weight if n_rows <= height else loss).new_empty(vocab_size + spare, width + ones)
+    if sums is not None and not n_rows:
         sums.zero_()
     summed = F.pad(hidden, (0, ones), value=1.0) if ones else hidden
-    bias_sums = loss.new_zeros(words) if bias_grad and not ones else None
+    bias_sums = loss.new_zeros(vocab_size) if bias_grad and not ones else None
     with torch.autocast(device.type, enabled=False):
         for first in range(0, n_rows, height):
             part = slice(first, first + height)
@@ -140,20 +160,23 @@ def _forward(
                 torch.mm(rows, weight.T, out=logits)
             else:
                 torch.addmm(bias, rows, weight.T, out=logits)
-            options = (None if scales is None else scales[part], ignore_index, smoothing)
-            chunk_rows(logits, words, target[part], *options, losses[part], class_weight)
+            labels = reference.Labels(target[part], ignore_index, smoothing, class_weight)
+            own_scales = None if scales is None else scales[part]
+            chunk_rows(logits, vocab_size, labels, own_scales, losses[part])
             if d_rows is not None:
-                _sum_over_words(logits, weight, d_rows[part])
-            if weight_grad:
-                _add_product(sums, logits.T, summed[part], first == 0, fused)
+                _sum_over_vocabulary(logits, weight, d_rows[part])
+            if sums is not None:
+                _add_matmul(sums, logits.T, summed[part], first == 0, fused)
             if bias_sums is not None:
-                bias_sums += logits.sum(0, dtype=wide)[:words]
+                bias_sums += logits.sum(0, dtype=wide)[:vocab_size]
 
-    if weight_grad and d_weight.dtype != wide:
-        d_weight.copy_(sums[:words, :width])
-    if bias_grad:
-        d_bias.copy_(sums[:words, width] if bias_sums is None else bias_sums)
-    if d_rows is not d_hidden:
+    if sums is not None and d_weight is not None and d_weight.dtype != wide:
+        d_weight.copy_(sums[:vocab_size, :width])
+    if sums is not None and ones:
+        bias_sums = sums[:vocab_size, width]
+    if d_bias is not None and bias_sums is not None:
+        d_bias.copy_(bias_sums)
+    if kept is not None and d_hidden is not None and d_rows is not None:
         d_hidden.zero_().index_copy_(0, kept, d_rows)
     if not per_row:
         torch.sum(losses, 0, out=loss)
@@ -165,28 +188,43 @@ def _forward(
 
 
 def _save(
-    ctx: Any, outputs: tuple[Any, ...], hidden: Tensor, weight: Tensor, bias: Any, target: Tensor,
-    scales: Any, ignore_index: int, smoothing: float, fused: bool, select: bool, per_row: bool,
-    hidden_grad: bool, weight_grad: bool, bias_grad: bool, class_weight: Tensor | None,
-) -> None:  # fmt: skip
+    ctx: _Context,
+    outputs: _Outputs,
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    target: Tensor,
+    scales: Tensor | None,
+    ignore_index: int,
+    smoothing: float,
+    fused: bool,
+    select: bool,
+    per_row: bool,
+    hidden_grad: bool,
+    weight_grad: bool,
+    bias_grad: bool,
+    class_weight: Tensor | None,
+) -> None:
     (_, *grads), computed = outputs, (hidden_grad, weight_grad, bias_grad)
-    ctx.wanted = (trains(hidden), trains(weight), trains(bias))
-    ctx.ready = not per_row and scales is None and computed == ctx.wanted
-    ctx.save_for_backward(*(grads if ctx.ready else (hidden, weight, bias, target, class_weight)))
-    ctx.options = (ignore_index, smoothing, fused, select)
+    wanted = (trains(hidden), trains(weight), trains(bias))
+    ready = not per_row and scales is None and computed == wanted
+    ctx.save_for_backward(*(grads if ready else (hidden, weight, bias, target, class_weight)))
+    ctx.settings = _Settings((ignore_index, smoothing, fused, select), wanted, ready)
     ctx.mark_non_differentiable(*(grad for grad in grads if grad is not None))
     ctx.set_materialize_grads(False)
 
 
-def _gradients(ctx: Any, d_loss: Tensor | None, *_: None) -> Gradients:
-    saved = ctx.saved_tensors
+def _gradients(ctx: _Context, d_loss: Tensor | None, *unused: None) -> Gradients:
+    saved, (shared, wanted, ready) = ctx.saved_tensors, ctx.settings
     if d_loss is None:
         return {}
-    if ctx.ready:
+    if ready:
         grads = [None if grad is None else grad * d_loss for grad in saved]
     else:
-        (*inputs, class_weight), scales = saved, d_loss.expand(saved[0].shape[0])
-        _, *grads = _cross_entropy(*inputs, scales, *ctx.options, False, *ctx.wanted, class_weight)
+        hidden, *others, class_weight = saved
+        assert hidden is not None
+        scales = d_loss.expand(hidden.shape[0])
+        _, *grads = _cross_entropy(hidden, *others, scales, *shared, False, *wanted, class_weight)
     return dict(zip(("hidden", "weight", "bias"), grads))
 
 
@@ -254,8 +292,9 @@ def projected_loss(
 
     fused = routing.use_kernel("linear_cross_entropy", hidden)
     if routing.transform_obstacle() or not routing.is_ordinary(weight):
-        options = (ignore_index, label_smoothing, reduction, class_weight)
-        return reference.explicit(hidden, weight, target.to(hidden.device).long(), bias, *options)
+        target = target.to(hidden.device).long()
+        options = (ignore_index, label_smoothing, reduction)
+        return reference.explicit(hidden, weight, target, bias, *options, class_weight=class_weight)
     if torch.compiler.is_compiling():  # a copy inside the op would be hidden from its CUDA graphs
         target = target.to(hidden.device)
     elif read_obstacle(hidden):
@@ -266,10 +305,9 @@ def projected_loss(
     wanted = [early and trains(x) for x in (rows, weight, bias)]
     if class_weight is not None:
         class_weight = class_weight.to(torch.promote_types(rows.dtype, torch.float32)).contiguous()
-    loss = _cross_entropy(
-        rows, weight, bias, target.flatten().long(), None,
-        ignore_index, float(label_smoothing), fused, select, per_row, *wanted, class_weight,
-    )[0]  # fmt: skip
+    inputs = (rows, weight, bias, target.flatten().long())
+    shared = (ignore_index, float(label_smoothing), fused, select)
+    loss = _cross_entropy(*inputs, None, *shared, per_row, *wanted, class_weight)[0]
     if reduction == "mean":
         # With every label ignored, torch gives a NaN loss and zero gradients.
         total = _total_weight(target, ignore_index, class_weight, loss.device)

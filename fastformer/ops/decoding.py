@@ -14,9 +14,14 @@ MAX_CANDIDATES = 256  # selection takes one round per candidate, so a sort wins 
 
 
 def _attend(
-    qkv: Tensor, cache: Tensor, origins: Tensor, step: Tensor,
-    scale: float | None = None, distances: Tensor | None = None, launch: bool = True,
-) -> Tensor:  # fmt: skip
+    qkv: Tensor,
+    cache: Tensor,
+    origins: Tensor,
+    step: Tensor,
+    scale: float | None = None,
+    distances: Tensor | None = None,
+    launch: bool = True,
+) -> Tensor:
     out = qkv.new_empty(qkv.shape[0], qkv.shape[1] // 3)
     if launch:
         scale = cache.shape[-1] ** -0.5 if scale is None else scale

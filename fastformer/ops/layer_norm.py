@@ -1,6 +1,6 @@
 """Bias, dropout, residual add and LayerNorm or RMSNorm as one op."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,7 +18,7 @@ from .arguments import (
     places_for,
     seed_for,
 )
-from .library import Gradients, define, needs_dispatcher, trains
+from .library import Context, Gradients, define, needs_dispatcher, trains
 
 MAX_WIDTH = 16384
 DType = torch.dtype | None  # of a result. None leaves that result out.
@@ -34,11 +34,21 @@ class Norm(NamedTuple):
 NO_NORM = Norm(None, None, 0.0)
 
 
+class _Settings(NamedTuple):
+    dropout_p: float
+    rms: bool
+    dtypes: list[DType]  # of the gradients of x, residual, weight, bias and x_bias
+
+
+_Outputs = tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None]
+_Context = Context[tuple[Tensor | None, ...], _Settings]
+
+
 def _sum_dtype(x: Tensor, residual: Tensor | None) -> torch.dtype:
     return x.dtype if residual is None or residual.dtype == x.dtype else torch.float32
 
 
-def _as_matrix(x: Tensor | None) -> tuple[Any, Any]:
+def _as_matrix(x: Tensor | None) -> tuple[Tensor | None, tuple[int, ...] | None]:
     """With its strides as a matrix. Only leading axes that do not merge cost a copy."""
     if x is None:
         return None, None
@@ -49,11 +59,21 @@ def _as_matrix(x: Tensor | None) -> tuple[Any, Any]:
 
 
 def forward(
-    x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None,
-    x_bias: Tensor | None, seed: Tensor | None, dropout_p: float, eps: float,
-    y_dtype: DType, copy_dtype: DType, keep_sum: bool, rms: bool = False,
-    places: Tensor | None = None, launch: bool = True,
-) -> tuple[Any, Any, Any, Any]:  # fmt: skip
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    x_bias: Tensor | None,
+    seed: Tensor | None,
+    dropout_p: float,
+    eps: float,
+    y_dtype: DType,
+    copy_dtype: DType,
+    keep_sum: bool,
+    rms: bool = False,
+    places: Tensor | None = None,
+    launch: bool = True,
+) -> _Outputs:
     """Returns the normalised rows, a copy of them for the next residual add, the sum, and stats.
 
     A copy of the same dtype is an alias. It still gets a gradient of its own, which spares an add.
@@ -67,34 +87,48 @@ def forward(
         if copy_dtype is not None and copy_dtype != y_dtype:
             y_copy = x.new_empty(shape, dtype=copy_dtype)
     if launch and x.numel():
-        (x, x_strides), (residual, strides) = _as_matrix(x), _as_matrix(residual)
-        sizes = (x.device, x.numel() // shape[-1], shape[-1], x_strides, strides)
-        run = kernels.layer_norm.forward_launch(*sizes, dropout_p, eps, sum_dtype, rms)
-        run(y, y_copy, total, stats, x, residual, weight, bias, x_bias, None, seed, places)
+        (rows, x_strides), (residual, strides) = _as_matrix(x), _as_matrix(residual)
+        matrix = kernels.layer_norm.Rows(x.device, x.numel() // shape[-1], shape[-1])
+        settings = (dropout_p, eps, sum_dtype, rms)
+        run = kernels.layer_norm.forward_launch(matrix, x_strides, strides, *settings)
+        run(y, y_copy, total, stats, rows, residual, weight, bias, x_bias, None, seed, places)
     return y, y.detach() if y is not None and copy_dtype == y_dtype else y_copy, total, stats
 
 
 def backward(
-    grad: Tensor, dy_copy: Tensor | None, d_sum: Tensor | None, total: Tensor | None,
-    stats: Tensor | None, weight: Tensor | None, seed: Tensor | None, dropout_p: float,
-    x_dtype: DType, residual_dtype: DType, weight_dtype: DType, bias_dtype: DType,
-    x_bias_dtype: DType, rms: bool = False,
-    places: Tensor | None = None, launch: bool = True,
-) -> tuple[Any, ...]:  # fmt: skip
+    grad: Tensor,
+    dy_copy: Tensor | None,
+    d_sum: Tensor | None,
+    total: Tensor | None,
+    stats: Tensor | None,
+    weight: Tensor | None,
+    seed: Tensor | None,
+    dropout_p: float,
+    x_dtype: DType,
+    residual_dtype: DType,
+    weight_dtype: DType,
+    bias_dtype: DType,
+    x_bias_dtype: DType,
+    rms: bool = False,
+    places: Tensor | None = None,
+    launch: bool = True,
+) -> tuple[Tensor | None, ...]:
     """Returns the five inputs' gradients. `grad` is that of `y`, or without `stats` the sum's."""
     shape = grad.shape
-    rows = [t and grad.new_empty(shape, dtype=t) for t in (x_dtype, residual_dtype)]
+    rows = [t if t is None else grad.new_empty(shape, dtype=t) for t in (x_dtype, residual_dtype)]
     vectors = [
-        t and grad.new_empty(shape[-1], dtype=t) for t in (weight_dtype, bias_dtype, x_bias_dtype)
+        t if t is None else grad.new_empty(shape[-1], dtype=t)
+        for t in (weight_dtype, bias_dtype, x_bias_dtype)
     ]
     if launch and shape[-1]:
         incoming = (None, None, grad) if stats is None else (grad, dy_copy, d_sum)
         matrices, strides = zip(*map(_as_matrix, (*incoming, total)))
         wanted = (*(vector is not None for vector in vectors), False)
-        sizes: Any = (grad.numel() // shape[-1], shape[-1], strides, dropout_p, wanted, rms)
-        run, reduce, programs = kernels.layer_norm.backward_launches(grad.device, *sizes)
+        matrix = kernels.layer_norm.Rows(grad.device, grad.numel() // shape[-1], shape[-1])
+        settings = (dropout_p, wanted, rms)
+        run, reduce, programs = kernels.layer_norm.backward_launches(matrix, strides, *settings)
         sums = (programs, kernels.layer_norm.SUMS, shape[-1])
-        partials = reduce and grad.new_empty(sums, dtype=torch.float32)
+        partials = None if reduce is None else grad.new_empty(sums, dtype=torch.float32)
         run(*rows, partials, *matrices, stats, weight, seed, None, None, None, places)
         if reduce is not None:
             reduce(partials, *vectors, None)
@@ -102,10 +136,22 @@ def backward(
 
 
 def _save(
-    ctx: Any, outputs: tuple[Any, ...], x: Tensor, residual: Any, weight: Any, bias: Any,
-    x_bias: Any, seed: Any, dropout_p: float, eps: float,
-    y_dtype: DType, copy_dtype: DType, keep_sum: bool, rms: bool, places: Tensor | None,
-) -> None:  # fmt: skip
+    ctx: _Context,
+    outputs: _Outputs,
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    x_bias: Tensor | None,
+    seed: Tensor | None,
+    dropout_p: float,
+    eps: float,
+    y_dtype: DType,
+    copy_dtype: DType,
+    keep_sum: bool,
+    rms: bool,
+    places: Tensor | None,
+) -> None:
     y, _, total, stats = outputs
     if y is None:
         total = None
@@ -114,16 +160,19 @@ def _save(
     elif total is None:
         raise RuntimeError("add_norm needs keep_sum=True to be differentiated")
     ctx.save_for_backward(total, stats, weight, seed, places)
-    ctx.dropout_p, ctx.rms = dropout_p, rms
-    ctx.dtypes = [t.dtype if trains(t) else None for t in (x, residual, weight, bias, x_bias)]
+    inputs = (x, residual, weight, bias, x_bias)
+    dtypes = [t.dtype if t is not None and t.requires_grad else None for t in inputs]
+    ctx.settings = _Settings(dropout_p, rms, dtypes)
     ctx.set_materialize_grads(False)
     if stats is not None:
         ctx.mark_non_differentiable(stats)
 
 
-def _gradients(ctx: Any, dy: Any, dy_copy: Any, d_sum: Any, _: None) -> Gradients:
+def _gradients(
+    ctx: _Context, dy: Tensor | None, dy_copy: Tensor | None, d_sum: Tensor | None, _: None
+) -> Gradients:
     total, stats, weight, seed, places = ctx.saved_tensors
-    x_dtype, residual_dtype, weight_dtype, bias_dtype, x_bias_dtype = ctx.dtypes
+    dropout_p, rms, (x_dtype, residual_dtype, weight_dtype, bias_dtype, x_bias_dtype) = ctx.settings
     if dy is None:
         dy, dy_copy = dy_copy, None
     if dy is None:  # only the sum was used
@@ -132,11 +181,10 @@ def _gradients(ctx: Any, dy: Any, dy_copy: Any, d_sum: Any, _: None) -> Gradient
         dy = d_sum
         d_sum = total = stats = weight = weight_dtype = bias_dtype = None
     alike = seed is None and x_dtype == residual_dtype  # then one tensor is both gradients
+    dtypes = (x_dtype, None if alike else residual_dtype, weight_dtype, bias_dtype, x_bias_dtype)
     dx, d_residual, d_weight, d_bias, d_x_bias = _backward_op(
-        dy, dy_copy, d_sum, total, stats, weight, seed, ctx.dropout_p,
-        x_dtype, None if alike else residual_dtype, weight_dtype, bias_dtype, x_bias_dtype,
-        ctx.rms, places,
-    )  # fmt: skip
+        dy, dy_copy, d_sum, total, stats, weight, seed, dropout_p, *dtypes, rms, places
+    )
     d_residual = dx if alike else d_residual
     return {"x": dx, "residual": d_residual, "weight": d_weight, "bias": d_bias, "x_bias": d_x_bias}
 
@@ -182,7 +230,7 @@ def add_norm(
     """Returns what the next sublayer reads, and what its output is added to.
 
     The first is the normalised sum, or with no `norm` the sum. The second is the sum if `pre_norm`,
-    and else equals the first. `for_matmul` promises that only matrix products read the first, so
+    and else equals the first. `for_matmul` promises that only matmuls read the first, so
     it may come in autocast's dtype. With `places`, each row is dropped as in the whole batch.
     """
     weight, bias, eps, rms = norm or NO_NORM
@@ -202,6 +250,8 @@ def add_norm(
     if bare and not (limit or norm is None or rms or for_matmul):
         limit = hand_off_reason(x, weight, bias)
 
+    y: Tensor | None
+    total: Tensor | None
     if not routing.use_kernel("add_norm", x, limit):
         total = reference.dropout_add(x, residual, x_bias, dropout_p, places)
         if rms:
@@ -226,12 +276,11 @@ def add_norm(
                 copy_dtype = full
         keep_sum = not bare and (pre_norm or training)
     weight, bias, x_bias = (t if t is None else t.contiguous() for t in (weight, bias, x_bias))
-    y, y_copy, total, _ = _forward_op(
-        x, residual, weight, bias, x_bias, seed_for(dropout_p, seed, device),
-        float(dropout_p), float(eps), y_dtype, copy_dtype, keep_sum, rms,
-        places_for(dropout_p, places),
-    )  # fmt: skip
+    seed, rows = seed_for(dropout_p, seed, device), places_for(dropout_p, places)
+    settings = (float(dropout_p), float(eps), y_dtype, copy_dtype, keep_sum, rms)
+    y, y_copy, total, _ = _forward_op(x, residual, weight, bias, x_bias, seed, *settings, rows)
     if y is None:
+        assert total is not None
         return total, total
     if pre_norm:
         return y, x if total is None else total

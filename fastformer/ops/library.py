@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -11,6 +11,22 @@ from .. import compat
 
 _LIBRARY = torch.library.Library("fastformer", "DEF")
 Gradients = dict[str, Tensor | None]
+Result = TypeVar("Result")
+Saved = TypeVar("Saved", covariant=True)
+Settings = TypeVar("Settings")
+
+
+class Context(Protocol[Saved, Settings]):
+    """Autograd's `ctx`, with the types of the tensors and of the settings that an op keeps."""
+
+    settings: Settings
+    needs_input_grad: tuple[bool, ...]
+
+    @property
+    def saved_tensors(self) -> Saved: ...
+    def save_for_backward(self, *tensors: Tensor | None) -> None: ...
+    def mark_non_differentiable(self, *tensors: Tensor) -> None: ...
+    def set_materialize_grads(self, value: bool) -> None: ...
 
 
 def needs_dispatcher(x: Tensor) -> bool:
@@ -24,10 +40,10 @@ def needs_dispatcher(x: Tensor) -> bool:
 
 def define(
     schema: str,
-    raw: Callable[..., Any],
+    raw: Callable[..., Result],
     save: Callable[..., None] | None = None,
     backward: Callable[..., Gradients] | None = None,
-) -> Callable[..., Any]:
+) -> Callable[..., Result]:
     """Register `fastformer::<name>`, and return the cheapest way to call it.
 
     `raw(*args, launch=True)` allocates the outputs and fills them. With `launch=False` it serves
@@ -39,42 +55,44 @@ def define(
     name = schema.partition("(")[0]
     arguments = [argument for argument in inspect.signature(raw).parameters if argument != "launch"]
 
-    def run(*args: Any) -> Any:
-        device = args[0].get_device()
+    def run(x: Tensor, *args: object) -> Result:
+        device = x.get_device()
         if device < 0 or device == torch.cuda.current_device():
-            return raw(*args)
+            return raw(x, *args)
         with torch.cuda.device(device):
-            return raw(*args)
+            return raw(x, *args)
 
     _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
     _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
     op = getattr(torch.ops.fastformer, name).default
     torch.library.register_fake(op, lambda *args: raw(*args, launch=False), lib=_LIBRARY)
-    differentiable = run
+    differentiable: Callable[..., Result] = run
     if save is not None and backward is not None:
 
-        def set_up(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        def set_up(ctx: object, inputs: tuple[object, ...], output: Result) -> None:
             save(ctx, output, *inputs)
 
         # A Function with its own setup_context would bind the signature on every call.
-        def forward(ctx: Any, *args: Any) -> Any:
-            outputs = run(*args)
-            save(ctx, outputs, *args)
+        def forward(ctx: object, x: Tensor, *args: object) -> Result:
+            outputs = run(x, *args)
+            save(ctx, outputs, x, *args)
             return outputs
 
         @first_order
-        def in_order(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        def in_order(ctx: object, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
             return tuple(map(backward(ctx, *grads).get, arguments))
 
         torch.library.register_autograd(op, in_order, setup_context=set_up, lib=_LIBRARY)
         methods = {"forward": staticmethod(forward), "backward": staticmethod(in_order)}
-        node: Any = type(name.title().replace("_", ""), (torch.autograd.Function,), methods)
+        node: type[torch.autograd.Function] = type(
+            name.title().replace("_", ""), (torch.autograd.Function,), methods
+        )
         differentiable = node.apply
 
-    def call(*args: Any) -> Any:
-        if needs_dispatcher(args[0]):
-            return op(*args)
-        return differentiable(*args) if torch.is_grad_enabled() else run(*args)
+    def call(x: Tensor, *args: object) -> Result:
+        if needs_dispatcher(x):
+            return op(x, *args)
+        return differentiable(x, *args) if torch.is_grad_enabled() else run(x, *args)
 
     return call
 
@@ -83,10 +101,10 @@ def trains(tensor: Tensor | None) -> bool:
     return tensor is not None and tensor.requires_grad
 
 
-def first_order(backward: Callable[..., Any]) -> Callable[..., Any]:
+def first_order(backward: Callable[..., Result]) -> Callable[..., Result]:
     """Refuse `create_graph=True`. Torch's `once_differentiable` lets some wrong results through."""
 
-    def checked(ctx: Any, *grads: Tensor | None) -> Any:
+    def checked(ctx: object, *grads: Tensor | None) -> Result:
         if torch.is_grad_enabled():
             raise RuntimeError(
                 "fastformer's kernels have no double backward (create_graph=True). "

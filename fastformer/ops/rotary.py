@@ -1,14 +1,14 @@
 """Rotary positions as an op. `reference.rotary` says what it computes."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from .. import kernels
 from ..reference import rotary as reference
 from . import routing
-from .library import Gradients, define, needs_dispatcher
+from .library import Context, Gradients, define, needs_dispatcher
+
+_Context = Context[tuple[Tensor], tuple[int, bool]]
 
 
 def _rotate(qkv: Tensor, table: Tensor, kind: int, backward: bool, launch: bool = True) -> Tensor:
@@ -20,13 +20,15 @@ def _rotate(qkv: Tensor, table: Tensor, kind: int, backward: bool, launch: bool 
     return out
 
 
-def _save(ctx: Any, out: Tensor, qkv: Tensor, table: Tensor, kind: int, backward: bool) -> None:
+def _save(
+    ctx: _Context, out: Tensor, qkv: Tensor, table: Tensor, kind: int, backward: bool
+) -> None:
     ctx.save_for_backward(table)
-    ctx.options = (kind, not backward)
+    ctx.settings = (kind, not backward)
 
 
-def _gradients(ctx: Any, d_out: Tensor) -> Gradients:
-    return {"qkv": _op(d_out, *ctx.saved_tensors, *ctx.options)}
+def _gradients(ctx: _Context, d_out: Tensor) -> Gradients:
+    return {"qkv": _op(d_out, *ctx.saved_tensors, *ctx.settings)}
 
 
 _op = define(
@@ -41,8 +43,8 @@ def rotate(qkv: Tensor, table: Tensor, kind: int, heads: int) -> Tensor:
     dim = table.shape[-1]
     if qkv.shape != (*table.shape[:-2], 3 * heads * dim) or dim % 2:
         shapes = f"{tuple(table.shape)} do not fit {heads} heads in {tuple(qkv.shape)}"
-        raise ValueError(f"rotary angles of shape {shapes}")
-    limit = "the angles require a gradient" if table.requires_grad else None
+        raise ValueError(f"rotary tables of shape {shapes}")
+    limit = "the rotary tables require a gradient" if table.requires_grad else None
     if routing.use_kernel("rotary", qkv, limit):
         return _op(qkv, table, kind, False)
     traced = torch.is_grad_enabled() or needs_dispatcher(qkv) or routing.transform_obstacle()

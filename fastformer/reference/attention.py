@@ -11,6 +11,7 @@ from torch import Tensor
 from ..compat import in_forward_mode
 from .dropout import draws_cheaply
 from .dropout import dropout as drop
+from .visibility import Visibility
 
 
 def merge_masks(
@@ -94,6 +95,7 @@ def explicit(
     padding: Tensor | None = None,
     causal: bool = False,
     scale: float | None = None,
+    *,
     dropout: Tensor | None = None,
 ) -> Tensor:
     """Matmul, softmax, matmul. `dropout` multiplies the weights: 0 or 1 / (1 - p)."""
@@ -104,15 +106,11 @@ def explicit(
 
 
 def fallback(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    mask: Tensor | None,
-    padding: Tensor | None,
-    causal: bool,
-    scale: float,
-    dropout_p: float,
+    q: Tensor, k: Tensor, v: Tensor, visibility: Visibility, scale: float, dropout_p: float
 ) -> Tensor:
+    """For sequences that are not packed."""
+    mask, padding, causal, _, distances, window = visibility
+    mask = with_window_and_distances(q, k, mask, distances, window)
     # With dropout, torch's CPU path is the explicit maths too, in float32. Of SDPA's back ends,
     # that one alone has a forward mode.
     forward_mode = not torch.compiler.is_compiling() and in_forward_mode()

@@ -1,8 +1,19 @@
 """A linear projection followed by cross entropy."""
 
+from typing import NamedTuple
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+
+class Labels(NamedTuple):
+    """What rows of logits are scored against."""
+
+    target: Tensor
+    ignore_index: int = -100
+    smoothing: float = 0.0
+    class_weight: Tensor | None = None
 
 
 def explicit(
@@ -13,6 +24,7 @@ def explicit(
     ignore_index: int = -100,
     label_smoothing: float = 0.0,
     reduction: str = "mean",
+    *,
     class_weight: Tensor | None = None,
 ) -> Tensor:
     logits = F.linear(hidden, weight, bias).reshape(-1, len(weight))
@@ -30,21 +42,15 @@ def explicit(
 
 
 def rows(
-    logits: Tensor,
-    words: int,
-    target: Tensor,
-    scales: Tensor | None,
-    ignore_index: int,
-    smoothing: float,
-    losses: Tensor,
-    class_weight: Tensor | None = None,
+    logits: Tensor, vocab_size: int, labels: Labels, scales: Tensor | None, losses: Tensor
 ) -> None:
     """The twin of `kernels.cross_entropy.rows`, for logits without padding."""
+    target, ignore_index, smoothing, class_weight = labels
     ignored = (target == ignore_index)[:, None]
     target = target[:, None].masked_fill(ignored, 0)
     log_probs = logits.log_softmax(-1, dtype=losses.dtype)
     own: Tensor | float = 1 - smoothing  # the target's weight, beside its share of the smoothing
-    share: Tensor | float = smoothing / words
+    share: Tensor | float = smoothing / vocab_size
     if class_weight is not None:
         own, share = class_weight[target] * own, class_weight * share
     loss = log_probs.gather(1, target) * -own

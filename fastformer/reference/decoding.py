@@ -8,9 +8,14 @@ from . import attention
 
 
 def cached_attention(
-    qkv: Tensor, cache: Tensor, origins: Tensor, step: Tensor,
-    scale: float | None = None, distances: Tensor | None = None, explicit: bool = False,
-) -> Tensor:  # fmt: skip
+    qkv: Tensor,
+    cache: Tensor,
+    origins: Tensor,
+    step: Tensor,
+    scale: float | None = None,
+    distances: Tensor | None = None,
+    explicit: bool = False,
+) -> Tensor:
     """Append each row's key and value at `step`, and attend to positions 0 to `step`.
 
     `qkv` is (rows, 3 * width) and `cache` (rows, positions, 2, heads, dim). An earlier position t

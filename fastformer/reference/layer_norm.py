@@ -15,6 +15,7 @@ def explicit(
     bias: Tensor | None,
     x_bias: Tensor | None = None,
     eps: float = 1e-5,
+    *,
     dropout: Tensor | None = None,
     rms: bool = False,
 ) -> tuple[Tensor, Tensor]:

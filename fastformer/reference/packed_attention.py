@@ -10,18 +10,9 @@ import torch
 from torch import Tensor
 
 from . import attention
+from .visibility import PackedSequences, Visibility
 
 _LENGTH_STEP = 16
-
-
-class PackedSequences(NamedTuple):
-    """How packed rows are cut into sequences. Rows after the last one give zeros."""
-
-    query_starts: Tensor  # int32, from 0, one more than there are sequences
-    key_starts: Tensor
-    longest_query: int
-    longest_key: int
-    static: bool = False  # whether reading the starts on the host is ruled out
 
 
 class _Grid(NamedTuple):
@@ -62,18 +53,11 @@ def _gather(x: Tensor, grids: list[_Grid]) -> list[Tensor]:
 
 
 def fallback(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    sequences: PackedSequences,
-    padding: Tensor | None,
-    causal: bool,
-    scale: float,
-    dropout_p: float,
-    distances: Tensor | None = None,
-    window: int | None = None,
+    q: Tensor, k: Tensor, v: Tensor, visibility: Visibility, scale: float, dropout_p: float
 ) -> Tensor:
     """On (1, heads, tokens, dim) tensors."""
+    _, padding, causal, sequences, distances, window = visibility
+    assert sequences is not None
     regroup = q.device.type == "cpu" and not sequences.static and not torch.compiler.is_compiling()
     n_queries, n_keys = q.shape[2], k.shape[2]
     if n_queries == 0 or n_keys == 0 or len(sequences.query_starts) == 1:
@@ -83,10 +67,8 @@ def fallback(
     outs = []
     for grid, *inputs in zip(keys, _gather(q, queries), _gather(k, keys), _gather(v, keys)):
         hidden = ~grid.real if padding is None else ~grid.real | padding[0][grid.rows]
-        bias = attention.with_window_and_distances(inputs[0], inputs[1], None, distances, window)
-        out = attention.fallback(
-            inputs[0], inputs[1], inputs[2], bias, hidden, causal, scale, dropout_p
-        )
+        seen = Visibility(None, hidden, causal, None, distances, window)
+        out = attention.fallback(inputs[0], inputs[1], inputs[2], seen, scale, dropout_p)
         outs.append(out.transpose(1, 2).flatten(0, 1))
     # Spare slots land in an extra row, which is cut off.
     targets = torch.cat([torch.where(g.real, g.rows, n_queries).flatten() for g in queries])

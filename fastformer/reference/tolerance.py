@@ -4,7 +4,7 @@ import copy
 import random
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -18,7 +18,7 @@ _NUDGE_ULPS, _LEAST_NUDGE = 4.0, 2.0**-10
 _DEVICE_TYPES = ("cpu", "cuda")
 
 Results = Mapping[str, Tensor]
-Inputs = Mapping[str, Any]  # tensors, modules, and anything else, which is passed on as it is
+Inputs = Mapping[str, object]  # tensors, modules, and anything else, which is passed on as it is
 
 
 class Verdict(NamedTuple):
@@ -72,10 +72,10 @@ def judge(
             largest[name] = max(largest[name], error)
 
 
-def widened(inputs: Inputs) -> dict[str, Any]:
+def widened(inputs: Inputs) -> dict[str, object]:
     """Copies of the floating-point tensors and of the modules, in float64."""
 
-    def widen(x: Any) -> Any:
+    def widen(x: object) -> object:
         if isinstance(x, nn.Module):
             return copy.deepcopy(x).double()
         return x.double() if _is_float(x) else x
@@ -122,8 +122,12 @@ class _RoundingEachStep(TorchFunctionMode):
         self.generator = torch.Generator().manual_seed(rng.getrandbits(32))
 
     def __torch_function__(
-        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+        self,
+        function: Callable[..., object],
+        types: object,
+        args: tuple[object, ...] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
         out = function(*args, **kwargs or {})
         if not _is_float(out) or out.grad_fn is None:
             return out
@@ -140,7 +144,7 @@ def _nudge_size(results: Results) -> float:
     return max([_LEAST_NUDGE, *(_NUDGE_ULPS * torch.finfo(dtype).eps for dtype in dtypes)])
 
 
-def _nudged(x: Any, size: float, rng: random.Random) -> Any:
+def _nudged(x: object, size: float, rng: random.Random) -> object:
     """A copy with each tensor scaled by a factor of its own, within `size` of 1.
 
     One factor for a whole tensor changes every rounding, and keeps what makes a case easy or hard:
@@ -149,11 +153,16 @@ def _nudged(x: Any, size: float, rng: random.Random) -> Any:
     if isinstance(x, nn.Module):
         x = copy.deepcopy(x)
         for parameter in x.parameters():
-            parameter.data = _nudged(parameter.data, size, rng)
+            if parameter.is_floating_point():
+                parameter.data = _scaled(parameter.data, size, rng)
     elif _is_float(x):
-        scaled = x.detach() * (1 + rng.uniform(-size, size))
-        x = scaled.where(scaled.isfinite(), x.detach())
+        x = _scaled(x, size, rng)
     return x
+
+
+def _scaled(x: Tensor, size: float, rng: random.Random) -> Tensor:
+    scaled = x.detach() * (1 + rng.uniform(-size, size))
+    return scaled.where(scaled.isfinite(), x.detach())
 
 
 def _floors(plain: Results, exact: Results, inputs: Inputs) -> dict[str, float]:
@@ -181,7 +190,7 @@ def _check_alike(actual: Results, plain: Results, exact: Results) -> None:
             raise ValueError(f"{name} is {got}, expected {expected}")
 
 
-def _is_float(x: Any) -> bool:
+def _is_float(x: object) -> TypeGuard[Tensor]:
     return isinstance(x, Tensor) and x.is_floating_point()
 
 

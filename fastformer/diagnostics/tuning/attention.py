@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Iterator
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -45,15 +45,14 @@ def _workload(row: Row, backward: bool, tokens: int) -> Step:
     qkv = torch.randn(int(lengths.sum()), 3 * 768, dtype=row.dtype, device="cuda")
     starts, seed = _starts(lengths), torch.tensor([1], device="cuda")
     bias = torch.randn(heads, 2 * _REACH + 1, device="cuda") if row.dense else None
-    inputs: dict[str, Any] = {
-        **dict.fromkeys(("k", "v", "mask", "padding")),
-        "q": qkv, "query_starts": starts, "key_starts": starts, "seed": seed, "dropout_p": _RATE,
-        "causal": False, "scale": 0.1, "heads": heads, "batch_axis": 0, "distances": bias,
-    }  # fmt: skip
+    mask = padding = None
+    causal, scale, batch_axis = False, 0.1, 0
+    tensors = (qkv, None, None, mask, padding, starts, starts, seed)
+    inputs = (*tensors, _RATE, causal, scale, heads, batch_axis, bias)
     if not backward:
-        return partial(op.forward, **inputs)
-    out, stats = op.forward(**inputs)
-    return partial(op.backward, torch.randn_like(out), out, stats, mask_grad=row.dense, **inputs)
+        return partial(op.forward, *inputs)
+    out, stats = op.forward(*inputs)
+    return partial(op.backward, torch.randn_like(out), out, stats, row.dense, *inputs)
 
 
 def _dropout_factors(q: Tensor, seed: Tensor) -> Tensor:

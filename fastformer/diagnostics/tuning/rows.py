@@ -2,7 +2,6 @@
 
 import itertools
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -40,7 +39,8 @@ def _norm_workload(width: int, backward: bool, tokens: int) -> Step:
     if not backward:
         return partial(norm_op.forward, *inputs)
     y, y_copy, total, stats = norm_op.forward(*inputs)
-    dtypes: Any = (_HALF, *[_FULL] * 4)
+    assert y is not None
+    dtypes = (_HALF, _FULL, _FULL, _FULL, _FULL)
     return partial(norm_op.backward, y, y_copy, None, total, stats, vector, seed, _RATE, *dtypes)
 
 
@@ -56,8 +56,11 @@ def _norm_is_right(width: int) -> bool:
         norm = norm_op.Norm(weight, bias, 1e-5)
         return norm_op.add_norm(x, residual, norm, x_bias=x_bias, dropout_p=_RATE, seed=seed)[0]
 
-    def explicit(*inputs: Any) -> Tensor:
-        return partial(norm_reference.explicit, dropout=kept.double() / (1 - _RATE))(*inputs)[0]
+    def explicit(
+        x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor, x_bias: Tensor
+    ) -> Tensor:
+        factors = kept.double() / (1 - _RATE)
+        return norm_reference.explicit(x, residual, weight, bias, x_bias, dropout=factors)[0]
 
     # The dtypes decide which elements a thread holds. The mixed ones are those of autocast.
     for x_dtype, dtype in ((_FULL, _FULL), (_HALF, _HALF), (_HALF, _FULL)):
@@ -109,23 +112,33 @@ def _activation_is_right(many: bool) -> bool:
     return worst_result(both[0], both[1], [x, _randn(264)], grads=True).ok
 
 
+def _norm_contest(device: torch.device, width: int, backward: bool) -> Contest:
+    default = norm_kernels.choose_shape(device, width, backward)
+    return Contest(
+        norm_kernels.choice_name(width, backward),
+        tuple(default),
+        _shapes(width, default, backward),
+        partial(_norm_workload, width, backward),
+        partial(_norm_is_right, width),
+        partial(_describe_shape, backward),
+    )
+
+
+def _activation_contest(device: torch.device, many: bool) -> Contest:
+    rows = _activation_rows(many, 1)
+    return Contest(
+        extension.height_choice_name(rows),
+        (extension.activation_height(device.index, rows),),
+        [(height,) for height in (64, 32, 128, 16, 256)],
+        partial(_activation_workload, many),
+        partial(_activation_is_right, many),
+        lambda choice: f"{choice[0]} rows per block",
+    )
+
+
 def contests(device: torch.device) -> list[Contest]:
-    found = []
     with tuned.trying(device.index, {}):
-        for width, backward in itertools.product(_WIDTHS, (False, True)):
-            default = norm_kernels.choose_shape(device, width, backward)
-            found.append(Contest(
-                norm_kernels.choice_name(width, backward), tuple(default),
-                _shapes(width, default, backward), partial(_norm_workload, width, backward),
-                partial(_norm_is_right, width), partial(_describe_shape, backward),
-            ))  # fmt: skip
-        for many in () if extension.device_error(device.index) else (False, True):
-            rows = _activation_rows(many, 1)
-            heights = [(height,) for height in (64, 32, 128, 16, 256)]
-            found.append(Contest(
-                extension.height_choice_name(rows),
-                (extension.activation_height(device.index, rows),), heights,
-                partial(_activation_workload, many), partial(_activation_is_right, many),
-                lambda choice: f"{choice[0]} rows per block",
-            ))  # fmt: skip
+        found = [_norm_contest(device, *case) for case in itertools.product(_WIDTHS, (False, True))]
+        if not extension.device_error(device.index):
+            found += [_activation_contest(device, many) for many in (False, True)]
     return found

@@ -1,7 +1,7 @@
 """All three gradients of self-attention in one launch, for short sequences.
 
 A program owns one tile of tokens, both as queries and as keys. Its pair with itself serves both
-roles, so a sequence that fits one tile takes five products where two kernels take seven. Any other
+roles, so a sequence that fits one tile takes five matmuls where two kernels take seven. Each other
 pair is still computed twice, by its queries' owner and by its keys', so there are no atomics. Each
 visit to a tile of queries sums their delta again, which only pays while a sequence has few tiles.
 `backward_query` has the formula.

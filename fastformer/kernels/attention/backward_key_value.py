@@ -24,7 +24,7 @@ from .masking import (
     real_keys,
     within_reach,
 )
-from .products import product
+from .matmul import matmul
 
 
 @triton.jit
@@ -48,8 +48,8 @@ def _accumulate(
     maximum, delta = tl.split(even)
     log_total, _ = tl.split(odd)
 
-    scores = product(k, q.T, None, PRECISION, TRANSPOSED=True)
-    d_weights = product(v, d_out.T, None, PRECISION, TRANSPOSED=True)
+    scores = matmul(k, q.T, None, PRECISION, TRANSPOSED=True)
+    d_weights = matmul(v, d_out.T, None, PRECISION, TRANSPOSED=True)
     keys = key_start + tl.arange(0, k.shape[0])
     scores = add_bias(scores, bias, queries[None, :], keys[:, None], n_queries, scale, REACH)
     if cover is not None:
@@ -63,8 +63,8 @@ def _accumulate(
         ds = kept * d_weights - weights * delta[None, :]
     else:
         ds = weights * (d_weights - delta[None, :])
-    dv = product(kept.to(v.dtype), d_out, dv, PRECISION)
-    dk = product(ds.to(k.dtype), q, dk, PRECISION)
+    dv = matmul(kept.to(v.dtype), d_out, dv, PRECISION)
+    dk = matmul(ds.to(k.dtype), q, dk, PRECISION)
     return dk, dv
 
 

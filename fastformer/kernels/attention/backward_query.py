@@ -3,7 +3,7 @@
 With P the softmax, M the dropout mask and r = 1 / (1 - p), the scores' gradient is
 r P (M dO V' - delta), where delta = rowsum(dO O) / r. The factor r waits for the epilogue. This
 kernel runs first, and leaves (maximum, log of the sum, delta, unused) per query for the keys'
-kernel, as one 16-byte record. Two passes cost two more products per tile than one, and need no
+kernel, as one 16-byte record. Two passes cost two more matmuls per tile than one, and need no
 atomics, so the result is the same on every run.
 """
 
@@ -30,19 +30,19 @@ from .masking import (
     padding_row,
     plan_keys,
 )
-from .products import product
+from .matmul import matmul
 
 
 @triton.jit
-def _row_products(d_out, out, PRECISION: tl.constexpr):
+def _row_dots(d_out, out, PRECISION: tl.constexpr):
     """Where a query has one key or nearly, this cancels dO V'. In float32 it must round like that.
 
     In a half type the output's own rounding is larger, so the cheap sum serves.
     """
     if out.dtype == tl.float32:
         rows = tl.arange(0, out.shape[0])
-        products = product(d_out, out.T, None, PRECISION)
-        terms = tl.where(rows[:, None] == rows[None, :], products, 0.0)
+        dots = matmul(d_out, out.T, None, PRECISION)
+        terms = tl.where(rows[:, None] == rows[None, :], dots, 0.0)
     else:
         terms = out.to(tl.float32) * d_out.to(tl.float32)
     return tl.sum(terms, 1)
@@ -51,7 +51,7 @@ def _row_products(d_out, out, PRECISION: tl.constexpr):
 @triton.jit
 def _score_gradient(rows, scores, v, factor, stream, threshold, corner, PRECISION: tl.constexpr):
     d_out, maximum, log_total, delta = rows
-    d_weights = product(d_out, v.T, None, PRECISION)
+    d_weights = matmul(d_out, v.T, None, PRECISION)
     weights = tl.exp2((scores - maximum[:, None]) * factor - log_total[:, None])
     if stream is not None:
         keep = keep_scores(
@@ -96,7 +96,7 @@ def attention_backward_query(
 
     scale, rescale = tl.cast(scale, tl.float32), tl.cast(rescale, tl.float32)
     # At p = 1 both the output and `rescale` are zero.
-    delta = _row_products(d_out, out, PRECISION) / tl.maximum(rescale, 1.0)
+    delta = _row_dots(d_out, out, PRECISION) / tl.maximum(rescale, 1.0)
     plane = (batch * n_heads + head) * total_queries
     stats = Stats + 2 * plane + first_query + queries
     maximum = tl.load(stats, mask=inside, other=0.0)
@@ -120,12 +120,12 @@ def attention_backward_query(
         for start in range(plan[1], plan[2], KEYS):
             k = load_tile(k_rows, start, None, KEYS, DIM)
             v = load_tile(v_rows, start, None, KEYS, VALUE_DIM)
-            scores = product(q, k.T, None, PRECISION)
+            scores = matmul(q, k.T, None, PRECISION)
             keys = start + tl.arange(0, KEYS)
             scores = add_bias(scores, bias, queries[:, None], keys, n_queries, scale, REACH)
             corner = (query_start, start)
             ds = _score_gradient(rows, scores, v, factor, stream, threshold, corner, PRECISION)
-            dq = product(ds.to(k.dtype), k, dq, PRECISION)
+            dq = matmul(ds.to(k.dtype), k, dq, PRECISION)
             if DDistances is not None:
                 sums = add_diagonals(sums, ds, start - query_start, REACH)
     for index in tl.range(0, plan[3], num_stages=1):
@@ -135,12 +135,12 @@ def attention_backward_query(
         if live:
             k = load_tile(k_rows, start, keys < n_keys, KEYS, DIM)
             v = load_tile(v_rows, start, keys < n_keys, KEYS, VALUE_DIM)
-            scores = product(q, k.T, None, PRECISION)
+            scores = matmul(q, k.T, None, PRECISION)
             scores = add_bias(scores, bias, queries[:, None], keys, n_queries, scale, REACH)
             scores = hide(scores, cover, score_scale)
             corner = (query_start, start)
             ds = _score_gradient(rows, scores, v, factor, stream, threshold, corner, PRECISION)
-            dq = product(ds.to(k.dtype), k, dq, PRECISION)
+            dq = matmul(ds.to(k.dtype), k, dq, PRECISION)
             if DDistances is not None:
                 sums = add_diagonals(sums, ds, start - query_start, REACH)
             if DMask is not None:

@@ -29,7 +29,7 @@ def scale_after_bias(Distances, scale):
 
 
 @triton.jit
-def add_bias(products, row, queries, keys, n_queries, scale, REACH: tl.constexpr):
+def add_bias(scores, row, queries, keys, n_queries, scale, REACH: tl.constexpr):
     """`queries` and `keys` are a column and a row, in either order.
 
     A query past the end has no statistics to tame a large bias, so it gets none.
@@ -37,8 +37,8 @@ def add_bias(products, row, queries, keys, n_queries, scale, REACH: tl.constexpr
     if row is not None:
         distances = tl.minimum(tl.maximum(keys - queries, -REACH), REACH)
         bias = tl.load(row + distances, mask=queries < n_queries, other=0.0)
-        products = tl.fma(products, scale, bias)
-    return products
+        scores = tl.fma(scores, scale, bias)
+    return scores
 
 
 @triton.jit

@@ -20,7 +20,7 @@ from .masking import (
     padding_row,
     plan_keys,
 )
-from .products import product
+from .matmul import matmul
 
 # Arguments that follow the sequence lengths, which must not cause a recompilation.
 RUNTIME = [
@@ -49,7 +49,7 @@ def _absorb(state, scores, v, factor, stream, threshold, corner, PRECISION: tl.c
         )
         # A literal zero would move the select after the cast, where it unpacks pairs of halves.
         weights = tl.where(keep, weights, factor * 0.0)
-    out = product(weights.to(v.dtype), v, out * decay[:, None], PRECISION)
+    out = matmul(weights.to(v.dtype), v, out * decay[:, None], PRECISION)
     return maximum, total, out
 
 
@@ -97,7 +97,7 @@ def attention_forward(
         for start in range(plan[1], plan[2], KEYS):
             k = load_tile(k_rows, start, None, KEYS, DIM)
             v = load_tile(v_rows, start, None, KEYS, VALUE_DIM)
-            scores = product(q, k.T, None, PRECISION)
+            scores = matmul(q, k.T, None, PRECISION)
             keys = start + tl.arange(0, KEYS)
             scores = add_bias(scores, bias, queries[:, None], keys, n_queries, scale, REACH)
             corner = (query_start, start)
@@ -109,7 +109,7 @@ def attention_forward(
         if live:
             k = load_tile(k_rows, start, keys < n_keys, KEYS, DIM)
             v = load_tile(v_rows, start, keys < n_keys, KEYS, VALUE_DIM)
-            scores = product(q, k.T, None, PRECISION)
+            scores = matmul(q, k.T, None, PRECISION)
             scores = add_bias(scores, bias, queries[:, None], keys, n_queries, scale, REACH)
             scores = hide(scores, cover, score_scale)
             corner = (query_start, start)

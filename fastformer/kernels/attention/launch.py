@@ -6,14 +6,16 @@ the first three may be None.
 """
 
 import math
-from typing import Any, NamedTuple
+from collections.abc import Hashable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from triton import JITFunction
 
 from ...compat import empty_vector
 from ...reference.rates import dropout_constants
-from ..launching import Launch
+from ..launching import Launch, Pointer
 from ..target import dot_precision
 from . import tiles
 from .backward_joint import attention_backward_joint
@@ -43,7 +45,7 @@ class Problem(NamedTuple):
     same_tokens: bool = False  # whether the keys are cut into sequences just as the queries are
 
 
-def _shared_arguments(problem: Problem, *others: Sizes) -> tuple[tuple[Any, ...], tiles.Plan]:
+def _shared_arguments(problem: Problem, *others: Sizes) -> tuple[tuple[Hashable, ...], tiles.Plan]:
     batch, heads, n_queries, dim = problem.q_shape
     _, key_heads, n_keys, value_dim = problem.v_shape
     # Multiples of 16 need no hint, and looking no further saves host time in the usual case.
@@ -69,7 +71,7 @@ def _shared_arguments(problem: Problem, *others: Sizes) -> tuple[tuple[Any, ...]
 
 
 def _launch(
-    kernel: Any, problem: Problem, tile: tiles.Tile, owns_keys: bool, *scalars: Any
+    kernel: JITFunction, problem: Problem, tile: tiles.Tile, owns_keys: bool, *scalars: Hashable
 ) -> Launch:
     """The grid has one axis, as the other two stop at 65,535. `addressing.locate` inverts it."""
     batch, heads, rows, dim = problem.v_shape if owns_keys else problem.q_shape
@@ -99,8 +101,8 @@ class Backward(NamedTuple):
     second: Launch | None
 
     def __call__(
-        self, dq: Any, dk: Any, dv: Any, d_mask: Any, sums: Any,
-        out: Tensor, stats: Tensor, d_out: Tensor, *inputs: Any,
+        self, dq: Pointer, dk: Pointer, dv: Pointer, d_mask: Tensor | None, sums: Tensor | None,
+        out: Tensor, stats: Tensor, d_out: Tensor, *inputs: Pointer | None,
     ) -> None:  # fmt: skip
         """`d_mask` is None, or zeroed and contiguous. `sums` is None, or from `distance_sums`."""
         if self.second is None:

@@ -169,12 +169,12 @@ def edge_tile(
 
 
 @triton.jit
-def hide(products, cover, scale):
+def hide(dots, cover, scale):
     """Scores in the units of `exponent_scale`, from a boolean cover or a bias."""
     if cover.dtype == tl.int1:
-        scores = tl.where(cover, products, float("-inf"))
+        scores = tl.where(cover, dots, float("-inf"))
     else:
-        scores = tl.fma(products, scale, cover)
+        scores = tl.fma(dots, scale, cover)
     return scores
 
 

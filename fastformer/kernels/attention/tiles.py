@@ -45,7 +45,7 @@ _SEQUENCES: Table = {
 _WIDE_SEQUENCES: Table = {
     (128, 48): Plan(Tile(16, 16, 2, 1), Tile(16, 16, 4, 1), Tile(16, 16, 2, 1))
 }
-# Triton's warpgroup products are reported to read out of bounds at a head dimension of 32 or less
+# Triton's warpgroup matmuls are reported to read out of bounds at a head dimension of 32 or less
 # (triton issues 10573 and 11366). Two warps keep to the older instructions.
 _NARROW: Table = {(32, ANY): _same(Tile(32, 32, 2, 2))}
 _WIDE: Table = {(256, ANY): Plan(Tile(32, 32, 4, 1), Tile(32, 16, 4, 1), Tile(16, 32, 4, 1))}
@@ -110,7 +110,7 @@ def choose(
     """`dims` are the head dimensions of the keys and of the values."""
     dim = max(dims)
     if min(dims) <= 32 < dim:
-        length = 0  # the sequences' tiles use no warpgroup products either
+        length = 0  # the sequences' tiles use no warpgroup matmuls either
     table = table_name(architecture(device), dtype, dense_mask)
     row = next(row for row in TABLES[table] if dim <= row[0] and length <= row[1])
     plan, choices = TABLES[table][row], tuned.table(device.index).choices

@@ -38,7 +38,7 @@ def _may_lack_pooler(cls: type) -> bool:
     return _POOLER in inspect.signature(cls).parameters
 
 
-def _build(cls: Any, config: BertConfig, pooler: bool) -> Any:
+def _build(cls: type[Model], config: BertConfig, pooler: bool) -> Model:
     return cls(config, **({_POOLER: False} if not pooler and _may_lack_pooler(cls) else {}))
 
 
@@ -61,11 +61,11 @@ def _current_config(model: Any) -> BertConfig:
     has_heads, config = hasattr(model, "bert"), model.config
     base = model.bert if has_heads else model
     tables, layer = base.embeddings, base.encoder.layer[0]
-    words, width = tables.word_embeddings.weight.shape
+    vocab_size, width = tables.word_embeddings.weight.shape
     pad = tables.word_embeddings.padding_idx
     return replace(
         config,
-        vocab_size=words,
+        vocab_size=vocab_size,
         hidden_size=width,
         num_hidden_layers=len(base.encoder.layer),
         num_attention_heads=layer.attention.self.num_attention_heads,
@@ -107,7 +107,7 @@ class Pretrained(nn.Module):
         *,
         add_pooling_layer: bool | None = None,
         fresh_pooler: bool = False,
-        **changes: Any,
+        **changes: object,
     ) -> Model:
         """Load a hub model or a folder, in float32 and in eval mode. `changes` edit the config.
 

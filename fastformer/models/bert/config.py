@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields
-from typing import Any
+from typing import Any, Protocol
 
 from .. import limits
 
@@ -52,7 +52,7 @@ class BertConfig:
     layer_norm_eps: float = 1e-12
     pad_token_id: int | None = 0
     tie_word_embeddings: bool = True
-    extra: dict[str, Any] = field(default_factory=dict, repr=False)
+    extra: dict[str, object] = field(default_factory=dict, repr=False)
 
     def __post_init__(self) -> None:
         self._check()
@@ -69,9 +69,9 @@ class BertConfig:
             limits.check_number(name, getattr(self, name), 1)
         for name in ("initializer_range", "layer_norm_eps"):
             limits.check_number(name, getattr(self, name))
-        pad, words = self.pad_token_id, self.vocab_size
-        if pad is not None and not (hasattr(pad, "__index__") and -words <= pad < words):
-            raise ValueError(f"pad_token_id is {pad!r}, but there are {words} words")
+        pad, size = self.pad_token_id, self.vocab_size
+        if pad is not None and not (hasattr(pad, "__index__") and -size <= pad < size):
+            raise ValueError(f"pad_token_id is {pad!r}, but there are {size} words")
 
     def _check(self) -> None:
         self._check_numbers()
@@ -97,7 +97,13 @@ class BertConfig:
         return json.dumps(self.to_dict(), indent=2)
 
 
-def as_config(config: Any) -> BertConfig:
+class ForeignConfig(Protocol):
+    """A config of transformers."""
+
+    def to_dict(self) -> dict[str, Any]: ...
+
+
+def as_config(config: BertConfig | ForeignConfig | Mapping[str, Any]) -> BertConfig:
     """From ours, from a config of transformers, or from the contents of a config.json."""
     if isinstance(config, BertConfig):
         config._check()  # its fields may have been set since it was made

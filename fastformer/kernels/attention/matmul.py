@@ -1,8 +1,8 @@
-"""Matrix products on the tensor cores, which read only 11 bits of a float32's 24.
+"""Matmuls on the tensor cores, which read only 11 bits of a float32's 24.
 
 They drop the rest, and that shrinks every product by up to 0.2%. So with torch's TF32 setting on,
 operands are rounded first, as cuBLAS does. With it off, each is split into a rounded part and a
-remainder, and three products give all but the last bit or two of float32's accuracy.
+remainder, and three matmuls give all but the last bit or two of float32's accuracy.
 """
 
 import triton
@@ -27,7 +27,7 @@ def _split(x):
 
 
 @triton.jit
-def product(a, b, total, PRECISION: tl.constexpr, TRANSPOSED: tl.constexpr = False):
+def matmul(a, b, total, PRECISION: tl.constexpr, TRANSPOSED: tl.constexpr = False):
     """`total + a @ b`, where `total` may be None.
 
     `TRANSPOSED` adds in the order of `b.T @ a.T`. The keys' kernel must get the very bits of the
