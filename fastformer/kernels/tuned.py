@@ -11,10 +11,10 @@ import tempfile
 import threading
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib import metadata
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypedDict
 
 import torch
 
@@ -25,6 +25,15 @@ TRAINING = ", training"  # ends the name of a hand-off that only the user's own 
 
 Choice = tuple[int, ...]
 Choices = Mapping[str, Choice]
+
+
+class Identity(TypedDict):
+    """All that a table's measurements depend on, as its file holds it."""
+
+    gpu: str
+    kernels: int  # REVISION
+    torch: str
+    triton: str | None
 
 
 class Table(NamedTuple):
@@ -42,27 +51,41 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "fastformer")
 
 
-def identity(index: int) -> dict[str, Any]:
-    """All that a table's measurements depend on."""
-    gpu = torch.cuda.get_device_properties(index)
-    triton = next((d.version for d in metadata.distributions(name="triton")), None)
+def _without_patch(version: str) -> str:
+    """Makes "2.11+cu130" of "2.11.1+cu130". A nightly or a pre-release keeps its whole name."""
+    return re.sub(r"^(\d+\.\d+)\.\d+(?=\+|$)", r"\1", version)
+
+
+def _across_patches(made_for: Identity) -> Identity:
+    """Triton's patch number goes too, since a patch release of torch often brings one of Triton."""
+    triton = made_for["triton"]
     return {
-        "gpu": f"{gpu.name}, {gpu.multi_processor_count} SMs",
-        "kernels": REVISION,
-        "torch": str(torch.__version__),
-        "triton": triton,
+        **made_for,
+        "torch": _without_patch(made_for["torch"]),
+        "triton": triton and _without_patch(triton),
     }
 
 
-def _digest(content: Any) -> str:
+def identity(index: int) -> Identity:
+    gpu = torch.cuda.get_device_properties(index)
+    installed = Identity(
+        gpu=f"{gpu.name}, {gpu.multi_processor_count} SMs",
+        kernels=REVISION,
+        torch=str(torch.__version__),
+        triton=next((d.version for d in metadata.distributions(name="triton")), None),
+    )
+    return _across_patches(installed)
+
+
+def _digest(content: Mapping[str, object]) -> str:
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:12]
 
 
-def _prefix(made_for: Mapping[str, Any]) -> str:
+def _prefix(made_for: Identity) -> str:
     return re.sub(r"[^a-z0-9]+", "-", made_for["gpu"].lower())
 
 
-def file_name(made_for: Mapping[str, Any]) -> str:
+def file_name(made_for: Identity) -> str:
     """Environments with other versions share the folder, and each keeps its own table."""
     return f"{_prefix(made_for)}.{_digest(made_for)}.json"
 
@@ -80,34 +103,45 @@ def save(folder: Path, index: int, choices: Choices) -> Path:
     return path
 
 
-def read(folder: Path, made_for: Mapping[str, Any]) -> Table:
-    """Raises OSError or ValueError unless the folder has a sound table for exactly this."""
-    path = folder / file_name(made_for)
+def _tables_for_the_gpu(folder: Path, made_for: Identity) -> list[Path]:
+    return sorted(folder.glob(f"{_prefix(made_for)}.*.json")) if os.path.isdir(folder) else []
+
+
+def _read_file(path: Path, made_for: Identity) -> Table:
     content = json.loads(path.read_bytes())
     # A tile that was never checked against the reference must not run.
     if not isinstance(content, dict) or content.pop("checksum", None) != _digest(content):
         raise ValueError("its checksum does not match")
-    if content["made_for"] != made_for:
+    if _across_patches(content["made_for"]) != made_for:
         raise ValueError(f"it was made for {content['made_for']}")
     return Table({name: tuple(choice) for name, choice in content["choices"].items()}, path)
 
 
-def look_in(folder: Path, made_for: Mapping[str, Any]) -> tuple[Table, str | None]:
+def read(folder: Path, made_for: Identity) -> Table:
+    """Raises OSError or ValueError unless the folder has a sound table under this one's name."""
+    return _read_file(folder / file_name(made_for), made_for)
+
+
+def look_in(folder: Path, made_for: Identity) -> tuple[Table, str | None]:
     """Also returns why a table is ignored, if one is."""
-    if not os.path.exists(path := folder / file_name(made_for)):
-        return Table({}), None
-    try:
-        return read(folder, made_for), None
-    except (OSError, ValueError) as error:
-        return Table({}), f"{path}, which is damaged: {error}"
+    if os.path.exists(path := folder / file_name(made_for)):
+        try:
+            return read(folder, made_for), None
+        except (OSError, ValueError) as error:
+            return Table({}), f"{path}, which is damaged: {error}"
+    # Earlier releases of fastformer saved the patch numbers too, so their files have other names.
+    for path in _tables_for_the_gpu(folder, made_for):
+        with suppress(OSError, ValueError):
+            return _read_file(path, made_for), None
+    return Table({}), None
 
 
-def _find(made_for: Mapping[str, Any]) -> tuple[Table, str | None]:
+def _find(made_for: Identity) -> tuple[Table, str | None]:
     """The user's choices, on top of any that are shipped."""
     folder = cache_folder()
     (own, complaint), (shipped, other) = look_in(folder, made_for), look_in(SHIPPED, made_for)
-    if not (own.path or complaint) and os.path.isdir(folder):
-        for stale in folder.glob(f"{_prefix(made_for)}.*.json"):
+    if not (own.path or complaint):
+        for stale in _tables_for_the_gpu(folder, made_for):
             complaint = f"{stale}, which was tuned for other versions"
     choices = {name: c for name, c in shipped.choices.items() if not name.endswith(TRAINING)}
     return Table(choices | dict(own.choices), own.path or shipped.path), complaint or other

@@ -2,6 +2,7 @@
 
 import json
 import warnings
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -62,6 +63,54 @@ def test_a_bad_one_is_ignored_with_one_warning(cache, monkeypatch, damage):
         assert [warps_of_the_norm(), warps_of_the_norm()] == [4, 4]
         assert not any(tuned.table(i).choices for i in range(torch.cuda.device_count()))
     assert len(caught) == 1 and path.name in str(caught[0].message)
+
+
+def install(monkeypatch, torch_version, triton_version):
+    """As a new process finds things after pip has installed these versions."""
+    triton = SimpleNamespace(version=triton_version)
+    monkeypatch.setattr(torch, "__version__", torch_version)
+    monkeypatch.setattr(tuned, "metadata", SimpleNamespace(distributions=lambda name: [triton]))
+    monkeypatch.setattr(tuned, "_tables", {})
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("triton", ["3.6.0", "3.6.1"])
+def test_one_outlives_a_patch_release(cache, monkeypatch, triton):
+    install(monkeypatch, "2.11.0+cu130", "3.6.0")
+    path = tuned.save(cache, 0, CHOICES)
+    install(monkeypatch, "2.11.1+cu130", triton)
+    assert tuned.table(0) == (CHOICES, path)
+    assert tuned.save(cache, 0, {}) == path  # tuning again leaves no second file
+
+
+@pytest.mark.parametrize(
+    "versions",
+    [
+        ("2.12.0+cu130", "3.6.0"),
+        ("2.11.0+cu130", "3.7.0"),
+        ("2.11.0+cu128", "3.6.0"),
+        ("2.11.0.dev20260101+cu130", "3.6.0"),
+    ],
+)
+def test_one_outlives_no_other_upgrade(cache, monkeypatch, versions):
+    install(monkeypatch, "2.11.0+cu130", "3.6.0")
+    tuned.save(cache, 0, CHOICES)
+    install(monkeypatch, *versions)
+    with pytest.warns(UserWarning, match="tuned for other versions"):
+        assert not tuned.table(0).choices
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("version", ["2.11.0+cu130", "2.11.1+cu130"])
+def test_one_that_was_saved_with_its_patch_numbers_still_serves(cache, monkeypatch, version):
+    """That is how fastformer saved them up to commit 945e79a."""
+    exact = tuned.identity(0) | {"torch": "2.11.0+cu130", "triton": "3.6.0"}
+    with monkeypatch.context() as earlier:
+        earlier.setattr(tuned, "identity", lambda index: exact)
+        path = tuned.save(cache, 0, CHOICES)
+    install(monkeypatch, version, "3.6.0")
+    assert path.name != tuned.file_name(tuned.identity(0))
+    assert tuned.table(0) == (CHOICES, path)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
