@@ -71,6 +71,9 @@ def test_changing_lengths_compile_nothing_and_leak_nothing(bench):
         "bytes_gained": after - before,
     }
     bench.record("changing lengths", "200 steps after the first 10", "fastformer", **row)
+    assert seen, "no kernel of ours was launched"
+    assert all_seen == seen, "a new length compiled a kernel"
+    assert after <= before, "memory stayed allocated"
 
 
 @pytest.mark.parametrize(
