@@ -1,7 +1,4 @@
-"""Each benchmark is one implementation on one case, and `bench` measures and records it.
-
-Target: all of `make gpu-check` takes 12 minutes on an H100 with 16 cores.
-"""
+"""Each benchmark is one implementation on one case, and `bench` measures and records it."""
 
 import contextlib
 from pathlib import Path
@@ -63,6 +60,8 @@ class Bench:
 
     def compile(self, function, **options):
         torch.compiler.reset()
+        # Past its limit, which is 8 by default, the compiler runs new shapes eagerly.
+        torch._dynamo.config.recompile_limit = 64
         return function if self.rehearsing and not REAL_GPU else torch.compile(function, **options)
 
     def record(self, group, case, implementation, **row):
@@ -113,10 +112,10 @@ class Bench:
             if self.warming:
                 return
             row = {"wall_ms": self.wall_ms(f"{group}: {case}", step, rounds) / per}
-            # A step of several batches reads masks on the host, so its two times cannot be parted.
+            # Several batches have more launches than the driver queues, so their times stay joined.
             if ON_GPU and per == 1:
-                row["host_ms"] = measuring.host_ms(step, rounds)
-                row["gpu_ms"] = measuring.gpu_ms(step, rounds, 1.5 * row["host_ms"])
+                times = measuring.split(step, rounds)
+                row |= times._asdict() if times else {"waits_for_the_gpu": True}
             # A graph's pool is invisible to the allocator's peak.
             if (
                 memory

@@ -5,6 +5,7 @@ import statistics
 import time
 from collections.abc import Callable
 from functools import cache
+from typing import NamedTuple
 
 import torch
 
@@ -13,6 +14,8 @@ from tests.harness.device import DEVICE, ON_GPU, SIMULATED
 
 REAL_GPU = ON_GPU and not SIMULATED
 Step = Callable[[], object]
+# A busy host can miss one head start, so it gets longer ones before the step is said to wait.
+HEAD_STARTS = (1, 3, 9) if REAL_GPU else (1,)
 
 
 def wait() -> None:
@@ -49,19 +52,42 @@ def in_turns(
     return times
 
 
-def gpu_ms(step: Step, rounds: int, head_start_ms: float) -> float:
-    """The GPU's time with a cold L2. It spins first, so that it never waits for the host."""
-    flush, times = torch.empty(2**28 if REAL_GPU else 1, dtype=torch.int8, device=DEVICE), []
+class Split(NamedTuple):
+    host_ms: float
+    gpu_ms: float
+
+
+def _queued_behind_a_spin(step: Step, head_start_ms: float) -> Split | None:
+    """One call's times, or None if the GPU stopped spinning before the host had queued it all."""
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    spin_gpu(head_start_ms / 1000)
+    start.record()
+    seconds = _seconds(step)
+    end.record()
+    caught_up = start.query()
+    wait()
+    times = Split(1000 * seconds, start.elapsed_time(end))
+    return None if caught_up else times
+
+
+def split(step: Step, rounds: int) -> Split | None:
+    """The host's time and the GPU's, each without the other's, and with a cold L2.
+
+    They can be parted only if the host queues the whole step before the GPU begins it. A step that
+    waits for the device never does, however long its head start, and gives None.
+    """
+    flush = torch.empty(2**28 if REAL_GPU else 1, dtype=torch.int8, device=DEVICE)
+    head_start_ms = 0.2 + 1.5 * host_ms(step, min(rounds, 3))
+    samples = []
     for _ in range(rounds):
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        flush.zero_()
-        spin_gpu(head_start_ms / 1000)
-        start.record()
-        step()
-        end.record()
-        wait()
-        times.append(start.elapsed_time(end))
-    return statistics.median(times)
+        for factor in HEAD_STARTS:
+            flush.zero_()
+            if sample := _queued_behind_a_spin(step, factor * head_start_ms):
+                samples.append(sample)
+                break
+        else:
+            return None
+    return Split(*map(statistics.median, zip(*samples)))
 
 
 def peak_mib(step: Step) -> float:
@@ -82,7 +108,9 @@ def peak_mib(step: Step) -> float:
 
 def _best_ms(step: Step) -> float:
     step()
-    return gpu_ms(step, 10, 0.2) if ON_GPU else host_ms(step, 3)
+    if ON_GPU and (times := split(step, 10)):
+        return times.gpu_ms
+    return host_ms(lambda: (step(), wait()), 3)
 
 
 @cache

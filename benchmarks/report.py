@@ -21,10 +21,16 @@ real driver's share. They say nothing about how long a GPU would take.
 """
 
 
-def milliseconds(row: dict) -> float | None:
-    """The wall time of a model, and the GPU's time for a kernel."""
-    kernel = any(name.startswith("share_of_") and name.endswith("rate") for name in row)
-    return row["gpu_ms"] if kernel and "gpu_ms" in row else row.get("wall_ms", row.get("host_ms"))
+def milliseconds(rows: dict) -> dict[str, float]:
+    """Each row's time, all on one clock: the GPU's for a kernel, and the wall's for a model.
+
+    A kernel that waits for the device has no GPU time, so its whole case goes by the wall.
+    """
+    timed = {name: row for name, row in rows.items() if row.keys() & {"wall_ms", "host_ms"}}
+    rates = {"share_of_matrix_rate", "share_of_copy_rate"}
+    if all("gpu_ms" in row and row.keys() & rates for row in timed.values()):
+        return {name: row["gpu_ms"] for name, row in timed.items()}
+    return {name: row.get("wall_ms", row.get("host_ms")) for name, row in timed.items()}
 
 
 def cell(name: str, value: object) -> str:
@@ -42,11 +48,10 @@ def cell(name: str, value: object) -> str:
 def table(cases: dict) -> list[str]:
     rows = []
     for case, entry in cases.items():
-        first = milliseconds(next(iter(entry["rows"].values())))
+        times = milliseconds(entry["rows"])
+        first = times.get(next(iter(entry["rows"])))
         for name, row in entry["rows"].items():
-            relative = (
-                {"relative": milliseconds(row) / first} if first and milliseconds(row) else {}
-            )
+            relative = {"relative": times[name] / first} if first and name in times else {}
             rows.append({"case": case, "implementation": name, **relative, **row})
             case = ""
     columns = [*dict.fromkeys(name for row in rows for name in row)]
@@ -57,9 +62,7 @@ def table(cases: dict) -> list[str]:
 
 def plot(groups: dict, device: str, path: Path) -> bool:
     timed = {
-        f"{group}\n{case}": {
-            name: ms for name, row in entry["rows"].items() if (ms := milliseconds(row))
-        }
+        f"{group}\n{case}": milliseconds(entry["rows"])
         for group, cases in groups.items()
         for case, entry in cases.items()
     }

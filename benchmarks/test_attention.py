@@ -26,6 +26,7 @@ CASES += [
     (128, 512, True, 0.1),
     (128, 2048, False, 0.0),
 ]
+HEADLINE = [(64, length, True, 0.1) for length in (128, 512)]
 
 
 class Problem:
@@ -40,8 +41,15 @@ class Problem:
             torch.randn(batch, length, heads, dim, dtype=torch.bfloat16, device=DEVICE)
             for _ in "qkv"
         ]
-        # Two products forward and five backward, on the keys that are real.
-        self.flops = 14 * heads * dim * length * int(self.lengths.sum())
+
+    def flops(self, packed):
+        """Of two matmuls forward and five backward, on the keys that are real.
+
+        A padded batch has an output for every query, and a packed one for the real ones alone.
+        """
+        _, _, heads, dim = self.rows[0].shape
+        queries = self.lengths if packed else self.length
+        return 14 * heads * dim * int((queries * self.lengths).sum())
 
     def padded(self, function):
         leaves = [x.transpose(1, 2).requires_grad_() for x in self.rows]
@@ -104,6 +112,19 @@ def torch_varlen(problem, bench):
     return problem.packed(varlen_attn)
 
 
+def packed_flash_attention(q, k, v, *layout, dropout_p):
+    """The op behind SDPA on nested tensors, and behind `varlen_attn`, which fixes its rate at 0.
+
+    `layout` is the starts of the queries and of the keys, and then the longest length of each.
+    """
+    options = {"dropout_p": dropout_p, "is_causal": False, "return_debug_mask": False}
+    return torch.ops.aten._flash_attention_forward(q, k, v, *layout, **options)[0]
+
+
+def torch_flash_packed(problem, bench):
+    return problem.packed(partial(packed_flash_attention, dropout_p=problem.p))
+
+
 def flash_attn(problem, bench):
     from flash_attn import flash_attn_varlen_func
 
@@ -121,23 +142,47 @@ IMPLEMENTATIONS = {
     "SDPA cuDNN": partial(sdpa, SDPBackend.CUDNN_ATTENTION),
     "FlexAttention": flex,
     "torch varlen_attn": torch_varlen,
+    "torch flash, packed": torch_flash_packed,
     "flash-attn": flash_attn,
+}
+PACKED = (ours_packed, torch_varlen, torch_flash_packed, flash_attn)
+
+
+def _sdpa_on_all_keys(backend, q, v, p):
+    q, v = (x.transpose(1, 2).contiguous() for x in (q, v))
+    keep = torch.ones(len(q), 1, 1, q.shape[2], dtype=torch.bool, device=DEVICE)
+    with sdpa_kernel(backend):
+        return F.scaled_dot_product_attention(q.requires_grad_(), q, v, keep, p)
+
+
+def _packed_flash_on_all_keys(q, v, p):
+    batch, length = q.shape[:2]
+    starts = length * torch.arange(batch + 1, dtype=torch.int32, device=DEVICE)
+    q, v = q.flatten(0, 1), v.flatten(0, 1)
+    return packed_flash_attention(q, q, v, starts, starts, length, length, dropout_p=p)
+
+
+# The peers that may round the dropout rate, each as a function of the queries, values and rate.
+MAY_ROUND = {
+    "SDPA efficient": partial(_sdpa_on_all_keys, SDPBackend.EFFICIENT_ATTENTION),
+    "SDPA cuDNN": partial(_sdpa_on_all_keys, SDPBackend.CUDNN_ATTENTION),
+    "torch flash, packed": _packed_flash_on_all_keys,
 }
 
 
-def measured_rate(backend, p, like):
+def measured_rate(attention, p, like):
     """The rate that a back end really drops at. With the identity as values, it shows its mask."""
-    batch, length, heads, dim = like.shape
-    q = like.new_zeros(batch, heads, length, dim)
-    v = torch.eye(length, dim, dtype=like.dtype, device=DEVICE).expand_as(q).contiguous()
-    keep = torch.ones(batch, 1, 1, length, dtype=torch.bool, device=DEVICE)
-    with sdpa_kernel(backend):
-        out = F.scaled_dot_product_attention(q.requires_grad_(), q, v, keep, p)
+    _, length, _, dim = like.shape
+    identity = torch.eye(length, dim, dtype=like.dtype, device=DEVICE)
+    out = attention(torch.zeros_like(like), identity[:, None].expand_as(like).contiguous(), p)
     return (out[..., : min(length, dim)] == 0).float().mean().item()
 
 
 @pytest.mark.parametrize("name", IMPLEMENTATIONS)
-@pytest.mark.parametrize("dim, length, padded, p", CASES)
+@pytest.mark.parametrize(
+    "dim, length, padded, p",
+    [pytest.param(*case, marks=[pytest.mark.headline] * (case in HEADLINE)) for case in CASES],
+)
 def test_attention(bench, name, dim, length, padded, p):
     case = f"dim {dim}, length {length}, {'padded' if padded else 'no mask'}, dropout {p}"
     tokens, heads, length = bench.size((32768, 768 // dim, length), (32, 1, 16))
@@ -145,11 +190,10 @@ def test_attention(bench, name, dim, length, padded, p):
 
     def build():
         step = IMPLEMENTATIONS[name](problem, bench)
-        if p and name in ("SDPA cuDNN", "SDPA efficient"):
-            extra["rate"] = measured_rate(IMPLEMENTATIONS[name].args[0], p, problem.rows[0])
+        if p and name in MAY_ROUND:
+            extra["rate"] = measured_rate(MAY_ROUND[name], p, problem.rows[0])
         return step
 
-    slow = name in ("eager", "SDPA math")
-    bench(
-        "attention", case, name, build, rounds=5 if slow else 20, flops=problem.flops, found=extra
-    )
+    rounds = 5 if name in ("eager", "SDPA math") else 20
+    flops = problem.flops(packed=IMPLEMENTATIONS[name] in PACKED)
+    bench("attention", case, name, build, rounds=rounds, flops=flops, found=extra)

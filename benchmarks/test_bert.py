@@ -16,7 +16,7 @@ import torch
 import fastformer as ff
 from fastformer.diagnostics.memory import saved_bytes
 
-from . import lengths
+from . import compiled, lengths
 from .measuring import DEVICE
 
 transformers = pytest.importorskip("transformers")
@@ -44,23 +44,16 @@ def build_model(bench, name, head, native=False):
 
 
 def wrapped(bench, name, model):
-    if name.startswith("torch.compile"):
-        graphs = "reduce-overhead" in name
-        return bench.compile(
-            model, mode="reduce-overhead" if graphs else None, dynamic=None if graphs else True
-        )
+    if name in compiled.OPTIONS:
+        return bench.compile(model, **compiled.OPTIONS[name])
     return ff.graphed(model) if "graphed" in name else model
 
 
 def feed(name, batch, keys):
-    """Ours reads the mask on the host. A peer with CUDA graphs gets few shapes, by more padding."""
+    """Ours reads the mask on the host. A peer that compiles each shape gets few of them."""
     batch = {key: batch[key] for key in keys}
-    if "reduce-overhead" in name:
-        spare = -batch["input_ids"].shape[1] % 16
-        batch = {
-            key: torch.nn.functional.pad(x, (0, spare)) if x.dim() == 2 else x
-            for key, x in batch.items()
-        }
+    if name in compiled.BUCKETED:
+        batch = compiled.bucketed(batch)
     on_host = ("attention_mask",) * name.startswith("fastformer")
     return {
         key: x if key in on_host else x.to(DEVICE, non_blocking=True) for key, x in batch.items()
@@ -88,9 +81,9 @@ def batches_for(bench, name, data, batch, order):
     )
 
 
-PEERS = ["transformers", "transformers, sorted", "torch.compile"]
+PEERS = ["transformers", "transformers, sorted", compiled.DYNAMIC, compiled.STATIC]
 ORDERS = [("shuffled", name) for name in ["fastformer", *PEERS]]
-ORDERS += [("full", name) for name in ("fastformer", "transformers", "torch.compile")]
+ORDERS += [("full", name) for name in ["fastformer", *PEERS] if "sorted" not in name]
 
 
 @pytest.mark.parametrize("order, name", ORDERS)
@@ -136,16 +129,12 @@ def test_inference(bench, name, order):
     )
 
 
-WHOLE_STEP = [
-    "fastformer",
-    "fastformer, graphed",
-    "transformers",
-    "torch.compile",
-    "torch.compile, reduce-overhead",
-]
+UNCOMPILED = ["fastformer", "fastformer, graphed", "transformers"]
+WHOLE_STEP = [*UNCOMPILED, *compiled.OPTIONS]
 
 
-@pytest.mark.parametrize("name", [*WHOLE_STEP, "transformers, sorted"])
+@pytest.mark.headline
+@pytest.mark.parametrize("name", [*UNCOMPILED, "transformers, sorted", *compiled.OPTIONS])
 def test_fine_tuning(bench, name):
     batches = [
         b | {"labels": b["next_sentence_label"]}

@@ -12,7 +12,7 @@ import torch
 
 import fastformer as ff
 
-from . import lengths, steps
+from . import compiled, lengths, steps
 from .measuring import DEVICE, in_turns
 from .test_bert import BATCHES, training_step, wrapped
 
@@ -55,7 +55,8 @@ ATTENTIONS = {
     "fastformer": "sdpa",
     "transformers, SDPA": "sdpa",
     "transformers, flash attention": "flash_attention_2",
-    "torch.compile": "sdpa",
+    compiled.DYNAMIC: "sdpa",
+    compiled.STATIC: "sdpa",
 }
 
 
@@ -66,6 +67,8 @@ def test_modernbert_fine_tuning(bench, name, long):
     if long:
         ids = torch.randint(3, 50, bench.size((4, 4096), (2, 8)))
         batches = [{"input_ids": ids, "attention_mask": torch.ones_like(ids)}] * len(batches)
+    if name in compiled.BUCKETED:
+        batches = [compiled.bucketed(batch) for batch in batches]
     sizes = {"hidden_size": 16, "num_attention_heads": 1, "num_hidden_layers": 2}
 
     def build():

@@ -13,6 +13,19 @@ from fastformer.diagnostics.clock import forward_backward
 from .measuring import DEVICE
 
 
+def real_lengths(batch, length):
+    """Between half the padded length and all of it, and the same on every call."""
+    generator = torch.Generator().manual_seed(0)
+    return torch.randint(length // 2, length + 1, (batch,), generator=generator)
+
+
+def layer_flops(batch, length, width, packed):
+    """Forward and backward. Padding is never a key, and in a packed batch no query either."""
+    keys = real_lengths(batch, length)
+    queries = keys if packed else length
+    return width * int((queries * (72 * width + 14 * keys)).sum())
+
+
 def layer_step(name, batch, length, width, autocast=False, compile=None, dtype=torch.bfloat16):
     """Returns the module, its forward call, and the leaves to differentiate."""
     factory = {"device": DEVICE, "dtype": torch.float32 if autocast else dtype}
@@ -24,7 +37,7 @@ def layer_step(name, batch, length, width, autocast=False, compile=None, dtype=t
         ff.accelerate(stack, skip_padding="skip" in name)
     module = compile(stack) if name == "torch.compile" else stack
     x = torch.randn(batch, length, width, **factory, requires_grad=True)
-    padding = torch.arange(length) >= torch.randint(length // 2, length + 1, (batch, 1))
+    padding = torch.arange(length) >= real_lengths(batch, length)[:, None]
     padding = padding if "skip" in name else padding.to(DEVICE)
 
     def forward():
@@ -49,5 +62,5 @@ def test_layer(bench, name, batch, length, autocast):
             *layer_step(name, batch, length, width, autocast, bench.compile)[1:]
         )
 
-    flops = batch * length * width * (72 * width + 14 * length * 3 // 4)
+    flops = layer_flops(batch, length, width, packed="skip" in name)
     bench("encoder layer", case, name, build, flops=flops)

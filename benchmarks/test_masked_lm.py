@@ -11,7 +11,7 @@ import fastformer as ff
 from tests import simulator
 
 from . import steps
-from .test_bert import BATCHES, batches_for, build_model, feed, training_step, wrapped
+from .test_bert import BATCHES, PEERS, batches_for, build_model, feed, training_step, wrapped
 
 CASE = "BertForMaskedLM, base size, batch 64, WikiText lengths"
 
@@ -38,9 +38,7 @@ def test_bytes_that_the_loss_moves(bench, name):
     bench.record("linear + cross entropy", case, name, moved_gb=moved / 1e9, peak_mib=peak)
 
 
-@pytest.mark.parametrize(
-    "name", ["fastformer", "transformers", "transformers, sorted", "torch.compile"]
-)
+@pytest.mark.parametrize("name", ["fastformer", *PEERS])
 def test_training(bench, name):
     batches = batches_for(bench, name, "wikitext", 64, "shuffled")
 

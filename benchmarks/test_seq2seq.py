@@ -11,11 +11,10 @@ from pathlib import Path
 
 import pytest
 import torch
-import torch.nn.functional as F
 
 import fastformer as ff
 
-from . import lengths, steps
+from . import compiled, lengths, steps
 from .measuring import DEVICE, REAL_GPU
 from .test_bert import BATCHES, WHOLE_STEP, training_step, wrapped
 
@@ -63,8 +62,8 @@ def test_bart_beam_search(bench, name):
 def test_bart_fine_tuning(bench, name):
     order = "sorted" if "sorted" in name else "shuffled"
     pairs = lengths.translation_batches(*bench.size((32, BATCHES), (2, 1)), 50, order)
-    if "reduce-overhead" in name:  # few shapes, by more padding
-        pairs = [[F.pad(x, (0, -x.shape[1] % 8)) for x in pair] for pair in pairs]
+    if name in compiled.BUCKETED:
+        pairs = [[compiled.pad_to_bucket(x, 8) for x in pair] for pair in pairs]
 
     def build():
         model = bart(bench, name)

@@ -12,7 +12,7 @@ from torch import nn
 
 import fastformer as ff
 
-from . import lengths
+from . import compiled, lengths
 from .measuring import DEVICE, ON_GPU
 from .test_bert import BATCHES, training_step, wrapped
 
@@ -127,14 +127,7 @@ def test_beam_search(bench, name):
     bench("beam search", f"base size, beam 4, 32 new tokens, batch {batch}", name, build, **repeats)
 
 
-NAMES = [
-    "fastformer",
-    "fastformer, graphed",
-    "eager",
-    "eager, sorted",
-    "torch.compile",
-    "torch.compile, reduce-overhead",
-]
+NAMES = ["fastformer", "fastformer, graphed", "eager", "eager, sorted", *compiled.OPTIONS]
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -143,8 +136,8 @@ def test_training(bench, name):
     batches = lengths.translation_batches(
         *bench.size((256, BATCHES), (2, 1)), sizes(bench)[0], order
     )
-    if "reduce-overhead" in name:  # few shapes, by more padding
-        batches = [[F.pad(x, (0, -x.shape[1] % 8)) for x in batch] for batch in batches]
+    if name in compiled.BUCKETED:
+        batches = [[compiled.pad_to_bucket(x, 8) for x in batch] for batch in batches]
 
     def build():
         model = (ours(bench) if name.startswith("fastformer") else Stock(*sizes(bench))).to(DEVICE)
