@@ -7,9 +7,10 @@ JOBS ?= $(shell $(PYTHON) -c "import os; print(min(os.cpu_count(), 12))")
 SIMULATED := $(VENV)/bin/python -m tests.simulator
 BUILD_INPUTS := pyproject.toml setup.py constraints.txt $(wildcard csrc/*/*)
 
-.PHONY: demo test lint compile-check bench report
-.PHONY: gpu-check gpu-build gpu-tests gpu-sanitize gpu-bench gpu-bench-models gpu-bench-seq2seq
-.PHONY: gpu-bench-encoders gpu-sweep rehearse
+GPU_STAGES := gpu-headline gpu-kernel-tests gpu-peers gpu-tests gpu-sanitize gpu-bench \
+	gpu-bench-models gpu-bench-seq2seq gpu-bench-encoders gpu-sweep gpu-build
+
+.PHONY: demo test lint compile-check bench report rehearse gpu-check $(GPU_STAGES)
 
 $(VENV)/bin/pip:
 	$(PYTHON) -m venv $(VENV)
@@ -39,85 +40,34 @@ compile-check: $(VENV)/dev
 # ARGS may choose benchmarks of one kind alone, which leaves the other pass with none.
 UNLESS_EMPTY := || [ $$? = 5 ]
 
-bench: $(VENV)/dev
-	$(VENV)/bin/python -m pytest benchmarks -m "not simulator" $(ARGS) $(UNLESS_EMPTY)
+define benchmarks
+	$(VENV)/bin/python -m pytest benchmarks -m "not simulator" $(1) $(UNLESS_EMPTY)
 	if $(SIMULATED) --available; then \
-		$(SIMULATED) -m pytest benchmarks -m simulator $(ARGS) $(UNLESS_EMPTY); fi
+		$(SIMULATED) -m pytest benchmarks -m simulator $(1) $(UNLESS_EMPTY); fi
+endef
+
+bench: $(VENV)/dev
+	$(call benchmarks,$(ARGS))
 
 report: $(VENV)/dev
 	$(VENV)/bin/python -m benchmarks.report
 
-# Each stage runs alone, saves as it goes, and is stopped before 8 minutes.
-RESULTS ?= benchmarks/results
-TABLES ?= fastformer/kernels/tables
-TUNING ?= --seconds 420
+# benchmarks/gpu_check/stages.py says what each stage runs, and for how long.
+RESULTS ?= $(if $(REHEARSE),build/rehearsal,benchmarks/results)
+TABLES ?= $(if $(REHEARSE),build/rehearsal/tables,fastformer/kernels/tables)
 LOGS ?= build/gpu-check
-LIMIT := timeout --signal=INT --kill-after=10
-PYTEST = $(PYTHON) -m pytest -q
-MODELS := benchmarks/test_bert.py benchmarks/test_translation.py
-KERNELS := benchmarks/test_attention.py benchmarks/test_rows.py benchmarks/test_layer.py
-sanitizer = $(if $(REHEARSE),,compute-sanitizer --error-exitcode 1 --report-api-errors no $(1))
-SHELL := bash
-.SHELLFLAGS := -o pipefail -c
-log = 2>&1 | tee -a $(LOGS)/$@.log
+ARCHIVES ?= $(LOGS)
 
-ifdef REHEARSE
-RESULTS := build/rehearsal
-TINY := --rehearse
-TABLES := build/rehearsal/tables
-TUNING := --seconds 6 --tokens 32 --only "length 48, forward"
-ONLY := -k "test_several_blocks and relu"
-endif
-
-$(LOGS):
-	mkdir -p $@
-
-gpu-check:
-	$(MAKE) gpu-build
-	$(MAKE) -j1 --keep-going gpu-tests gpu-sanitize gpu-bench gpu-bench-models gpu-bench-seq2seq \
-		gpu-bench-encoders
-
-gpu-build: | $(LOGS)
-	FASTFORMER_REQUIRE_EXTENSION=1 FASTFORMER_CUDA_ARCHS=$$($(PYTHON) -c "import torch; \
-		print('%d%d' % torch.cuda.get_device_capability() if torch.cuda.is_available() else 90)") \
-		$(PYTHON) setup.py build_ext $(if $(REHEARSE),--build-lib $(RESULTS),--inplace) $(log)
-
-gpu-tests: | $(LOGS)
-	$(LIMIT) 460 $(PYTEST) $(if $(REHEARSE),tests/ops/test_activation.py,-n $(JOBS) --dist loadgroup) \
-		-m "not offline" $(ONLY) $(log)
-
-# Without the caching allocator, an access past a tensor's end is past its allocation's end too.
-gpu-sanitize: | $(LOGS)
-	PYTORCH_NO_CUDA_MEMORY_CACHING=1 $(LIMIT) 300 $(call sanitizer,--tool memcheck) \
-		$(PYTEST) tests/ops -m sanitize $(ONLY) $(log)
-	$(LIMIT) 150 $(call sanitizer,--tool racecheck --kernel-name kns=fastformer) \
-		$(PYTEST) tests/ops/test_activation.py tests/ops/test_decoding.py -m sanitize $(ONLY) $(log)
-
-# A parallel pass fills the compilers' caches, and then one process does the timing.
-define benchmark
-	-$(if $(REHEARSE),,$(LIMIT) 220 $(PYTEST) $(1) --warm -n $(2) -k "$(3)" $(log))
-	$(LIMIT) $(if $(REHEARSE),600,240) $(PYTEST) $(1) $(TINY) --results=$(RESULTS) $(log)
-endef
-
-gpu-bench: | $(LOGS)
-	$(call benchmark,$(KERNELS),8,fastformer or compile or Flex)
-
-gpu-bench-models: | $(LOGS)
-	$(call benchmark,$(MODELS),6,fastformer or compile)
-
-gpu-bench-seq2seq: | $(LOGS)
-	$(call benchmark,benchmarks/test_seq2seq.py,5,fastformer or compile)
-
-gpu-bench-encoders: | $(LOGS)
-	$(call benchmark,benchmarks/test_masked_lm.py benchmarks/test_encoders.py,6,fastformer or compile)
-
-# Its table ships with the package, once it is committed.
-gpu-sweep: | $(LOGS)
-	$(LIMIT) 470 $(PYTHON) -m fastformer tune --output $(TABLES) $(TUNING) $(log)
+gpu-check $(GPU_STAGES):
+	$(PYTHON) -m benchmarks.gpu_check $@ --archives="$(ARCHIVES)" --logs="$(LOGS)" \
+		--results="$(RESULTS)" --tables="$(TABLES)" --jobs=$(JOBS) \
+		$(if $(MINUTES),--minutes=$(MINUTES)) $(if $(REHEARSE),--rehearse) \
+		$(if $(TUNING),--tuning='$(subst ','\'',$(TUNING))')
 
 # Every stage at tiny sizes on the simulator, so that a typo never costs a GPU run.
 rehearse: $(VENV)/dev
 	rm -rf build/rehearsal
-	$(MAKE) REHEARSE=1 PYTHON="$(SIMULATED)" JOBS=$(JOBS) LOGS=build/rehearsal gpu-check gpu-sweep
-	$(MAKE) bench ARGS="-q --rehearse --results=build/rehearsal -k 'not test_sst2 and not test_t5'"
+	$(MAKE) gpu-check REHEARSE=1 PYTHON="$(SIMULATED)" JOBS=$(JOBS) LOGS=build/rehearsal/logs \
+		RESULTS=build/rehearsal TABLES=build/rehearsal/tables
+	$(call benchmarks,-q --rehearse --results=build/rehearsal -k 'not test_sst2 and not test_t5')
 	$(VENV)/bin/python -m benchmarks.report --results build/rehearsal --docs build/rehearsal

@@ -4,6 +4,7 @@ import json
 import os
 import platform
 import re
+import shutil
 import subprocess
 from datetime import datetime, timezone
 from importlib import metadata
@@ -22,6 +23,8 @@ DEVICE_TIMES = {"wall_ms", "gpu_ms", "share_of_matrix_rate", "share_of_copy_rate
 def _commit() -> str:
     if commit := os.environ.get("COMMIT"):  # for a copy of the tree that has no history
         return commit
+    if not shutil.which("git"):
+        return "unknown"
     command = ["git", "describe", "--always", "--dirty"]
     found = subprocess.run(command, cwd=FOLDER.parent, capture_output=True, text=True, check=False)
     return found.stdout.strip() or "unknown"

@@ -95,6 +95,7 @@ def _parser() -> argparse.ArgumentParser:
         help="of the comparison (default on a GPU: %d %d %d %d)" % _SIZES["cuda"],  # noqa: UP031
     )
     parser.add_argument("--json", type=Path, metavar="FILE", help="save the comparison there too")
+    parser.add_argument("--check-only", action="store_true", help="leave out the comparison")
     purpose = "time the kernels' settings on this GPU, and save the best for later processes"
     commands = parser.add_subparsers(dest="command")
     add = commands.add_parser(
@@ -129,7 +130,8 @@ def _report(args: argparse.Namespace, clock: Clock) -> int:
     if args.json:
         args.json.open("a").close()  # fails now, and not after a minute
     facts, passed = _describe(clock.device), _check(clock.device)
-    results = {"machine": facts, "correct": passed, **_compare(clock, sizes)}
+    timings = {} if args.check_only else _compare(clock, sizes)
+    results = {"machine": facts, "correct": passed, **timings}
     if args.json:
         args.json.write_text(json.dumps(results, indent=1) + "\n")
     return 0 if passed else 1
@@ -140,6 +142,8 @@ def main(arguments: Sequence[str] | None = None, make_clock: Callable[..., Clock
     args = parser.parse_args(arguments)
     if args.command and (args.sizes or args.json):
         parser.error("--sizes and --json belong to the comparison, and not to tune")
+    if args.check_only and (args.command or args.sizes):
+        parser.error("--check-only times nothing, so it takes neither --sizes nor tune")
     device = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
     torch.manual_seed(0)
     try:

@@ -223,6 +223,14 @@ def test_the_comparison_runs_both_sides_and_saves_what_it_prints(tmp_path, capsy
     assert "2.00x" in out and out.count("ms per step") == 4 and counts[LOSS[0]]
 
 
+@pytest.mark.parametrize("correct", [True, False])
+def test_the_check_alone_times_nothing(capsys, monkeypatch, correct):
+    monkeypatch.setattr("fastformer.__main__._check", lambda device: correct)
+    assert main(["--check-only"]) == (0 if correct else 1)
+    out = capsys.readouterr().out
+    assert "CUDA extension" in out and " ms" not in out
+
+
 @pytest.mark.gpu
 def test_the_real_clock_and_the_training_check_run_on_the_device():
     clock = Clock(torch.device("cuda", 0))
