@@ -9,7 +9,6 @@ import torch.nn.functional as F
 from torch import nn
 
 import fastformer as ff
-from fastformer.generation.search import Search
 from tests import simulator
 
 from . import lengths
@@ -191,6 +190,9 @@ def bart_search(name, tokens, layers=6, **options):
     Without values a score is whatever its memory held before. Where that would likely change the
     work, the search still pays for reading it, and then goes on regardless.
     """
+    # Not at the top: an earlier commit imports this file too, and its inner names may differ.
+    from fastformer.generation.search import Search
+
     with torch.device("cuda"):
         model = _prepared(bart_base(layers).bfloat16().eval(), name)
     src = lengths.translation_batches(16, 1, WORDS)[0][0].cuda()
