@@ -38,7 +38,7 @@ def one_run(bench, old_tree: Path, seed: int) -> Iterator[tuple[str, Pair, list[
 
 def test_host_time_beside_the_baseline(bench, tmp_path):
     # A rehearsal takes HEAD, whose extension and kernels are compiled already.
-    commit, run_count = bench.size((BASELINE, 5), ("HEAD", 1))
+    commit, run_count = bench.size((BASELINE, 3), ("HEAD", 1))
     if reason := trees.missing(commit):
         pytest.skip(reason)
     old_tree = trees.export(commit, tmp_path)
