@@ -6,7 +6,7 @@ from typing import Literal, TypeVar
 import torch
 from torch import nn
 
-from .compat import float32_modules, onednn_takes
+from .compat import float32_modules, has_been_reported, onednn_obstacle, onednn_takes
 from .engine.state import freeze_stack, state_of
 from .graphs import give_graphs, stacks_of
 from .integrations import Asked, convert, convert_back, huggingface, whole_or_not_at_all
@@ -73,7 +73,7 @@ def accelerate(
 
 
 def _warn(left: list[str]) -> None:
-    if left:
+    if left := [message for message in left if not has_been_reported(message)]:
         more = [f"{len(left) - 4} more: see fastformer.explain"] * (len(left) > 5)
         warnings.warn(". ".join(left[:4] + more if more else left), stacklevel=3)
 
@@ -104,17 +104,18 @@ def freeze(model: Model, dtype: torch.dtype | None = None) -> Model:
     left: list[str] = []
     with whole_or_not_at_all(model):
         convert(model, Asked(skip_padding=True, fused_loss=False), left)
-    if not (stacks := stacks_of(model)):
+        for stack in (stacks := stacks_of(model)):
+            freeze_stack(stack, dtype)
+            give_graphs(stack)
+        model.eval()
+    if not stacks:
         left.insert(0, f"fastformer found no stack of layers to freeze in {type(model).__name__}")
-    if dtype == torch.int8 and not onednn_takes(dtype):
+    if dtype == torch.int8 and not (onednn_takes(dtype) or onednn_obstacle(dtype)):
         left.append("int8 needs torch's oneDNN on x86-64, so the weights keep their dtype")
     if dtype == torch.float16 and (kept := float32_modules(model)):
         left.append(f"{kept[0]} may overflow in float16, so prefer torch.bfloat16")
-    for stack in stacks:
-        freeze_stack(stack, dtype)
-        give_graphs(stack)
     _warn(left)
-    return model.eval()
+    return model
 
 
 def restore(model: Model) -> Model:

@@ -1,5 +1,6 @@
-"""A canary for each private name of another library, and a check that they stay in one file."""
+"""A canary for each private name of another library, and a check that they stay in one package."""
 
+import ast
 import re
 import sys
 
@@ -12,6 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import fastformer as ff
 from fastformer import compat
+from fastformer.compat import names, probes
 from tests.harness.compare import NORM, randn
 from tests.harness.device import DEVICE
 from tests.harness.kernels import fused
@@ -29,6 +31,44 @@ def test_private_names_stand_nowhere_else():
     assert not re.search(r"torch\._[A-Za-z]|import _[a-z]\w*(?<!_old_names)\b", text)
 
 
+def words_in(paths):
+    """The attributes, keywords, imports and strings of these files, also as parts of a path."""
+    fields = {
+        ast.Attribute: "attr", ast.keyword: "arg", ast.ImportFrom: "module", ast.alias: "name",
+        ast.Constant: "value",
+    }  # fmt: skip
+    nodes = [node for path in paths for node in ast.walk(ast.parse(path.read_text()))]
+    found = [getattr(node, fields[type(node)]) for node in nodes if type(node) in fields]
+    dotted = [one for one in found if isinstance(one, str) and re.fullmatch(r"[\w.]+", one)]
+    return {word for one in dotted for word in one.split(".") if re.match("_[A-Za-z]", word)}
+
+
+def test_no_string_elsewhere_is_a_private_name():
+    source = [path for path in ROOT.glob("fastformer/**/*.py") if path.parent.name != "compat"]
+    words = words_in(source)
+    assert "_fastformer" in words and not words & {*names.TABLE, *dir(nn.Module())}
+
+
+def test_the_table_has_every_private_name_of_compat():
+    paths = {part for private in names.TABLE.values() for part in private.home.split(".")}
+    harmless = {
+        "_POOL_HANDLE",  # only a type checker reads it
+        "_original_forward",  # without it, accelerate's wrapper counts as a hook
+        "_stock_head",  # ours
+    }
+    assert words_in(ROOT.glob("fastformer/compat/*.py")) - {*names.TABLE, *paths} == harmless
+
+
+@pytest.mark.parametrize("private", names.TABLE.values(), ids=names.TABLE)
+def test_each_name_in_the_table_is_there(private):
+    pytest.importorskip(private.home.partition(".")[0])
+    if "cuda" in private.name and not torch.backends.cuda.is_built():
+        pytest.skip("needs a CUDA build of torch")
+    if private.home.startswith("torch.ops") and not torch.backends.mkldnn.is_available():
+        pytest.skip("needs oneDNN")
+    assert probes.exists(private) and not probes.exists(private._replace(name="_never_there"))
+
+
 def test_a_modules_entries():
     module = nn.Sequential(nn.Linear(2, 2), nn.LayerNorm(2, bias=False))
     assert compat.children(module) == dict(module.named_children())
@@ -36,7 +76,7 @@ def test_a_modules_entries():
         assert [*map(id, compat.weight_and_bias(child))] == [id(child.weight), id(child.bias)]
     vars(module[0])["weight"] = shadow = torch.ones(2, 2)
     assert compat.weight_and_bias(module[0])[0] is shadow
-    assert type(nn.MultiheadAttention(2, 1).out_proj) in compat._PLAIN
+    assert type(nn.MultiheadAttention(2, 1).out_proj) in compat.torch_modules._PLAIN
 
 
 @pytest.mark.parametrize("kind", ["forward", "forward_pre", "full_backward", "full_backward_pre"])
@@ -192,7 +232,7 @@ def test_the_parts_of_the_encoders():
     from tests.integration.encoders import build, transformers
 
     bert, modern = build("Bert"), build("ModernBert")
-    assert not compat.changes_masks(bert, type(bert)) and hasattr(bert, compat._MASK_METHOD)
+    assert not compat.changes_masks(bert, type(bert)) and hasattr(bert, names.MASK_METHOD)
     assert not compat.parts_packed_sequences(transformers.DistilBertModel)
     assert compat.is_unpatched(type(modern.layers[0].attn))
     assert compat.is_own_function(type(modern).__module__, "apply_rotary_pos_emb")

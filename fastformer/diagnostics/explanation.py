@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch import nn
 
-from ..compat import has_own_forward
+from ..compat import has_own_forward, missing_features
 from ..graphs import unwrapped
 from ..integrations import huggingface, torch_nn
 from ..kernels import tuned
@@ -44,6 +44,7 @@ def explain(model: Callable[..., object], /, *args: object, **kwargs: object) ->
     child that was called instead of fused, and "torch" or "transformers" for the stock `forward`.
     Other steps say whether the batch was "packed" or "padded", a layer "unfused", a graph
     "replayed" or "eager", the weights "frozen" or "unfrozen", and the kernels "tuned".
+    A feature is "unavailable" if it needs a private name that another library no longer has.
 
     Args:
         model: A module, a method such as `model.generate`, or a function.
@@ -79,4 +80,5 @@ def explain(model: Callable[..., object], /, *args: object, **kwargs: object) ->
             steps.append(Step(name, type(module).__name__, path, reason))
     if any(step.path in ("triton", "cuda") or hand_offs.TUNED in step.reason for step in steps):
         steps += [Step("", "tuning", "tuned", f"by {table}") for table in tuned.paths_in_use()]
+    steps += [Step("", feature, "unavailable", reason) for feature, reason in missing_features()]
     return steps

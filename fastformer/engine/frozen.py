@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from ..compat import is_replica
+from ..compat import dispatch_mode_obstacle, is_replica, replica_obstacle
 from ..ops import routing
 from ..ops.arguments import autocast_dtype
 from ..ops.host import read_obstacle
@@ -127,6 +127,7 @@ def weights_for(stack: "Stack", x: Tensor) -> FrozenWeights | None:
     reason = read_obstacle(x) or routing.transform_obstacle()
     if needs_dispatcher(x) or is_replica(stack.module):
         reason = "a dispatch mode or DataParallel has to see the original weights"
+        reason = dispatch_mode_obstacle() or replica_obstacle() or reason
     elif not x.is_cuda and (x.device.type != "cpu" or autocast_dtype(x) or not x.numel()):
         reason = "the batch is empty, under the CPU's autocast, or on neither the CPU nor CUDA"
     elif routing.current_backend() != "auto" and not x.is_cuda:

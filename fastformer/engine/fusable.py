@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import is_parametrized
 
-from ..compat import FSDP_HOOKS, has_hooks, is_unpatched, own_parameters
+from ..compat import FSDP_HOOKS, has_hooks, hooks_obstacle, is_unpatched, own_parameters
 from ..ops.vocabulary import project
 from .context import Context
 from .row_wise import works_row_by_row
@@ -126,7 +126,9 @@ def foreign_reason(parts: Iterable[object]) -> str | None:
         if isinstance(part, Called) and not works_row_by_row(part.function):
             is_module = isinstance(part.function, nn.Module)
             name = type(part.function).__name__ if is_module else "sublayer or function"
-            return f"a {name} is custom or has hooks, and expects padded tensors"
+            return (
+                hooks_obstacle() or f"a {name} is custom or has hooks, and expects padded tensors"
+            )
     return None
 
 
@@ -146,7 +148,7 @@ def layer(*sublayers: Sublayer, checkpoint: Callable[..., Tensor] | None = None)
 
 
 def called_layer(module: nn.Module, call: Callable[[Tensor, Context], Tensor]) -> Layer:
-    reason = "a layer is custom or has hooks, and expects padded tensors"
+    reason = hooks_obstacle() or "a layer is custom or has hooks, and expects padded tensors"
     return Layer((), reason, Called(call, module, reason))
 
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Protocol
 import torch
 from torch import Tensor, nn
 
-from ..compat import constant_when_compiled, remove_load_hooks
+from ..compat import constant_when_compiled, has_been_reported, remove_load_hooks
 from .frozen import FrozenWeights
 
 if TYPE_CHECKING:
@@ -110,6 +110,8 @@ def _warn_while_compiling(message: str) -> None:
 def warn_once(warned: set[str], feature: str, reason: str) -> None:
     """For something that was asked for by name, and does not happen in this call."""
     message = f"fastformer: {feature} has no effect on this call, since {reason}"
+    if has_been_reported(reason):
+        return
     if torch.compiler.is_compiling():
         _warn_while_compiling(message)
     elif message not in warned:

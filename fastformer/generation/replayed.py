@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import torch
 
+from ..compat import graph_obstacle
 from ..graphs.capture import CaptureError, Graph, Pool
 from ..ops import routing
 
@@ -36,6 +37,10 @@ class Replayed:
             self.graph()
 
     def _capture(self, step: Callable[[], None]) -> None:
+        if reason := graph_obstacle():
+            self.capturable = False
+            routing.note("search", "eager", reason)
+            return
         # A step keeps nothing in its graph's memory, so a thread's graphs on a stream share a pool.
         pools = vars(_thread).setdefault("pools", {})
         stream = torch.cuda.current_stream(self.device)

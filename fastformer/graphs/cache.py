@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..compat import in_dispatch_mode, is_replica, may_be_recomputed
+from .. import compat
 from ..engine.plan import Activate, Attend
 from ..engine.run import Pass
 from ..ops import routing
@@ -117,12 +117,14 @@ def _kept(buffers: Sequence[Tensor]) -> Iterator[None]:
 
 def _obstacle(passes: Sequence[Pass]) -> str | None:
     stack, _, x, context, _ = passes[-1]
-    if may_be_recomputed() or in_dispatch_mode():
-        return "activation checkpointing, offloading or a dispatch mode is on"
+    if compat.may_be_recomputed() or compat.in_dispatch_mode():
+        unseen = compat.unseen_recomputation() or compat.dispatch_mode_obstacle()
+        return unseen or "activation checkpointing, offloading or a dispatch mode is on"
     if context.layout.starts is None:
-        return "the batch is not packed"
-    if is_replica(stack.module):
-        return "DataParallel makes its replicas anew for each call"
+        unseen = compat.hooks_obstacle() or compat.unseen_transforms()
+        return unseen or "the batch is not packed"
+    if compat.is_replica(stack.module):
+        return compat.replica_obstacle() or "DataParallel makes its replicas anew for each call"
     if context.request.states is not None:
         return "hidden states were asked for"
     if any(one.stack.variant.skipped is not None for one in passes):
@@ -197,6 +199,8 @@ class GraphCache:
         key = (settings, input_grads, tuple(map(_kind, operands)), capacities)
         if (program := arena.programs.get(key)) is None:
             if reason := arena.failures.get(settings) or arena.failures.get(key) or self._full():
+                return reason
+            if reason := compat.graph_obstacle():
                 return reason
             self.builds += 1
             arena.replays += 1

@@ -1,6 +1,7 @@
 """Converting the modules of torch.nn and of transformers in place, and converting them back."""
 
 import warnings
+from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -67,18 +68,23 @@ def _replaced_forward(model: nn.Module) -> str | None:
 @contextmanager
 def whole_or_not_at_all(model: nn.Module) -> Iterator[None]:
     """If the block raises, every module is as it was before."""
-    before = [(module, type(module), dict(vars(module))) for module in unwrapped(model).modules()]
+    modules = map(unwrapped, model.modules())
+    before = [(module, type(module), dict(vars(module))) for module in modules]
     states = [own.get(name) for _, _, own in before for name in _ATTRIBUTES]
-    settings = [(state, dict(vars(state))) for state in states if state is not None]
+    tables = [vars(module) for module, _, _ in before]
+    tables += [vars(state) for state in states if state is not None]
+    # Hooks are added to and removed from tables that stay the same objects.
+    tables += [one for _, _, own in before for one in own.values() if type(one) is OrderedDict]
+    contents = [dict(table) for table in tables]
     try:
         yield
     except BaseException:
-        for module, kind, own in before:
+        for module, kind, _ in before:
             module.__class__ = kind
-            for name in {*_ATTRIBUTES} - own.keys():
-                vars(module).pop(name, None)
-        for state, values in settings:
-            vars(state).update(values)
+        for table, earlier in zip(tables, contents):
+            for key in table.keys() - earlier.keys():
+                del table[key]
+            table.update(earlier)
         raise
 
 

@@ -4,6 +4,7 @@ Unlike a `forward` set on the instance, this survives DataParallel's shallow cop
 """
 
 from collections.abc import Callable
+from functools import wraps
 from typing import TypeVar
 
 from torch import nn
@@ -11,6 +12,7 @@ from torch import nn
 Module = type[nn.Module]
 MakeMixin = Callable[[Module], type]
 _Original = TypeVar("_Original", bound=nn.Module)
+_Method = Callable[..., object]
 
 _MADE: dict[tuple[Module, MakeMixin, Module], type] = {}
 _PLUMBING = {*vars(type("Empty", (), {}))}  # what every class has of itself
@@ -44,6 +46,12 @@ def subclass(original: type[_Original], make: MakeMixin, of: Module) -> type[_Or
         members |= {name: value for name, value in vars(fast).items() if name not in _PLUMBING}
     made = type(original.__name__, bases, {**members, "__reduce_ex__": reduce})
     return _MADE.setdefault((original, make, of), made)
+
+
+def like_method_of(original: Module, name: str) -> Callable[[_Method], _Method]:
+    """`functools.wraps` for the override of a method that a newer library may have dropped."""
+    stock = getattr(original, name, None)
+    return (lambda method: method) if stock is None else wraps(stock)
 
 
 def forward_owner(cls: Module) -> Module:

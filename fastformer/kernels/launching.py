@@ -33,9 +33,10 @@ _signatures: dict[int, tuple[_Reorder, list[bool]]] = {}
 
 def _signature(kernel: "JITFunction") -> tuple[_Reorder, list[bool]]:
     """What puts the tensors and the scalars back in order, and which scalars are free sizes."""
-    is_tensor = [p.name[0].isupper() and not p.is_constexpr for p in kernel.params]
+    parameters = compat.triton_parameters(kernel)
+    is_tensor = [p.name[0].isupper() and not p.is_constant for p in parameters]
     given = sorted(range(len(is_tensor)), key=lambda index: not is_tensor[index])
-    free = [p.do_not_specialize for p, tensor in zip(kernel.params, is_tensor) if not tensor]
+    free = [p.is_free for p, tensor in zip(parameters, is_tensor) if not tensor]
     return itemgetter(*map(given.index, range(len(given)))), free
 
 

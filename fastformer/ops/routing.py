@@ -185,7 +185,8 @@ def transform_obstacle() -> str | None:
     if torch.compiler.is_dynamo_compiling():
         return None
     if compat.in_func_transform() or compat.in_forward_mode():
-        return "the kernels do not support torch.func or forward-mode differentiation"
+        reason = "the kernels do not support torch.func or forward-mode differentiation"
+        return compat.unseen_transforms() or reason
     if torch.jit.is_tracing() or (torch.compiler.is_exporting() and torch.onnx.is_in_onnx_export()):
         return "a TorchScript trace or an ONNX export is under way"
     return None

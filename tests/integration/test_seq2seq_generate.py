@@ -12,6 +12,7 @@ import torch
 import fastformer as ff
 from tests.harness.device import DEVICE, ON_GPU
 from tests.harness.kernels import fused
+from tests.harness.private_names import hidden
 
 from .seq2seq import CONFIGS, EOS, PAD, SOURCE, START, build, pair, source, steps, transformers
 from .test_seq2seq import with_lora
@@ -282,9 +283,9 @@ def test_inputs_that_a_subclass_changes_at_each_step_are_followed():
     check((ff.accelerate(copy.deepcopy(stock)), stock), source("Bart"), "transformers")
 
 
-def test_a_method_that_transformers_has_dropped_is_no_error(monkeypatch):
-    monkeypatch.setattr(ff.compat, "_LOOP_METHODS", ("_gone",))
-    check(searching("Bart"), source("Bart"), "cached")
+def test_a_method_that_transformers_has_dropped_is_no_error():
+    with hidden("_has_unfinished_sequences"), pytest.warns(UserWarning, match="its own search"):
+        check(searching("Bart"), source("Bart"), "cached")
 
 
 def test_what_generates_with_the_stock_code_says_so():

@@ -10,6 +10,7 @@ from ...compat import DynamicModule as Module
 from ...compat import (
     changes_masks,
     children,
+    masks_obstacle,
     parts_packed_sequences,
     uses_eager_attention,
     uses_flash_attention,
@@ -50,7 +51,7 @@ def _describe(model: Module) -> StackSpec | str:
     if vars(model.config).get("is_decoder"):
         return "its config has is_decoder=True"
     if changes_masks(model, model._stock_model):
-        return "it makes its own masks"
+        return masks_obstacle(model._stock_model) or "it makes its own masks"
     if owner is not model and not are_stock(module_name, owner):
         return f"its {family.stack} is custom or has hooks"
     layers = describe_layers(children(owner)[family.layers], family.describe_layer, module_name)

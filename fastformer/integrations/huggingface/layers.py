@@ -5,7 +5,15 @@ from functools import wraps
 
 from torch import Tensor, nn
 
-from ...compat import FSDP_HOOKS, checkpoint_function, foreign_attention, has_hooks, is_unpatched
+from ...compat import (
+    FSDP_HOOKS,
+    attention_obstacle,
+    checkpoint_function,
+    foreign_attention,
+    has_hooks,
+    hooks_obstacle,
+    is_unpatched,
+)
 from ...compat import DynamicModule as Module
 from ...engine import fusable
 from ...engine.context import Context
@@ -17,7 +25,11 @@ from .family import DescribeLayer, family_of
 def model_obstacle(model: Module) -> str | None:
     """Why the original `forward` has to run, for a cause that lies outside the model's guard."""
     if name := foreign_attention(model.config):
-        return f"the attention function {name!r} is not one of transformers'"
+        return (
+            attention_obstacle() or f"the attention function {name!r} is not one of transformers'"
+        )
+    if has_hooks(model) and (reason := hooks_obstacle()):
+        return reason
     return None if is_unpatched(model._stock_model) else "its class's forward has been patched"
 
 

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor, nn
 
+from ....compat import below_autograd_obstacle
 from ....ops import hand_offs, routing
 from ....ops.arguments import autocast_dtype
 from ....ops.attention import MAX_HEAD_DIM, MAX_REACH, reach_of
@@ -112,6 +113,8 @@ def obstacle(blocks: Sequence[Block], frame: Frame) -> str | None:
     if needs_dispatcher(x):
         return "a compiler or a dispatch mode has to see each op"
     if reason := routing.obstacle(x) or routing.obstacle(memory, cuda_cpp=True):
+        return reason
+    if reason := below_autograd_obstacle():
         return reason
     if not (x.numel() and memory.numel() and x.shape[-1] == like.shape[-1]):
         return "the input is empty, or has another width than the weights"

@@ -31,9 +31,18 @@ def _buckets_for(table: Weight, function: Callable[..., Tensor], *settings: int)
 
 
 def describe(
-    embedding: Module, function: Callable[..., Tensor] | None, count: int, reach: int, *first: bool
+    embedding: Module,
+    function: Callable[..., Tensor] | str | None,
+    count: int,
+    reach: int,
+    *first: bool,
 ) -> PositionBias | str:
-    """`function(distances, *first, count, reach)` gives the buckets. None means an unknown one."""
+    """`function(distances, *first, count, reach)` gives the buckets.
+
+    None means an unknown one, and a string says why there is none.
+    """
+    if isinstance(function, str):
+        return function
     known = fusable.is_fusable(embedding, nn.Embedding) and is_ordinary(embedding.weight)
     if not known or function is None or reach <= count // 2 or len(embedding.weight) < count:
         return "its position bias is custom, hooked or sharded"

@@ -7,7 +7,7 @@ model with `_CacheStandIn` in place of its cache. What our step cannot do goes t
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import partial, wraps
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
@@ -20,6 +20,7 @@ from ....generation.search import Search
 from ....generation.stepper import Stepper
 from ....ops import routing
 from ....ops.host import upload
+from ...subclassing import like_method_of
 from ..family import Arguments
 from ..heads.state import head_state
 from ..reads import READS, Seq2SeqReads
@@ -83,7 +84,7 @@ def _our_search(source: Source, ids: Tensor, loop: Loop, streams: bool) -> Tenso
     if streams:
         return "there is a streamer"
     if compat.has_hooks(source.head) or compat.changes_loop(source.head):
-        return "the model's forward, or a part of its loop, is wrapped"
+        return compat.loop_obstacle() or "the model's forward, or a part of its loop, is wrapped"
     if isinstance(options := options_for(loop, ids.shape[1], source.vocab_size), str):
         return options
     with source.running(options, head_state(source.head).searches) as search:
@@ -101,17 +102,23 @@ def _note_stock_search(head: Module, reason: str) -> None:
         warn_once(state.warned, "freeze", f"the stock search runs: {reason}")
 
 
+def note_if_bypassed(head: Module, kwargs: Arguments) -> None:
+    """A `generate` that no longer ends in the methods that we replace shows only by its steps."""
+    if kwargs.get("encoder_outputs") is not None and (reason := compat.entry_obstacle()):
+        _note_stock_search(head, reason)
+
+
 def assisted_method(original: type[nn.Module]) -> Callable[..., object]:
-    @wraps(stock := getattr(original, compat.ASSISTED_SEARCH))
+    @like_method_of(original, compat.ASSISTED_SEARCH)
     def method(self: Module, *args: object, **kwargs: object) -> object:
         _note_stock_search(self, "an assistant or a lookup proposes the tokens")
-        return stock(self, *args, **kwargs)
+        return getattr(original, compat.ASSISTED_SEARCH)(self, *args, **kwargs)
 
     return method
 
 
 def search_method(original: type[nn.Module], name: str) -> Callable[..., object]:
-    @wraps(getattr(original, name))
+    @like_method_of(original, name)
     def method(self: Module, input_ids: Tensor, *args: Any, **arguments: Any) -> object:
         given = [arguments.pop(field) for field in Loop._fields[len(args) :]]
         loop = Loop(*args, *given)
@@ -119,8 +126,10 @@ def search_method(original: type[nn.Module], name: str) -> Callable[..., object]
             loop.generation_config,
             partial(getattr(original, name), self, input_ids, *loop),
         )
-        stack: Stack | str = "a part of generate has been replaced"
-        if not compat.changes_search(self, original):
+        stack: Stack | str
+        if compat.changes_search(self, original):
+            stack = compat.step_obstacle() or "a part of generate has been replaced"
+        else:
             reason = settings_obstacle(self, config, arguments)
             stack = reason or decoder_of(self, config, len(input_ids), arguments)
         if isinstance(stack, str):

@@ -10,13 +10,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ....compat import ASSISTED_SEARCH, SEARCH_METHODS, has_hooks, is_unpatched
+from ....compat import ASSISTED_SEARCH, MOVE_METHOD, SEARCH_METHODS, has_hooks, is_unpatched
 from ....compat import DynamicModule as Module
 from ....engine import fusable
 from ....engine.layout import up_to_the_last
 from ....engine.state import state_of
 from ....ops.host import download, read_obstacle, upload
-from ...subclassing import forward_owner
+from ...subclassing import forward_owner, like_method_of
 from .. import calls, generate
 from ..family import SEQ2SEQ, Arguments, Seq2Seq
 from ..reads import IGNORE, READS, Seq2SeqReads
@@ -162,6 +162,7 @@ def head_mixin(original: type[nn.Module]) -> type:
     def forward(self: Module, *args: object, **kwargs: Any) -> object:
         if (output := generate.continued(kwargs)) is not None:
             return output
+        generate.note_if_bypassed(self, kwargs)
         arguments = calls.by_name(names, args, kwargs)
         if arguments is not None and is_unpatched(original) and passes_reads_on(self):
             return _forward(self, original, family, calls.without_nones(arguments))
@@ -172,7 +173,7 @@ def head_mixin(original: type[nn.Module]) -> type:
     def releasing(name: str) -> Callable[..., object]:
         """For the methods after which a search's memory is better used for something else."""
 
-        @wraps(getattr(original, name))
+        @like_method_of(original, name)
         def method(self: Module, *args: object, **kwargs: object) -> object:
             result = getattr(original, name)(self, *args, **kwargs)
             if name != "train" or self.training:
@@ -183,6 +184,6 @@ def head_mixin(original: type[nn.Module]) -> type:
 
     members = {"forward": forward, "__setstate__": unpickle, "_stock_head": owner}
     members |= {name: generate.search_method(original, name) for name in SEARCH_METHODS}
-    members |= {name: releasing(name) for name in ("train", "_apply")}
+    members |= {name: releasing(name) for name in ("train", MOVE_METHOD)}
     members[ASSISTED_SEARCH] = generate.assisted_method(original)
     return type("GeneratingHead", (), members)
