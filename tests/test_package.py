@@ -10,6 +10,7 @@ import zipfile
 import pytest
 import torch
 
+from build_support import cpu
 from fastformer.diagnostics import selfcheck
 from fastformer.kernels import extension
 from fastformer.ops import routing
@@ -23,6 +24,7 @@ IMPORT_ALONE = """
 import sys
 for name in ("triton", "transformers", "safetensors", "huggingface_hub", "fastformer._C"):
     sys.modules[name] = None
+sys.modules["fastformer._cpu"] = None
 import torch, fastformer as ff
 assert not torch.cuda.is_initialized()
 model = ff.models.make_model(5, 5, layers=1, d_model=4, d_ff=4, heads=1)
@@ -59,23 +61,33 @@ def test_without_a_cpp_compiler_it_builds_without_the_extension(tmp_path):
     assert "no-such-compiler was not found" in refused.stderr
     done = python(*build, FASTFORMER_REQUIRE_EXTENSION="", **options)
     assert "installing without the CUDA extension" in done.stderr
+    assert "installing without the native CPU engine" in done.stderr
     packed = zipfile.ZipFile(next(tmp_path.glob("*.whl"))).namelist()
     modules = {os.fspath(path.relative_to(ROOT)) for path in ROOT.glob("fastformer/**/*.py")}
     assert modules <= {*packed}
 
 
 @pytest.fixture
-def project(tmp_path):
-    """The real build script around a small source that does not compile."""
-    if reason := toolchain.obstacle():
-        pytest.skip(reason)
+def bare_project(tmp_path):
+    """The real build script, around small sources that do not compile."""
     for name in ("setup.py", "pyproject.toml", "README.md"):
         shutil.copy(ROOT / name, tmp_path)
-    for folder in ("csrc", "fastformer"):
-        (tmp_path / folder).mkdir()
+    shutil.copytree(ROOT / "build_support", tmp_path / "build_support")
+    for folder in ("csrc/cpu", "csrc/cuda", "fastformer"):
+        (tmp_path / folder).mkdir(parents=True)
     (tmp_path / "fastformer/__init__.py").touch()
-    (tmp_path / "csrc/cuda/broken.cpp").write_text("#error a fault of ours\n")
+    for kind in ("cpu", "cuda"):
+        (tmp_path / f"csrc/{kind}/broken.cpp").write_text(f"#error a fault of ours in {kind}\n")
     return tmp_path
+
+
+@pytest.fixture
+def project(bare_project, monkeypatch):
+    """The same, for the CUDA extension alone."""
+    if reason := toolchain.obstacle():
+        pytest.skip(reason)
+    monkeypatch.setenv("FASTFORMER_SKIP_EXTENSION", "cpu")
+    return bare_project
 
 
 def build_wheel(project, ok=True, **variables):
@@ -104,6 +116,17 @@ def test_an_error_in_our_sources_is_an_error_unless_the_extension_is_skipped(pro
     assert "a fault of ours" in build_wheel(project, ok=False)
     assert "FASTFORMER_SKIP_EXTENSION is set" in build_wheel(project, FASTFORMER_SKIP_EXTENSION="1")
     assert "fastformer/__init__.py" in packed(project)
+
+
+@pytest.mark.offline
+def test_the_cpu_engine_is_left_out_for_a_fault_of_the_compiler_and_not_for_ours(bare_project):
+    if reason := cpu.obstacle():
+        pytest.skip(reason)
+    alone = {"FASTFORMER_SKIP_EXTENSION": "cuda"}
+    assert "a fault of ours in cpu" in build_wheel(bare_project, ok=False, **alone)
+    said = build_wheel(bare_project, CXX="c++ --no-such-option", **alone)
+    assert "without the native CPU engine: no compiler could build a trial program" in said
+    assert "fastformer/__init__.py" in packed(bare_project)
 
 
 @pytest.mark.offline

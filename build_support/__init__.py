@@ -1,0 +1,1 @@
+"""How setup.py builds the two extensions. None of this is installed."""

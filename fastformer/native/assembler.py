@@ -1,0 +1,290 @@
+"""Turns a plan's ops into the engine's steps, and checks that the widths of their values agree.
+
+An Activate that follows a Project becomes part of its matmul.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+
+from ..engine import plan
+from ..engine.plan import BRANCH, GATE, HIDDEN, KEYS, MEMORY, RESIDUAL, VALUES, Op, Slot, Value
+from .matrices import Linear, Matrix, pack_together
+from .steps import (
+    ABSENT,
+    ACTIVATIONS,
+    NO_OPERAND,
+    ActivateStep,
+    AddNormStep,
+    AttendStep,
+    Axis,
+    Buffer,
+    MatmulStep,
+    Norm,
+    Operand,
+    RotateStep,
+    SelectStep,
+    Step,
+    Storage,
+)
+
+# The options that the engine implements. A Project's `rows` are cut out before it is packed.
+OPTIONS: dict[type, tuple[str, ...]] = {
+    plan.Project: ("rows",),
+    plan.Rotate: (),
+    plan.Attend: ("cross", "window", "position_bias"),
+    plan.Activate: ("gated",),
+    plan.AddNorm: ("rms", "scale"),
+    plan.Select: (),
+}
+
+
+def declined(op: Op) -> str | None:
+    """Why the engine cannot run an op, if it cannot."""
+    if type(op) not in OPTIONS:
+        return f"the native CPU engine has no {type(op).__name__}"
+    for option, default in op._field_defaults.items():
+        value = getattr(op, option)
+        idle = value == default or (option == "cast" and value == torch.float32)
+        if not idle and option not in OPTIONS[type(op)]:
+            return f"the native CPU engine's {type(op).__name__} has no {option}"
+    if isinstance(op, plan.Activate) and op.function not in ACTIVATIONS[1:]:
+        return f"the native CPU engine has no activation {op.function!r}"
+    return None
+
+
+def _fused_activations(ops: Sequence[Op]) -> dict[int, plan.Activate]:
+    """By the number of the Project whose matmul applies them."""
+    fused, gate_is_apart = {}, False
+    for before, op in zip(ops, ops[1:]):
+        if isinstance(before, plan.Project) and before.outs[0] == GATE:
+            gate_is_apart = True
+        if isinstance(op, plan.Activate):
+            if isinstance(before, plan.Project) and before.outs[0] == BRANCH and not gate_is_apart:
+                fused[before.number] = op
+            gate_is_apart = False
+    return fused
+
+
+def pack(
+    ops: Sequence[Op], linears: Mapping[int, Linear], dtype: torch.dtype = torch.float32
+) -> dict[int, Matrix]:
+    """Pack Linears for the Projects of `ops`, by their numbers, as float32 or int8.
+
+    Projects that are given the same tensors, as shared layers are, get the same matrix.
+    """
+    gated = {number for number, op in _fused_activations(ops).items() if op.gated}
+    keys = {n: (id(one.weight), id(one.bias), n in gated) for n, one in linears.items()}
+    distinct = {key: (linears[number], number in gated) for number, key in keys.items()}
+    matrices = dict(zip(distinct, pack_together([*distinct.values()], dtype)))
+    return {number: matrices[key] for number, key in keys.items()}
+
+
+class Vector(NamedTuple):
+    """A weight that is read from the live tensor on each call."""
+
+    name: str
+    slot: Slot
+    width: int
+
+
+class Assembler:
+    """Goes through the ops once. Every step writes a new result, which `schedule` then places.
+
+    With `cached`, attention reads caches, and the Projects of MEMORY are set aside in `sources`.
+    """
+
+    def __init__(
+        self, ops: Sequence[Op], matrices: Mapping[int, Matrix], width: int, cached: bool = False
+    ) -> None:
+        if width < 1:
+            raise ValueError(f"width is {width}, expected at least 1")
+        self.matrices, self.width, self.cached = matrices, width, cached
+        self.steps: list[Step] = []
+        self.results: list[Buffer] = []
+        self.values = {RESIDUAL: self.new(width, Axis.TOKENS)}  # the result that each one holds
+        self.inputs = dict(self.values)  # those that are read before they are written
+        self.vectors: list[Vector] = []
+        self.attends: list[plan.Attend] = []
+        self.rotates: list[plan.Rotate] = []
+        self.sources: dict[int, list[Matrix]] = {}  # by the number of a cross-attention
+        self.instruction_sets: set[str] = set()
+        self._fused = _fused_activations(ops)
+        self._set_aside: dict[Value, Matrix] = {}
+        self._is_activated = False
+        for op in ops:
+            self._add(op)
+
+    def new(self, width: int, axis: Axis) -> int:
+        self.results.append(Buffer(width, axis, Storage.WHOLE))
+        return len(self.results) - 1
+
+    def multiply(self, x: int, matrix: Matrix, function: str = "") -> int:
+        out = self.new(matrix.outputs, self.results[x].axis)
+        activation = ACTIVATIONS.index(function)
+        self.steps.append(MatmulStep(matrix.packed, activation, Operand(x), Operand(out)))
+        self.instruction_sets.add(matrix.instruction_set)
+        return out
+
+    def _add(self, op: Op) -> None:
+        if reason := declined(op):
+            raise ValueError(f"{op.name}: {reason}")
+        match op:
+            case plan.Project():
+                self._project(op)
+            case plan.Rotate():
+                self._rotate(op)
+            case plan.Attend():
+                self._attend(op)
+            case plan.Activate():
+                self._activate(op)
+            case plan.AddNorm():
+                self._add_norm(op)
+            case plan.Select():
+                self._select(op)
+
+    def _read(
+        self, op: Op, value: Value, width: int | None = None, axis: Axis | None = None
+    ) -> int:
+        if value not in self.values:
+            if value == HIDDEN:
+                self.inputs[value] = self.values[value] = self.new(self.width, Axis.TOKENS)
+            elif value == MEMORY and width is not None:
+                self.inputs[value] = self.values[value] = self.new(width, Axis.MEMORY)
+            else:
+                raise ValueError(f"{op.name} reads value {value}, which holds nothing")
+        result = self.results[self.values[value]]
+        if width not in (None, result.width):
+            raise ValueError(f"{op.name} reads a width of {result.width}, expected {width}")
+        if axis is not None and axis != result.axis:
+            raise ValueError(f"{op.name} reads rows of {result.axis.name}, expected {axis.name}")
+        return self.values[value]
+
+    def _vector(self, name: str, slot: Slot | None, width: int) -> int:
+        if slot is None:
+            return ABSENT
+        self.vectors.append(Vector(name, slot, width))
+        return len(self.vectors) - 1
+
+    def _project(self, op: plan.Project) -> None:
+        matrix, activation = self.matrices[op.number], self._fused.get(op.number)
+        if matrix.gated != (activation is not None and activation.gated):
+            raise ValueError(f"the matrix of {op.name} was packed for other ops than these")
+        if self.cached and op.x == MEMORY:
+            self._set_aside[op.outs[0]] = matrix
+            return
+        x = self._read(op, op.x, matrix.inputs)
+        for value in op.outs:
+            self.values.pop(value, None)
+        self.values[op.outs[0]] = self.multiply(
+            x, matrix, activation.function if activation else ""
+        )
+        self._is_activated = activation is not None
+
+    def _activate(self, op: plan.Activate) -> None:
+        if self._is_activated:
+            self._is_activated = False
+            return
+        x = self._read(op, BRANCH)
+        width, axis, _ = self.results[x]
+        gate = NO_OPERAND
+        if op.gated and GATE in self.values:
+            gate = Operand(self._read(op, GATE, width, axis))
+        elif op.gated:
+            width //= 2
+            gate = Operand(self._read(op, BRANCH, 2 * width), width)
+        self.values.pop(GATE, None)
+        self.values[BRANCH] = out = self.new(width, axis)
+        self.steps.append(
+            ActivateStep(ACTIVATIONS.index(op.function), Operand(x), gate, Operand(out))
+        )
+
+    def _add_norm(self, op: plan.AddNorm) -> None:
+        x = self._read(op, op.x)
+        width, axis, _ = self.results[x]
+        residual = Operand(self._read(op, RESIDUAL, width, axis)) if op.adds else NO_OPERAND
+        total = self.new(width, axis)
+        normed = self.new(width, axis) if op.norm and op.pre_norm else total
+        scale = self._vector(f"the scale of {op.name}", op.scale, width)
+        step = AddNormStep(Operand(x), Operand(total), residual, scale)
+        if op.norm:
+            step = step._replace(
+                norm=Norm.RMS if op.rms else Norm.LAYER,
+                eps=op.norm.eps,
+                weight=self._vector(f"the weight of {op.name}", op.norm.weight, width),
+                bias=self._vector(f"the bias of {op.name}", op.norm.bias, width),
+                normed=Operand(normed),
+            )
+        self.steps.append(step)
+        self.values[op.out] = total
+        if op.pre_norm or op.for_matmul:
+            self.values[HIDDEN] = normed
+
+    def _rotate(self, op: plan.Rotate) -> None:
+        _check_heads(op)
+        if op.head_dim % 2 or op.table < 0:
+            raise ValueError(f"{op.name} needs an even head_dim and a table from 0 on, got {op}")
+        x = self._read(op, BRANCH, (op.heads + 2 * op.kv_heads) * op.head_dim, Axis.TOKENS)
+        if [*self.values.values()].count(x) > 1:
+            raise ValueError(f"{op.name} works in place, so no other value may share BRANCH")
+        self.rotates.append(op)
+        self.steps.append(RotateStep(op.table, op.heads + op.kv_heads, op.head_dim, Operand(x)))
+
+    def _attention_operands(self, op: plan.Attend) -> tuple[Operand, Operand, Operand]:
+        inner, kv_inner = op.heads * op.head_dim, op.kv_heads * op.head_dim
+        if KEYS not in self.values and not op.cross:
+            qkv = self._read(op, BRANCH, inner + 2 * kv_inner, Axis.TOKENS)
+            return Operand(qkv), Operand(qkv, inner), Operand(qkv, inner + kv_inner)
+        q = Operand(self._read(op, BRANCH, inner, Axis.TOKENS))
+        if self.cached and op.cross:
+            parts = [self._set_aside.pop(v) for v in (KEYS, VALUES) if v in self._set_aside]
+            if [part.outputs for part in parts] not in ([2 * kv_inner], [kv_inner, kv_inner]):
+                raise ValueError(f"{op.name} expected keys and values of width {kv_inner} each")
+            self.sources[op.number] = parts
+            return q, NO_OPERAND, NO_OPERAND
+        axis = Axis.MEMORY if op.cross else Axis.TOKENS
+        if VALUES not in self.values:
+            kv = self._read(op, KEYS, 2 * kv_inner, axis)
+            return q, Operand(kv), Operand(kv, kv_inner)
+        k, v = (Operand(self._read(op, value, kv_inner, axis)) for value in (KEYS, VALUES))
+        return q, k, v
+
+    def _attend(self, op: plan.Attend) -> None:
+        _check_heads(op)
+        if op.window is not None and op.window < 0:
+            raise ValueError(f"{op.name} has a window of {op.window}, expected at least 0")
+        q, k, v = self._attention_operands(op)
+        self.values.pop(KEYS, None)
+        self.values.pop(VALUES, None)
+        self.values[BRANCH] = out = self.new(op.heads * op.head_dim, Axis.TOKENS)
+        step = AttendStep(
+            heads=op.heads,
+            kv_heads=op.kv_heads,
+            head_dim=op.head_dim,
+            scale=op.scale,
+            window=ABSENT if op.window is None else min(op.window, 2**31),
+            cross=op.cross,
+            position_bias=op.position_bias,
+            cache=len(self.attends) if self.cached else ABSENT,
+            q=q,
+            k=k,
+            v=v,
+            out=Operand(out),
+        )
+        self.attends.append(op)
+        self.steps.append(step)
+
+    def _select(self, op: plan.Select) -> None:
+        if self.cached:
+            raise ValueError(f"{op.name}: a decoding step cannot select rows")
+        for value in op.values:
+            x = self._read(op, value, axis=Axis.TOKENS)
+            self.values[value] = out = self.new(self.results[x].width, Axis.SELECTED)
+            self.steps.append(SelectStep(Operand(x), Operand(out)))
+
+
+def _check_heads(op: plan.Attend | plan.Rotate) -> None:
+    if min(op.heads, op.kv_heads, op.head_dim) < 1 or op.heads % op.kv_heads:
+        sizes = f"{op.heads} heads and {op.kv_heads} key heads of {op.head_dim}"
+        raise ValueError(f"{op.name} has {sizes}, expected whole groups of heads")
