@@ -6,9 +6,9 @@
 // a Hadamard matrix H. That spreads an outlier over its group, and changes no product, because
 // (x H) . (w H) = 128 x . w.
 //
-// Without VNNI, products are summed in 16 bits for as long as possible, since widening them costs a
-// multiplication. Inputs then have 7 bits, and a group's weights get a scale under which no such
-// sum can overflow, whatever the input. For rotated weights that costs about a third of a bit.
+// Without VNNI, products are first summed in 16 bits. Inputs then have 191 levels, and a group's
+// weights get a scale under which no such sum can saturate or overflow, whatever the input. Rotated
+// weights are seldom large together, so inputs and weights each lose less than half a bit.
 #pragma once
 
 #include "vectors.h"
@@ -19,13 +19,13 @@ constexpr int kGroupVectors = kGroupChannels / kLanes;
 constexpr int kGroupWords = kGroupChannels / 4;
 
 // An input's code is unsigned, and stands for (code - kInputZero) * scale.
-constexpr int kInputZero = kVnni ? 128 : 64;
+constexpr int kInputZero = kVnni ? 128 : 96;
 // How many words of codes add up in 16-bit lanes before these are widened. A lane takes two of
 // each word's four bytes.
-constexpr int kNarrowWords = 4;
+constexpr int kNarrowWords = 2;
 // The most that the positive weights of such a lane, or its negative ones, add up to before they
 // are rounded. Rounding adds at most a half to each.
-constexpr int kMostPerLane = 248;
+constexpr int kMostPerLane = 168;
 static_assert(kVnni || (kMostPerLane + kNarrowWords) * (2 * kInputZero - 1) <= INT16_MAX);
 
 using Group = Floats[kGroupVectors];
@@ -119,13 +119,12 @@ inline void quantize(const Matmul& op, Range rows) {
 
 // The largest sum of the weights of one sign that meet in a 16-bit lane.
 FASTFORMER_INLINE float largest_lane_sum(const Group& w) {
-  static_assert(kNarrowWords == 4, "the two swaps below add up four words");
+  static_assert(kNarrowWords == 2, "the swap below adds up two words");
   Floats largest{};
   for (int i = 0; i < kGroupVectors; i += 2) {
     for (const float sign : {1.0f, -1.0f}) {
-      Floats sums = max(w[i] * sign, Floats{}) + max(w[i + 1] * sign, Floats{});
-      sums += swap_lanes<1>(sums);
-      largest = max(largest, sums + swap_lanes<2>(sums));
+      const Floats sums = max(w[i] * sign, Floats{}) + max(w[i + 1] * sign, Floats{});
+      largest = max(largest, sums + swap_lanes<1>(sums));
     }
   }
   return max_in_every_lane(largest)[0];

@@ -18,14 +18,18 @@
 #include <immintrin.h>
 #endif
 
-#define FASTFORMER_INLINE inline __attribute__((always_inline))
-// An array of vectors stays in registers only if every loop over it is unrolled.
+// An array of vectors stays in registers only if all that touches it is inlined and unrolled. The
+// tests' build does without, because the sanitizers take long over so much code.
 #ifdef FASTFORMER_TEST_BUILD
+#define FASTFORMER_INLINE inline
 #define FASTFORMER_UNROLL
-#elif defined(__clang__)
+#else
+#define FASTFORMER_INLINE inline __attribute__((always_inline))
+#ifdef __clang__
 #define FASTFORMER_UNROLL _Pragma("clang loop unroll(full)")
 #else
 #define FASTFORMER_UNROLL _Pragma("GCC unroll 32")
+#endif
 #endif
 
 namespace fastformer::FASTFORMER_ISA {

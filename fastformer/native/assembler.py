@@ -4,6 +4,7 @@ An Activate that follows a Project becomes part of its matmul.
 """
 
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
@@ -57,7 +58,7 @@ def declined(op: Op) -> str | None:
 def _fused_activations(ops: Sequence[Op]) -> dict[int, plan.Activate]:
     """By the number of the Project whose matmul applies them."""
     fused, gate_is_apart = {}, False
-    for before, op in zip(ops, ops[1:]):
+    for before, op in pairwise(ops):
         if isinstance(before, plan.Project) and before.outs[0] == GATE:
             gate_is_apart = True
         if isinstance(op, plan.Activate):

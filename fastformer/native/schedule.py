@@ -6,7 +6,7 @@ come to share one, so that scratch memory does not depend on the number of layer
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 from .steps import (
     ABSENT,
@@ -26,9 +26,12 @@ class Schedule(NamedTuple):
     stages: list[Stage]
 
 
-def _operands(step: Step) -> dict[str, Operand]:
-    fields = step._asdict().items()
-    return {name: x for name, x in fields if isinstance(x, Operand) and x.buffer != ABSENT}
+def _is_operand(field: object) -> TypeGuard[Operand]:
+    return isinstance(field, Operand) and field.buffer != ABSENT
+
+
+def _operands(step: Step) -> list[Operand]:
+    return [field for field in step if _is_operand(field)]
 
 
 def _in_stages(steps: Sequence[Step], buffers: Sequence[Buffer]) -> list[Stage]:
@@ -50,7 +53,7 @@ def _with_storage(steps: Sequence[Step], results: Sequence[Buffer]) -> list[Buff
     users: defaultdict[int, set[int]] = defaultdict(set)
     for index, stage in enumerate(_in_stages(steps, results)):
         for step in stage.steps if isinstance(stage, RowStage) else [stage]:
-            for operand in _operands(step).values():
+            for operand in _operands(step):
                 # A stage that mixes rows needs all of them, so it counts as two.
                 users[operand.buffer] |= {index} if isinstance(stage, RowStage) else {index, -1}
     return [
@@ -62,16 +65,13 @@ def _with_storage(steps: Sequence[Step], results: Sequence[Buffer]) -> list[Buff
 def schedule(steps: Sequence[Step], results: Sequence[Buffer], given: Sequence[int]) -> Schedule:
     """`given` names the results that are the caller's tensors, in the order of their addresses."""
     results = _with_storage(steps, results)
-    last_use = {
-        x.buffer: index for index, step in enumerate(steps) for x in _operands(step).values()
-    }
+    last_use = {x.buffer: index for index, step in enumerate(steps) for x in _operands(step)}
     buffers = [results[result]._replace(storage=Storage.GIVEN) for result in given]
     homes = {result: home for home, result in enumerate(given)}
     free: defaultdict[Buffer, list[int]] = defaultdict(list)
     placed = []
     for index, step in enumerate(steps):
-        operands = _operands(step)
-        used = dict.fromkeys(operand.buffer for operand in operands.values())
+        used = dict.fromkeys(operand.buffer for operand in _operands(step))
         for result in used:
             if result in homes:
                 continue
@@ -83,6 +83,6 @@ def schedule(steps: Sequence[Step], results: Sequence[Buffer], given: Sequence[i
         for result in used:
             if last_use[result] == index and result not in given:
                 free[results[result]].append(homes[result])
-        moved = {name: Operand(homes[x.buffer], x.column) for name, x in operands.items()}
-        placed.append(type(step)(**step._asdict() | moved))
+        fields = [x._replace(buffer=homes[x.buffer]) if _is_operand(x) else x for x in step]
+        placed.append(step._make(fields))
     return Schedule(buffers, _in_stages(placed, buffers))

@@ -196,7 +196,7 @@ def rotation():
 def linear_in_int8(x, weight, bias=None):
     """Explicit maths for int8: in float32 it rounds the operands, and as the oracle it does not.
 
-    The tolerance rule then allows the error of rotated inputs of 7 bits, and weights of 8.
+    The tolerance rule then allows the error of rotated inputs of 191 levels, and weights of 255.
     """
     if x.dtype == torch.float64:
         return F.linear(x, weight, bias)
@@ -206,7 +206,7 @@ def linear_in_int8(x, weight, bias=None):
         scale = groups.abs().amax(-1, keepdim=True).clamp(min=1e-30) / levels
         return ((groups / scale).round() * scale).flatten(-2)
 
-    return F.linear(rounded(x, 63), rounded(weight, 127) / 128, bias)
+    return F.linear(rounded(x, 95), rounded(weight, 127) / 128, bias)
 
 
 def linear_for(dtype):

@@ -81,12 +81,12 @@ def unrotated(rotated):
 
 
 def largest_input(instruction_set):
-    return 127 if instruction_set.endswith("vnni") else 63
+    return 127 if instruction_set.endswith("vnni") else 95
 
 
 def test_int8_loses_nothing_of_operands_that_it_can_hold(instruction_set):
     most = largest_input(instruction_set)
-    x, weight = torch.randint(-most, most + 1, (11, 384)), torch.randint(-15, 16, (70, 384))
+    x, weight = torch.randint(-most, most + 1, (11, 384)), torch.randint(-13, 14, (70, 384))
     x[:, 5::128], weight[:, 9::128] = most, -127  # these set each group's scale
     scales = 2.0 ** torch.randint(-2, 3, (81, 3)).repeat_interleave(128, 1)
     x, weight = (unrotated(torch.cat([x, weight])) * scales).split([11, 70])
@@ -96,7 +96,7 @@ def test_int8_loses_nothing_of_operands_that_it_can_hold(instruction_set):
 
 def test_the_largest_possible_sums_do_not_saturate(instruction_set):
     signs = torch.tensor([[1], [-1]]).expand(2, 256)
-    x, weight = unrotated(signs * largest_input(instruction_set)), unrotated(signs * 31 * 127)
+    x, weight = unrotated(signs * largest_input(instruction_set)), unrotated(signs * 42 * 127)
     assert_like(F.linear, in_int8(x, weight), x=x, weight=weight)
 
 

@@ -35,7 +35,7 @@ def test_each_kind_of_stack(make, dtype, instruction_set):
 
 
 @DTYPES
-# One thread's blocks, steps that threads share with and without dividing rows, and blocks of theirs.
+# Threads share each step, by strips and then by rows too. In the last case each has its own blocks.
 @pytest.mark.parametrize(("threads", "tokens"), [(2, 5), (3, 50), (5, 130), (2, 200)])
 def test_the_threads_change_no_bit(threads, tokens, dtype, set_threads):
     stack = modern_encoder()

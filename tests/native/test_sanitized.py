@@ -1,7 +1,7 @@
 """The kernels' tests again, for every instruction set, under the address and UB sanitizers.
 
 This build gives each set its own vector width, tiles and int8 arithmetic, and none of its -m flags.
-So it runs on any CPU. What it leaves untested is the four intrinsics in csrc/cpu/vectors.h.
+So it runs on any CPU. What it leaves untested is the few intrinsics in csrc/cpu/vectors.h.
 """
 
 import shutil
@@ -18,7 +18,7 @@ from tests.harness.processes import ROOT, python
 pytestmark = pytest.mark.offline
 
 FLAGS = (
-    *("-O1", "-g1", "-DFASTFORMER_TEST_BUILD"),
+    *("-O0", "-g1", "-DFASTFORMER_TEST_BUILD"),
     *("-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-fno-sanitize=vptr"),
 )
 TESTS = ("matmul", "attention", "norm", "program", "decoder")
@@ -47,7 +47,7 @@ def test_every_instruction_set_passes_under_the_sanitizers():
     portable = tuple(one._replace(flags=()) for one in cpu.INSTRUCTION_SETS)
     folder = ROOT / "build" / f"sanitized-{sysconfig.get_config_var('SOABI')}"
     target = folder / "_cpu.so"
-    cpu.build(cpu.Toolchain(["g++"], portable, FLAGS, binding_flags=("-O0",)), target, folder)
+    cpu.build(cpu.Toolchain(["g++"], portable, FLAGS, binding_flags=()), target, folder)
     done = python(
         *("-c", RUN, target, *(f"tests/native/test_{name}.py" for name in TESTS)),
         LD_PRELOAD=" ".join(map(str, libraries)),
