@@ -32,9 +32,7 @@ class Options:
     """What `accelerate` was asked for, and what it found out about the stack's readers."""
 
     skip_padding: bool = False
-    always_skips: bool = (
-        False  # as skip_padding="always" asks, even under a head that would read it
-    )
+    always_skips: bool = False  # even under a head that would read the padding
     padding_is_read: bool = False  # by a head
     first_is_read: bool = False  # position 0, even where it is padding
 
@@ -107,9 +105,11 @@ def _warn_while_compiling(message: str) -> None:
         warnings.warn(message, stacklevel=1)
 
 
-def warn_once(warned: set[str], feature: str, reason: str) -> None:
+def warn_once(
+    warned: set[str], feature: str, reason: str, outcome: str = "has no effect on this call"
+) -> None:
     """For something that was asked for by name, and does not happen in this call."""
-    message = f"fastformer: {feature} has no effect on this call, since {reason}"
+    message = f"fastformer: {feature} {outcome}, since {reason}"
     if has_been_reported(reason):
         return
     if torch.compiler.is_compiling():

@@ -57,8 +57,8 @@ class Options(NamedTuple):
     repetition_penalty: float = 1.0
     banned: tuple[int, ...] = ()
     banned_first: tuple[int, ...] = ()  # as the first new token
-    first_word: int = -1  # if not negative, the token that is forced first
-    last_word: int = -1  # and the one that is forced at `max_new_tokens`
+    forced_first: int = -1  # if not negative, the token that is forced first
+    forced_last: int = -1  # and the one that is forced at `max_new_tokens`
     renormalize: bool = False  # whether what the rules leave is made a distribution again
     sampling: Sampling | None = None
     prompt_length: int = 1  # how many tokens each sequence starts with
@@ -93,8 +93,8 @@ class Options(NamedTuple):
             int(self.min_new_tokens),
             int(self.no_repeat_ngram_size),
             float(self.repetition_penalty),
-            self.first_word,
-            self.last_word,
+            self.forced_first,
+            self.forced_last,
             stops_when_full=self.early_stopping is True,
             hopes_for_length=self.early_stopping == "never" and bool(self.length_penalty > 0),
         )
@@ -110,5 +110,5 @@ class Options(NamedTuple):
             and not (self.banned_first or self.min_new_tokens or self.no_repeat_ngram_size)
             and not (self.renormalize or self.draws())
             and self.repetition_penalty == 1
-            and self.first_word == self.last_word == -1
+            and self.forced_first == self.forced_last == -1
         )

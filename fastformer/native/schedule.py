@@ -69,7 +69,7 @@ def schedule(steps: Sequence[Step], results: Sequence[Buffer], given: Sequence[i
     buffers = [results[result]._replace(storage=Storage.GIVEN) for result in given]
     homes = {result: home for home, result in enumerate(given)}
     free: defaultdict[Buffer, list[int]] = defaultdict(list)
-    placed = []
+    placed: list[Step] = []
     for index, step in enumerate(steps):
         used = dict.fromkeys(operand.buffer for operand in _operands(step))
         for result in used:
@@ -84,5 +84,5 @@ def schedule(steps: Sequence[Step], results: Sequence[Buffer], given: Sequence[i
             if last_use[result] == index and result not in given:
                 free[results[result]].append(homes[result])
         fields = [x._replace(buffer=homes[x.buffer]) if _is_operand(x) else x for x in step]
-        placed.append(step._make(fields))
+        placed.append(type(step)(*fields))  # type: ignore[arg-type]
     return Schedule(buffers, _in_stages(placed, buffers))

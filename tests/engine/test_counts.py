@@ -1,7 +1,10 @@
 """What a step asks of the device. The simulator's counts are exact, so they are held here."""
 
 import gc
+import sys
+from collections import Counter
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -55,6 +58,39 @@ def test_a_layer_adds_24_launches_and_none_is_a_cast():
     assert added.total() == 24 and added["aten::mm"] + added["aten::addmm"] == 12
     assert not {"aten::copy_", "aten::cat", "aten::add"} & {*added}
     assert deep.names("op")["aten::_foreach_copy_"] == 1
+
+
+def python_calls(step):
+    """Of fastformer's own functions, which the host's time follows and no machine changes.
+
+    Comprehensions are left out, since they are calls in some versions of Python and not in others.
+    """
+    package, calls = str(Path(ff.__file__).parent), Counter()
+
+    def count(frame, event, _):
+        code = frame.f_code
+        if event == "call" and code.co_filename.startswith(package):
+            calls[code.co_name] += not code.co_name.startswith("<")
+
+    step(), step()
+    sys.setprofile(count)
+    try:
+        with torch.autograd.set_multithreading_enabled(False):  # backward runs on this thread
+            step()
+    finally:
+        sys.setprofile(None)
+    return calls
+
+
+@pytest.mark.parametrize(
+    "build, per_layer, per_step", [(steps.fine_tuning, 0, 0), (steps.inference, 0, 0)]
+)
+def test_python_calls_of_a_step(build, per_layer, per_step):
+    """After a change that is meant, time it with benchmarks/test_baseline.py and update these."""
+    shallow, deep = (python_calls(build(SKIPPING, 1, layers)) for layers in (2, 3))
+    assert not deep["describe_layers"] and not deep["lower"]
+    added = deep.total() - shallow.total()
+    assert (added, shallow.total() - 2 * added) == (per_layer, per_step)
 
 
 def test_a_classifiers_last_layer_finishes_one_row_per_sentence():

@@ -11,12 +11,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import fastformer as ff
 from tests.harness.compare import (
     EVERYTHING,
+    SEED,
     check_module,
     differentiate,
     padding_mask,
     randn,
     randomized,
 )
+from tests.harness.device import SIMULATED
 from tests.harness.kernels import fused
 from tests.harness.nodes import fused_nodes
 from tests.models.test_encoder_decoder import SRC, TGT, classic, plain_classic
@@ -107,7 +109,12 @@ def test_under_autocast_a_weights_gradient_is_never_rounded_to_half():
 
 # As in any flash attention, backward starts from the output as it was rounded to half precision.
 # K's bias has no effect on the softmax, so that rounding is all there is to its gradient.
-_ROUNDED_OUTPUT = pytest.mark.xfail(reason="K's bias gets 5e-4 where 2e-4 is allowed", strict=False)
+# Only the simulator's rounding is known to miss the rule, and only for the usual data.
+_ROUNDED_OUTPUT = pytest.mark.xfail(
+    reason="K's bias gets 5e-4 where 2e-4 is allowed",
+    raises=AssertionError,
+    strict=SIMULATED and not SEED,
+)
 
 
 @pytest.mark.parametrize(

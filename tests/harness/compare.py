@@ -106,6 +106,35 @@ def check_module(ours, stock, inputs, kernels=None, call=None, call_stock=None):
     return actual
 
 
+def tensors_in(result, name="result"):
+    """Each floating-point tensor of a nest of tuples, lists and dicts, by its path."""
+    if torch.is_tensor(result):
+        return {name: result.detach()} if result.is_floating_point() else {}
+    if isinstance(result, tuple | list):
+        result = dict(enumerate(result))
+    parts = result.items() if isinstance(result, dict) else ()
+    return {path: x for key, part in parts for path, x in tensors_in(part, f"{name}.{key}").items()}
+
+
+def check_results(actual, stock, call, **inputs):
+    """Hold any nest of results to the tolerance rule. `call(stock, **inputs)` gives its like."""
+
+    def explicit(module, **inputs):
+        return tensors_in(call(module, **inputs))
+
+    with sdpa_kernel(SDPBackend.MATH):
+        assert_within_tolerance(
+            tensors_in(actual), explicit, {"module": stock} | inputs, tolerance.MODEL
+        )
+
+
+def check_call(ours, stock, call=None, **inputs):
+    """`check_results` for one call of both models, which by default is their `forward`."""
+    call = call or (lambda module, **inputs: module(**inputs))
+    check_results(actual := call(ours, **inputs), stock, call, **inputs)
+    return actual
+
+
 def randomized(module):
     """Biases start at 0 and norm weights at 1, which would hide a fault in either."""
     with torch.no_grad():

@@ -25,6 +25,7 @@ from fastformer.engine.layout import Layout
 from fastformer.engine.plan import BRANCH, HIDDEN, RESIDUAL, AddNorm, NormSlots
 from fastformer.kernels.attention import tiles
 from fastformer.kernels.delivery import deliver
+from fastformer.kernels.renewal import Renewal
 from fastformer.ops import search as search_ops
 from fastformer.ops.attention import PackedSequences, Visibility, attend
 from fastformer.ops.layer_norm import Norm, add_norm
@@ -154,6 +155,10 @@ def delivery():
     deliver(source.new_zeros(1, dtype=torch.int64), 0, source)
 
 
+def renewal():
+    Renewal([torch.empty(4096, dtype=torch.bfloat16)], [torch.empty(4096)], 256)()
+
+
 def _variants(table, dim, strict):
     """The features that cost the most registers and shared memory, and the commonest ones."""
     if table == "dense mask":
@@ -213,6 +218,7 @@ def cases(arch):
     for beams in (4, 16):
         yield Case(f"search, {beams} beams", arch, partial(search, beams), arch in TUNED)
     yield Case("cross entropy", arch, partial(cross_entropy, torch.half, 30522), True, "LDG.E.128")
+    yield Case("renewal of frozen weights", arch, partial(renewal), True)
     yield Case("delivery", arch, partial(delivery), True, "STG.E.128")
 
 

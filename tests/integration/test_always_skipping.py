@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import fastformer as ff
-from tests.harness.compare import EVERYTHING, check_module
+from tests.harness.compare import EVERYTHING, check_call, check_module
 
 from . import seq2seq
 from .encoders import ANSWERS, IDS, INPUTS, MASK, TEXT, loss, pair, paths
@@ -24,9 +24,9 @@ def over_real_positions(model, start_positions, end_positions, **inputs):
 def check_answers(ours, stock, inputs, kernels=None):
     check_module(ours, stock, inputs | ANSWERS, kernels, loss, over_real_positions)
     real = inputs["attention_mask"] == 1
-    for actual, expected in zip(ours(**inputs, return_dict=False), stock(**inputs)[:2]):
+    for actual in ours(**inputs, return_dict=False)[:2]:
         assert (actual[~real] == torch.finfo(actual.dtype).min).all()
-        torch.testing.assert_close(actual[real], expected[real], atol=1e-4, rtol=0)
+    check_call(ours, stock, lambda model: [x[real] for x in model(**inputs, return_dict=False)[:2]])
     assert paths(ours, "packing", **inputs) == {"packed"}
 
 

@@ -4,13 +4,14 @@ import copy
 import functools
 import pickle
 import sys
+from unittest import mock
 
 import pytest
 import torch
 
 import fastformer as ff
 from fastformer.engine import execute
-from tests.harness.compare import ATTENTION, EVERYTHING, NORM, check_module, randn
+from tests.harness.compare import ATTENTION, EVERYTHING, NORM, check_call, check_module, randn
 
 from .encoders import (
     ANSWERS,
@@ -117,8 +118,8 @@ def test_hidden_states_attentions_and_tuples(family):
     for as_dict in (True, False):
         actual, expected = (model(**given, return_dict=as_dict) for model in (ours, stock))
         assert type(actual) is type(expected)
-        filled = [part for part in expected[:] if part is None or len(part)]  # no cross-attention
-        torch.testing.assert_close(actual[:], filled, atol=1e-4, rtol=1e-4)
+        assert len(actual) == len(expected)
+        check_call(ours, stock, **given, return_dict=as_dict)
     assert not paths(ours, "model", **given)
 
 
@@ -126,14 +127,14 @@ def test_hidden_states_attentions_and_tuples(family):
 def test_the_config_chooses_whether_the_last_state_is_normed(family, tied):
     ours, stock = pair(family, options={}, tie_last_hidden_states=tied)
     given = inputs(family) | {"output_hidden_states": True}
-    torch.testing.assert_close(ours(**given), stock(**given), atol=1e-4, rtol=1e-4)
+    check_call(ours, stock, **given)
 
 
 @pytest.mark.parametrize("head", ["ForSequenceClassification", "ForMaskedLM"])
 def test_mpnets_heads_give_stocks_tuples(head):
     ours, stock = pair("MPNet", head, {})
     given = INPUTS | HEADS[head] | {"return_dict": False, "output_hidden_states": True}
-    torch.testing.assert_close(ours(**given), stock(**given), atol=1e-4, rtol=1e-4)
+    check_call(ours, stock, **given)
     assert len(ours.mpnet(IDS, return_dict=False)) == len(stock.mpnet(IDS, return_dict=False))
 
 
@@ -200,12 +201,18 @@ def test_vit_with_masked_patches_and_another_size():
 
 
 def test_dinov2_drops_the_same_paths():
-    results, images = [], inputs("Dinov2")["pixel_values"].cpu()  # a GPU also draws our seeds
-    for model in pair("Dinov2", drop_path_rate=0.5):
+    def call(model, images):
         torch.manual_seed(0)
-        results.append((model.cpu()(images)[0], model.eval()(images)[0]))
-    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
-    assert not torch.allclose(*results[0])
+        with mock.patch("torch.rand", in_float32):
+            return model.train()(images)[0], model.eval()(images)[0]
+
+    def in_float32(shape, dtype, device, rand=torch.rand):
+        """The oracle runs in float64, where one seed would give other numbers."""
+        return rand(shape, device=device).to(dtype)
+
+    images = inputs("Dinov2")["pixel_values"].cpu()  # a GPU also draws our seeds
+    ours, stock = (model.cpu() for model in pair("Dinov2", drop_path_rate=0.5))
+    assert not torch.allclose(*check_call(ours, stock, call, images=images))
 
 
 @pytest.mark.unsimulated
@@ -225,10 +232,10 @@ def test_each_dropout_site_at_a_rate_of_1(family):
     for name, rate in sites:
         changed = copy.deepcopy(stock)
         setattr(changed.get_submodule(name), rate, 1.0)
-        expected = changed(**given)[0]
-        assert not torch.allclose(expected, whole), name
-        torch.testing.assert_close(ff.accelerate(changed)(**given)[0], expected, atol=1e-4, rtol=0)
-        assert not paths(changed, "model", **given)
+        assert not torch.allclose(changed(**given)[0], whole), name
+        ours = ff.accelerate(copy.deepcopy(changed))
+        check_call(ours, changed, lambda model, **x: model(**x)[0], **given)
+        assert not paths(ours, "model", **given)
     assert len(sites) >= 3
 
 
@@ -246,14 +253,18 @@ def test_copying_saving_and_restoring(family, tmp_path):
 @pytest.mark.parametrize("family", ["ModernBert", "Dinov2"])
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_gradient_checkpointing(family, reentrant, monkeypatch):
-    given, grads, runs, run_layer = inputs(family), [], [], execute._run_section
+    runs, run_layer = [], execute._run_section
     monkeypatch.setattr(execute, "_run_section", lambda *given: runs.append(1) or run_layer(*given))
-    for model in pair(family, classifier(family)):
+
+    def gradients(model, **given):
         model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+        model.zero_grad()
         loss(model, **given, labels=CLASSES).backward()
-        grads.append([p.grad for name, p in model.named_parameters() if "layer" in name])
-    torch.testing.assert_close(*grads, atol=1e-4, rtol=1e-4)
-    assert len(runs) == 2 * model.config.num_hidden_layers
+        return {name: p.grad for name, p in model.named_parameters() if "layer" in name}
+
+    ours, stock = pair(family, classifier(family))
+    check_call(ours, stock, gradients, **inputs(family))
+    assert len(runs) == 2 * ours.config.num_hidden_layers
 
 
 def test_lora_on_modernbert():
@@ -280,7 +291,7 @@ def test_compiling_whole(family):
     (ours, stock), given = pair(family, classifier(family)), inputs(family)
     torch.compiler.reset()
     compiled = torch.compile(ours, fullgraph=True, backend="aot_eager")
-    torch.testing.assert_close(compiled(**given).logits, stock(**given).logits, atol=1e-4, rtol=0)
+    check_call(compiled, stock, **given)
 
 
 def test_mpnet_under_sentence_transformers(tmp_path):

@@ -5,7 +5,7 @@ import warnings
 import pytest
 import torch
 
-from tests.harness.compare import EVERYTHING, check_module
+from tests.harness.compare import EVERYTHING, check_call, check_module
 from tests.harness.device import DEVICE
 
 from .encoders import CLASSES, IDS, TEXT, build, loss, pair, paths, transformers
@@ -22,9 +22,11 @@ def flattened(lengths=(5, 1, 9, 3), **options):
 def stock_parts_them(family):
     """That depends on the family and on the version of transformers."""
     model, batch = build(family), flattened()
-    together = model(batch["input_ids"], position_ids=batch["position_ids"])[0]
-    alone = model(batch["input_ids"][:, :5], position_ids=batch["position_ids"][:, :5])[0]
-    return torch.allclose(together[:, :5], alone, atol=1e-4)
+    ids, positions = batch["input_ids"], batch["position_ids"]
+    with_other_neighbours = torch.cat([ids[:, :5], ids[:, 5:].flip(1)], 1)
+    return torch.equal(
+        *(model(x, position_ids=positions)[0][:, :5] for x in (ids, with_other_neighbours))
+    )
 
 
 @pytest.mark.unsimulated
@@ -61,7 +63,7 @@ def test_several_rows_under_a_classifier(positions):
 def test_a_call_that_cannot_be_packed_gets_the_same_parts_from_a_mask():
     ours, stock = pair("Bert", "ForMaskedLM", attn_implementation="eager")
     batch = flattened() | {"output_attentions": True}
-    torch.testing.assert_close(ours(**batch), stock(**batch), atol=1e-4, rtol=0)
+    check_call(ours, stock, **batch)
     torch.compiler.reset()
     compiled = torch.compile(ours, fullgraph=True, backend="aot_eager")
     torch.testing.assert_close(loss(compiled, **flattened()), loss(stock, **flattened()))

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import fastformer as ff
+from tests.harness.compare import check_results
 from tests.harness.device import DEVICE, ON_GPU
 from tests.harness.kernels import fused
 from tests.harness.private_names import hidden
@@ -126,27 +127,22 @@ def test_settings_that_run_our_step_under_their_loop(options):
 @pytest.mark.parametrize("family, beams", [("T5", 1), ("Bart", 3)])
 def test_scores_logits_and_a_real_cache_come_back(family, beams):
     wanted = dict.fromkeys(["return_dict_in_generate", "output_scores", "output_logits"], True)
-    results = check(
-        searching(family, False),
-        source(family),
-        "cached",
-        num_beams=beams,
-        max_new_tokens=5,
-        **wanted,
-    )
+    models, options = searching(family, False), {"num_beams": beams, "max_new_tokens": 5} | wanted
+    results = check(models, source(family), "cached", **options)
     assert [*results[0]] == [*results[1]]
 
     def tensors(output):
         cache = output.to_tuple()[-1]
         parts = (*cache.self_attention_cache.layers, *cache.cross_attention_cache.layers)
-        return (
-            output.to_tuple()[:-1],
-            [(part.keys, part.values) for part in parts],
-            cache.is_updated,
-        )
+        return output.to_tuple()[:-1], [(part.keys, part.values) for part in parts]
 
-    # Errors add up over the steps, so this is no case for the tolerance rule.
-    torch.testing.assert_close(*map(tensors, results), rtol=1e-4, atol=1e-4)
+    def search(model):
+        return tensors(model.generate(**source(family), **options))
+
+    check_results(tensors(results[0]), models[1], search)
+    ours, stock = (output.to_tuple() for output in results)
+    assert ours[-1].is_updated == stock[-1].is_updated
+    assert beams == 1 or torch.equal(results[0].beam_indices, results[1].beam_indices)
 
 
 def test_a_streamer_gets_each_token():

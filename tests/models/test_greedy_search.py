@@ -58,9 +58,9 @@ def one_by_one(logits, options, prefix):
             ruled.scatter_(1, tokens, -torch.inf)
         ruled[:, [*options.banned]] = -torch.inf
         best = ruled.argmax(-1, keepdim=True)
-        if made == 0 and (prefix is not None or options.first_word >= 0):
+        if made == 0 and (prefix is not None or options.forced_first >= 0):
             best.fill_(FORCED)
-        if made or options.first_word < 0:
+        if made or options.forced_first < 0:
             basis = ruled if options.renormalize else wide
             largest = basis.amax(-1, keepdim=True)
             total += ruled.gather(1, best) - largest - (basis - largest).logsumexp(-1, keepdim=True)
@@ -75,7 +75,7 @@ RULES = {
     "repetition penalty": {"repetition_penalty": 2.0},
     "no repeats": {"no_repeat_ngram_size": 1},
     "least length": {"min_new_tokens": 3},
-    "forced": {"first_word": FORCED},
+    "forced": {"forced_first": FORCED},
     "renormalized": {"renormalize": True},
     "prefix": {},
     "top_k=1": {"sampling": Sampling(0.5, 1)},

@@ -4,16 +4,20 @@ import copy
 import gc
 import io
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import pytest
 import torch
+from torch.optim import swa_utils
 
 import fastformer as ff
 from fastformer.engine import copies
 from fastformer.engine.state import state_of
 from fastformer.reference import tolerance
+from tests import simulator
 from tests.harness.compare import assert_within_tolerance
 from tests.harness.device import DEVICE, ON_GPU
+from tests.harness.kernels import fused
 from tests.integration import encoders, seq2seq
 
 from .checks import assert_frozen, check, frozen, on_the_cpu, real_states
@@ -65,7 +69,73 @@ def test_changed_weights_are_seen(change):
     check(ours, stock, real_states, **encoders.INPUTS)
 
 
-@on_the_cpu
+def average(model, other):
+    swa_utils.get_ema_multi_avg_fn(0.5)([*model.parameters()], [*other.parameters()], 1)
+
+
+def step_a_fused_optimizer(model, other):
+    for weight, gradient in zip(model.parameters(), other.parameters()):
+        weight.grad = gradient.detach().clone()
+    torch.optim.AdamW(model.parameters(), 0.05, fused=True).step()
+
+
+def write_through_data(model, other):
+    for weight, new in zip(model.parameters(), other.parameters()):
+        weight.data.copy_(new)
+
+
+def write_half_of_one_weight(model, _):
+    """Its first and its last values stay as they are."""
+    weight = next(
+        x
+        for name, x in model.named_parameters()
+        if name.endswith(("value.weight", "v_proj.weight"))
+    )
+    weight.data[4:12] += 1
+
+
+UNCOUNTED = [average, step_a_fused_optimizer, write_through_data, write_half_of_one_weight]
+
+
+@pytest.mark.parametrize("update", UNCOUNTED)
+@pytest.mark.parametrize("dtype", [None, torch.bfloat16] + [torch.int8] * (not ON_GPU))
+@torch.no_grad()
+def test_updates_that_torch_does_not_count_are_seen(update, dtype):
+    ours, other = used(encoders.build("Bert"), dtype), encoders.build("Bert")
+    before = states(ours)
+    update(ours, other)
+    with fused("find_changed_weights", "copy_changed_weights") if ON_GPU else nullcontext():
+        after = states(ours)
+    assert torch.equal(after, states(copy.deepcopy(ours))) and not torch.equal(after, before)
+
+
+@pytest.mark.parametrize("update", UNCOUNTED)
+@torch.no_grad()
+def test_a_search_that_was_kept_sees_them_too(update):
+    ours, other = frozen(seq2seq.build("Bart"), torch.bfloat16), seq2seq.build("Bart")
+    options = {"max_new_tokens": 4, "return_dict_in_generate": True, "output_logits": True}
+
+    def logits(model):
+        return torch.stack(model.generate(**seq2seq.source("Bart"), **options).logits)
+
+    before = logits(ours)
+    update(ours, other)
+    after = logits(ours)
+    assert torch.equal(after, logits(copy.deepcopy(ours))) and not torch.equal(after, before)
+
+
+@pytest.mark.simulator
+@torch.no_grad()
+def test_looking_for_updates_takes_two_launches_and_no_wait():
+    model = used(encoders.build("Bert"), torch.bfloat16)
+    model(encoders.IDS)
+    average(model, encoders.build("Bert"))
+    events = simulator.trace(lambda: model(encoders.IDS))
+    launched = events.names("launch")
+    assert launched["find_changed_weights"] == launched["copy_changed_weights"] == 1
+    assert events.count_of("replay") == 1 and not events.count_of("wait")
+
+
 def test_an_adapter_that_is_merged_later_is_seen():
     peft, ours = pytest.importorskip("peft"), used(encoders.build("Bert"))
     before, config = (

@@ -96,13 +96,9 @@ def zero_padding(output: Module, layout: Layout) -> None:
     last = output.last_hidden_state
 
     def zeroed(state: Tensor | None) -> Tensor | None:
-        return (
-            output.last_hidden_state
-            if state is last
-            else state
-            if state is None
-            else layout.output(state)
-        )
+        if state is last:  # stock returns one tensor under both names
+            return output.last_hidden_state
+        return None if state is None else layout.output(state)
 
     output.last_hidden_state = layout.output(last)
     if output.hidden_states is not None:

@@ -251,11 +251,8 @@ def base_mixin(original: type[nn.Module]) -> type:
         members = output.to_tuple()
         if family.passes_kwargs or output.pooler_output is not None:
             return members
-        return (
-            members[0],
-            None,
-            *members[1:],
-        )  # heads of the older style count on the pooler's place
+        # Heads of the older style count on the pooler's place.
+        return (members[0], None, *members[1:])
 
     def set_state(self: Module, state: dict[str, object]) -> None:
         original.__setstate__(self, state)

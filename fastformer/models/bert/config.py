@@ -103,7 +103,10 @@ class ForeignConfig(Protocol):
     def to_dict(self) -> dict[str, Any]: ...
 
 
-def as_config(config: BertConfig | ForeignConfig | Mapping[str, Any]) -> BertConfig:
+AnyConfig = BertConfig | ForeignConfig | Mapping[str, Any]
+
+
+def as_config(config: AnyConfig) -> BertConfig:
     """From ours, from a config of transformers, or from the contents of a config.json."""
     if isinstance(config, BertConfig):
         config._check()  # its fields may have been set since it was made

@@ -17,7 +17,7 @@ from ...ops.cross_entropy import projected_loss
 from ...ops.host import check_ids, download, read_obstacle, upload
 from ...reference.activation import FUNCTIONS
 from .checkpoint import Pretrained
-from .config import ACTIVATIONS, BertConfig, as_config
+from .config import AnyConfig, ACTIVATIONS, BertConfig, as_config
 from .modules import Group, Layer, check_groups, initialise, norm
 
 IGNORE = -100
@@ -123,7 +123,7 @@ class BertModel(Pretrained):
         >>> states = model(torch.tensor([[5, 6, 7]])).last_hidden_state
     """
 
-    def __init__(self, config: object, add_pooling_layer: bool = True) -> None:
+    def __init__(self, config: AnyConfig, add_pooling_layer: bool = True) -> None:
         super().__init__()
         self.config = config = as_config(config)
         width = config.hidden_size
@@ -225,7 +225,7 @@ class BertForPreTraining(Pretrained):
         >>> loss = model(torch.tensor([[5, 4, 7]]), labels=torch.tensor([[-100, 6, -100]])).loss
     """
 
-    def __init__(self, config: object) -> None:
+    def __init__(self, config: AnyConfig) -> None:
         super().__init__()
         self.config = config = as_config(config)
         width = config.hidden_size

@@ -209,8 +209,8 @@ def attend(op: Attend, tape: Tape) -> None:
         dq, dkv = torch.empty_like(q), None if kv is None else torch.empty_like(kv)
         launch = run.once(_backward_launches, shape)
         sums = launch.distance_sums(rest[-1], shape.batch) if wants_distances else None
-        given = (out, stats, grads.need(BRANCH), *_qkv(q, kv, inner), *rest)
-        launch(*_qkv(dq, dkv, inner), None, sums, *given)
+        filled, given = _qkv(dq, dkv, inner), (*_qkv(q, kv, inner), *rest)
+        launch(filled[0], filled[1], filled[2], None, sums, out, stats, grads.need(BRANCH), *given)
         grads.values[BRANCH], grads.values[KEYS] = (
             dq if wants_q else None,
             dkv if wants_kv else None,

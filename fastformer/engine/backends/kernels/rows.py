@@ -138,7 +138,8 @@ def add_norm(op: AddNorm, tape: Tape) -> None:
     if not only_norm and (tape.training or op.pre_norm or y is None):
         total = empty_matrix(count, width, sum_dtype)
     strides = ((width, 1), None if residual is None else (width, 1))
-    settings = (run.device, count, width, *strides, rate, eps, sum_dtype, op.rms)
+    matrix = kernels.layer_norm.Rows(run.device, count, width)
+    settings = (matrix, *strides, rate, eps, sum_dtype, op.rms)
     launch = run.once(kernels.layer_norm.forward_launch, *settings)
     launch(y, y_copy, total, stats, x, residual, weight, bias, x_bias, scale, seed, rows)
     total = x if only_norm else total
@@ -167,9 +168,11 @@ def add_norm(op: AddNorm, tape: Tape) -> None:
         if residual_dtype is not None and not shared:
             d_residual = empty_matrix(count, width, residual_dtype)
         strides = tuple([None if one is None else (width, 1) for one in (*incoming, total)])
-        settings = (run.device, count, width, strides, rate, vectors, op.rms)
+        settings = (matrix, strides, rate, vectors, op.rms)
         launch, reduce, programs = run.once(kernels.layer_norm.backward_launches, *settings)
-        partials = reduce and empty_matrix(programs, len(vectors) * width, torch.float32)
+        partials = None
+        if reduce is not None:
+            partials = empty_matrix(programs, len(vectors) * width, torch.float32)
         launch(dx, d_residual, partials, *incoming, total, *saved)
         if reduce is not None:
             sums = [empty_vector(width, run.stored) if wanted else None for wanted in vectors]

@@ -44,7 +44,7 @@ def _changes(
     name: str, step: "LogitsProcessor", options: Options, vocab_size: int
 ) -> dict[str, Any] | None:
     """What a processor adds to the options, or None if they cannot express it."""
-    prompt, forced = options.prompt_length, {options.first_word, options.last_word}
+    prompt, forced = options.prompt_length, {options.forced_first, options.forced_last}
     if name == "RepetitionPenaltyLogitsProcessor":
         return {"repetition_penalty": step.penalty} if step.prompt_ignore_length is None else None
     if name == "NoRepeatNGramLogitsProcessor":
@@ -62,20 +62,20 @@ def _changes(
         return (
             None
             if more or not 0 <= token < vocab_size
-            else {"first_word": token if prompt == 1 else -1}
+            else {"forced_first": token if prompt == 1 else -1}
         )
     if name == "ForcedEOSTokenLogitsProcessor":
         token, *more = _ids(step.eos_token_id)
         fits = (
             not more and token < vocab_size and step.max_length == prompt + options.max_new_tokens
         )
-        return {"last_word": token} if fits else None
+        return {"forced_last": token} if fits else None
     if name == "SuppressTokensLogitsProcessor":
         ids = _ids(step.suppress_tokens)
         return None if forced & {*ids} else {"banned": options.banned + ids}
     if name == "SuppressTokensAtBeginLogitsProcessor":
         ids = _ids(step.begin_suppress_tokens)
-        first = forced if options.max_new_tokens == 1 else {options.first_word}
+        first = forced if options.max_new_tokens == 1 else {options.forced_first}
         fits = step.begin_index == prompt and not first & {*ids}
         return {"banned_first": options.banned_first + ids} if fits else None
     return {"renormalize": True} if name == "LogitNormalization" else None

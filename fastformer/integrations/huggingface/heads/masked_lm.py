@@ -74,7 +74,7 @@ def forward(head: Module, original: type[nn.Module], arguments: Arguments) -> ob
     count = arguments.get("num_items_in_batch") if family.uses_loss_function else None
     transform, output_layer = family.language_head
     targets = Targets(labels, chosen, "mean" if count is None else "sum", family.uses_loss_function)
-    loss = vocabulary_loss(transform(head, hidden), head.get_submodule(output_layer), targets)
+    loss = vocabulary_loss(head, output_layer, transform(head, hidden), targets)
     if count is not None:
         loss = loss / (count.to(loss.device) if isinstance(count, Tensor) else count)
     home = sys.modules[original.__module__]

@@ -95,11 +95,8 @@ def _with_fused_loss(
     if chosen := not _sees_the_decoder(head, arguments, scored) and bool(scored.any()):
         reads, labels = reads._replace(positions=scored.flatten().nonzero()[:, 0]), labels[scored]
     hidden, fields = _decode(head, family, arguments, reads)
-    output_layer, targets = getattr(head, family.output_layer), Targets(labels, chosen)
-    return {
-        "loss": vocabulary_loss(hidden, output_layer, targets, family.logits_bias(head)),
-        **fields,
-    }
+    targets, bias = Targets(labels, chosen), family.logits_bias(head)
+    return {"loss": vocabulary_loss(head, family.output_layer, hidden, targets, bias), **fields}
 
 
 def _with_logits(

@@ -6,10 +6,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ....engine import fusable
+from ....engine.state import warn_once
 from ....ops import routing
 from ....ops.cross_entropy import projected_loss
 from ....ops.host import check_ids, upload
 from ..reads import IGNORE
+from .state import head_state
 
 
 class Targets(NamedTuple):
@@ -20,14 +22,15 @@ class Targets(NamedTuple):
 
 
 def vocabulary_loss(
-    hidden: Tensor, output_layer: nn.Module, targets: Targets, added: Tensor | None = None
+    head: nn.Module, path: str, hidden: Tensor, targets: Targets, added: Tensor | None = None
 ) -> Tensor:
-    """`added` is a bias that follows the output layer."""
-    labels, chosen, reduction, wide = targets
+    """`path` leads from the head to its output layer, and `added` is a bias that follows that."""
+    (labels, chosen, reduction, wide), output_layer = targets, head.get_submodule(path)
     layer = fusable.matrix(output_layer)
     if layer is None:
         reason = "the output layer is custom or has hooks"
         routing.note("linear_cross_entropy", "module", reason, output_layer)
+        warn_once(head_state(head).warned, "fused_loss", reason, "still makes logits")
         logits = output_layer(hidden) if added is None else output_layer(hidden) + added
         logits = logits.flatten(0, -2).float() if wide else logits.flatten(0, -2)
         return F.cross_entropy(logits, upload(labels, logits.device).flatten(), reduction=reduction)
