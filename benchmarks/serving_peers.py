@@ -1,7 +1,7 @@
-"""A model under each runtime, as a function from a batch of token ids to its outputs."""
+"""An encoder under each runtime, as a function from a batch of token ids to its outputs."""
 
 import copy
-import zlib
+import os
 from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -14,7 +14,8 @@ import transformers
 
 import fastformer as ff
 
-from . import test_seq2seq
+from . import lengths, test_seq2seq
+from .workers import in_torch
 
 _FOLDER = TemporaryDirectory()
 
@@ -39,12 +40,18 @@ class Task(NamedTuple):
         return out if self.classifies else (out * mask[..., None]).sum(1) / mask.sum(1, True)
 
 
+@cache
+def sentences_and_labels(task):
+    texts, labels = lengths.read_sst2(Path(os.environ["SST2_DATA"]))
+    return transformers.AutoTokenizer.from_pretrained(task.repository)(texts).input_ids, labels
+
+
 def _padded(sentences):
     ids = test_seq2seq.padded(sentences)
     return ids, (ids != 0).long()
 
 
-def _in_torch(task, model):
+def _through_forward(task, model):
     @torch.inference_mode()
     def run(sentences):
         ids, mask = _padded(sentences)
@@ -53,12 +60,16 @@ def _in_torch(task, model):
     return run
 
 
+@in_torch
 def stock(task, int8, threads):
-    return _in_torch(task, task.model())
+    return _through_forward(task, task.model())
 
 
+@in_torch
 def frozen(task, int8, threads):
-    return _in_torch(task, ff.freeze(copy.deepcopy(task.model()), torch.int8 if int8 else None))
+    return _through_forward(
+        task, ff.freeze(copy.deepcopy(task.model()), torch.int8 if int8 else None)
+    )
 
 
 class _FirstOutput(torch.nn.Module):
@@ -71,31 +82,36 @@ class _FirstOutput(torch.nn.Module):
 
 
 @cache
+def _exported(task):
+    path, names = task.path("plain.onnx"), ["input_ids", "attention_mask"]
+    model, example = _FirstOutput(copy.deepcopy(task.model())), _padded([[101, 5, 102], [101, 102]])
+    axes = {name: {0: "batch", 1: "length"} for name in names}
+    torch.onnx.export(
+        model.eval(), example, path, input_names=names, dynamic_axes=axes, dynamo=False
+    )
+    return path
+
+
+@cache
 def _onnx_file(task, int8):
     """With the runtime's own fusions for BERT, and for int8 its dynamic quantisation."""
     import onnx
     from onnxruntime.quantization import quantize_dynamic
     from onnxruntime.transformers.optimizer import optimize_model
 
-    path = task.path(f"{int8}.onnx")
+    path, config = task.path(f"{int8}.onnx"), task.model().config
     if int8:
         options = {"DefaultTensorType": onnx.TensorProto.FLOAT}
         quantize_dynamic(_onnx_file(task, False), path, per_channel=True, extra_options=options)
         return path
-    names, model = ["input_ids", "attention_mask"], copy.deepcopy(task.model())
-    axes = dict.fromkeys(names, {0: "batch", 1: "length"})  # noqa: RUF024
-    example = _padded([[101, 5, 102], [101, 102]])
-    torch.onnx.export(
-        _FirstOutput(model).eval(),
-        example,
-        path,
-        input_names=names,
-        dynamic_axes=axes,
-        dynamo=False,
-    )
-    sizes = model.config.num_attention_heads, model.config.hidden_size
-    optimize_model(str(path), "bert", *sizes).save_model_to_file(str(path))
+    sizes = config.num_attention_heads, config.hidden_size
+    optimize_model(str(_exported(task)), "bert", *sizes).save_model_to_file(str(path))
     return path
+
+
+def _feed(sentences):
+    ids, mask = _padded(sentences)
+    return {"input_ids": ids.numpy(), "attention_mask": mask.numpy()}
 
 
 def onnx_runtime(task, int8, threads):
@@ -132,26 +148,35 @@ def ctranslate2(task, int8, threads):
     return run
 
 
+def openvino(task, int8, threads):
+    """From the plain ONNX graph. Its int8 is NNCF's, which is calibrated on the sentences."""
+    os.environ["NNCF_CI"] = "1"  # which turns its telemetry off
+    runtime = pytest.importorskip("openvino")
+    core = runtime.Core()
+    model = core.read_model(_exported(task))
+    if int8:
+        nncf = pytest.importorskip("nncf")
+        samples = nncf.Dataset([_feed([one]) for one in sentences_and_labels(task)[0][:64]])
+        model = nncf.quantize(model, samples, model_type=nncf.ModelType.TRANSFORMER, subset_size=64)
+    settings = {
+        "INFERENCE_NUM_THREADS": threads,
+        "PERFORMANCE_HINT": "LATENCY",
+        "INFERENCE_PRECISION_HINT": "f32",  # it would take bfloat16 where the CPU has that
+    }
+    request = core.compile_model(model, "CPU", settings).create_infer_request()
+
+    def run(sentences):
+        feed = _feed(sentences)
+        out = request.infer(feed, share_inputs=True)[0]
+        return task.finish(torch.from_numpy(out), torch.from_numpy(feed["attention_mask"]))
+
+    return run
+
+
 RUNTIMES = {
     "fastformer": frozen,
     "ONNX Runtime": onnx_runtime,
     "CTranslate2": ctranslate2,
+    "OpenVINO": openvino,
     "transformers, float32": stock,
 }
-
-
-def translator(runtime, threads):
-    """t5-small with 4 beams. Its outputs are checksums of the translations."""
-    tokenizer = transformers.AutoTokenizer.from_pretrained(test_seq2seq.T5)
-    if runtime == "CTranslate2":
-        search = test_seq2seq.search_of_ctranslate2(tokenizer, Path(_FOLDER.name, "t5"), threads)
-    else:
-        search = test_seq2seq.search_of_transformers(
-            "frozen" if runtime == "fastformer" else "stock"
-        )
-
-    def run(sentences):
-        texts = tokenizer.batch_decode(search(sentences), skip_special_tokens=True)
-        return torch.tensor([zlib.crc32(text.encode()) for text in texts])
-
-    return run

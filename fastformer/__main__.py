@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from . import __version__
+from . import __version__, native
 from .diagnostics import comparison
 from .diagnostics.clock import Clock
 from .diagnostics.comparison import Sizes
@@ -29,6 +29,7 @@ def _describe(device: torch.device) -> dict[str, str]:
         f"torch {torch.__version__}, Triton {triton}",
         "GPU": torch.cuda.get_device_name(device) if device.type == "cuda" else "none",
         "CUDA extension": extension.load_error() or "loaded",
+        "Native CPU engine": native.load_error() or f"loaded, with {native.instruction_set()}",
     }
     for name, cuda_cpp in (("Triton", False), ("CUDA", True)):
         reason = routing.obstacle(torch.empty(0, device=device), cuda_cpp)

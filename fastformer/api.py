@@ -6,9 +6,12 @@ from typing import Literal, TypeVar
 import torch
 from torch import nn
 
+from . import native
 from .compat import float32_modules, has_been_reported, onednn_obstacle, onednn_takes
+from .engine.stack import stacks_of
 from .engine.state import freeze_stack, state_of
-from .graphs import give_graphs, stacks_of
+from .freeing import free_originals, refuse_if_freed
+from .graphs import give_graphs
 from .integrations import Asked, convert, convert_back, huggingface, whole_or_not_at_all
 from .models import BertModel, EncoderDecoder
 
@@ -16,6 +19,11 @@ Model = TypeVar("Model", bound=nn.Module)
 _NEEDS_A_STACK = (
     "it needs a TransformerEncoder, a TransformerDecoder or a whole model around the layers"
 )
+_ENGINE_GAINS = (
+    "It serves short inputs on the CPU about twice as fast, and its int8 is more accurate. "
+    "To get it, install GCC or Clang, and then fastformer again"
+)
+_said: set[str] = set()  # what a process needs to hear only once
 
 
 def _check(model: object) -> None:
@@ -78,7 +86,17 @@ def _warn(left: list[str]) -> None:
         warnings.warn(". ".join(left[:4] + more if more else left), stacklevel=3)
 
 
-def freeze(model: Model, dtype: torch.dtype | None = None) -> Model:
+def _without_the_native_engine(dtype: torch.dtype | None) -> list[str]:
+    if (reason := native.load_error()) is None:
+        return []
+    left = [] if reason in _said else [f"{reason}. {_ENGINE_GAINS}"]
+    _said.add(reason)
+    if dtype == torch.int8 and not (onednn_takes(dtype) or onednn_obstacle(dtype)):
+        left.append("int8 needs that engine or torch's oneDNN, so the weights keep their dtype")
+    return left
+
+
+def freeze(model: Model, dtype: torch.dtype | None = None, keep_weights: bool = True) -> Model:
     """Prepare a model for serving, in place, and return it.
 
     It is accelerated, skips padding, and is put in eval mode. Its first call lays out a copy of its
@@ -90,6 +108,8 @@ def freeze(model: Model, dtype: torch.dtype | None = None) -> Model:
         model: What `accelerate` takes, or one of `fastformer.models`.
         dtype: Of the layers' matmuls. None keeps the weights' own. `torch.bfloat16` and
             `torch.float16` serve any device, and `torch.int8` the CPU. Outputs keep their dtype.
+        keep_weights: On the CPU, False packs the layers' weights at once and frees the originals.
+            Restoring, saving, copying and moving the model then raise an error.
 
     Example:
         >>> model = fastformer.freeze(torch.nn.Transformer(), torch.int8)
@@ -101,6 +121,13 @@ def freeze(model: Model, dtype: torch.dtype | None = None) -> Model:
     devices = {parameter.device.type for parameter in model.parameters()}
     if dtype is not None and (wrong := devices - {"cpu", "cpu" if dtype == torch.int8 else "cuda"}):
         raise ValueError(f"{dtype} is not for {min(wrong)}, where the model has weights")
+    if not keep_weights and (wrong := devices - {"cpu"}):
+        raise ValueError(
+            f"keep_weights=False is for the CPU, and there are weights on {min(wrong)}"
+        )
+    if native.load_error() is None:
+        native.start()
+    refuse_if_freed(model, "freezing this model again")
     left: list[str] = []
     with whole_or_not_at_all(model):
         convert(model, Asked(skip_padding=True, fused_loss=False), left)
@@ -110,10 +137,12 @@ def freeze(model: Model, dtype: torch.dtype | None = None) -> Model:
         model.eval()
     if not stacks:
         left.insert(0, f"fastformer found no stack of layers to freeze in {type(model).__name__}")
-    if dtype == torch.int8 and not (onednn_takes(dtype) or onednn_obstacle(dtype)):
-        left.append("int8 needs torch's oneDNN on x86-64, so the weights keep their dtype")
+    elif "cpu" in devices and dtype in (None, torch.int8):
+        left += _without_the_native_engine(dtype)
     if dtype == torch.float16 and (kept := float32_modules(model)):
         left.append(f"{kept[0]} may overflow in float16, so prefer torch.bfloat16")
+    if not keep_weights:
+        free_originals(model, left)
     _warn(left)
     return model
 
@@ -133,5 +162,6 @@ def restore(model: Model) -> Model:
         ... )
     """
     _check(model)
+    refuse_if_freed(model, "restoring this model")
     convert_back(model)
     return model

@@ -23,11 +23,11 @@ from tests.harness.processes import ROOT
 def test_private_names_stand_nowhere_else():
     source = [path for path in ROOT.glob("fastformer/**/*.py") if path.parent.name != "compat"]
     text = "\n".join(path.read_text() for path in source)
-    defined = re.findall(r"(?:def |class |self\.|^\s*|\")(_[A-Za-z]\w*)(?:\(|:| =|\")", text, re.M)
+    defined = re.findall(r"(?:def |class |^\s*|\")(_[A-Za-z]\w*)(?:\(|:| =|\")", text, re.M)
+    defined += re.findall(r"self\.(_[A-Za-z]\w*)(?=[^=\n(]* = )", text)
     used = re.findall(r"[\w)\]]\.(_[A-Za-z]\w*)", text)
-    assert (
-        len(source) > 50 and {*used} - {*defined, "_replace", "_asdict", "_fields", "_C"} == set()
-    )
+    of_tuples, extensions = ("_replace", "_asdict", "_fields", "_field_defaults"), ("_C", "_cpu")
+    assert len(source) > 50 and {*used} - {*defined, *of_tuples, *extensions} == set()
     assert not re.search(r"torch\._[A-Za-z]|import _[a-z]\w*(?<!_old_names)\b", text)
 
 
@@ -54,7 +54,7 @@ def test_the_table_has_every_private_name_of_compat():
     harmless = {
         "_POOL_HANDLE",  # only a type checker reads it
         "_original_forward",  # without it, accelerate's wrapper counts as a hook
-        "_stock_head",  # ours
+        *("_stock_head", "_now", "_Function", "_Tensor"),  # ours
     }
     assert words_in(ROOT.glob("fastformer/compat/*.py")) - {*names.TABLE, *paths} == harmless
 

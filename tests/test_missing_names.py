@@ -21,6 +21,7 @@ from tests.harness.private_names import hidden, nothing_reported
 from tests.harness.processes import python
 from tests.integration import encoders, seq2seq
 from tests.integration.encoders import transformers
+from tests.serving.checks import without_the_native_engine
 
 IDS, MASK = encoders.IDS[:2, :6], encoders.MASK[:2, :6]
 SOURCE = {"input_ids": seq2seq.SOURCE[1:], "attention_mask": (seq2seq.SOURCE[1:] != 1).long()}
@@ -104,10 +105,11 @@ def serve(dtype=None, device=DEVICE):
     return compare(ours, stock, real_states, gradients=False)
 
 
-def serve_on_the_cpu(dtype=None):
+def serve_on_onednn(dtype=None):
     if not torch.backends.mkldnn.is_available():
         pytest.skip("needs oneDNN")
-    return serve(dtype, "cpu")
+    with without_the_native_engine():
+        return serve(dtype, "cpu")
 
 
 def serve_in_16_bits(dtype):
@@ -174,8 +176,8 @@ ON_ANY_DEVICE = {
         ),
         (generate,),
     ),
-    **dict.fromkeys(names.PACKED_OPS, (serve_on_the_cpu,)),
-    **dict.fromkeys(names.INT8_OPS, (partial(serve_on_the_cpu, torch.int8),)),
+    **dict.fromkeys(names.PACKED_OPS, (serve_on_onednn,)),
+    **dict.fromkeys(names.INT8_OPS, (partial(serve_on_onednn, torch.int8),)),
     "_is_mkldnn_bf16_supported": [partial(serve_in_16_bits, torch.bfloat16)],
     "_is_mkldnn_fp16_supported": [partial(serve_in_16_bits, torch.float16)],
     "_subclasses": [train_on_a_subclass],
@@ -338,8 +340,8 @@ def test_names_that_are_gone_before_the_import():
         f"{private.home}.{name}"
         for name, private in names.TABLE.items()
         if private.home.startswith("torch") and not private.in_code
-        # Torch's own `torch.library.register_fake`, which our import calls, needs this one.
-        and name != "_subclasses"
+        # Torch's own `torch.library`, which our import calls, needs these two.
+        and name not in ("_subclasses", "DispatchKeySet")
     ]  # fmt: skip
     done = python("-c", GONE_BEFORE_THE_IMPORT, *paths)
     assert int(done.stdout) > 15 and "fastformer does not use" in done.stderr

@@ -55,6 +55,8 @@ def run_until(
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         start_new_session=True,  # so that one signal reaches its workers and compilers too
+        # A shell starts a background job with interrupts ignored, and children inherit that.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
     relay = threading.Thread(target=_relay, args=(process.stdout, log), daemon=True)
     relay.start()

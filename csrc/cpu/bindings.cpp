@@ -183,5 +183,6 @@ PYBIND11_MODULE(_cpu, module) {
       .def("run", &run_program);
   module.def("pack", &pack_matrices);
   module.def("instruction_sets", &instruction_set_names);
+  module.def("trim_heap", &trim_heap);
   module.attr("MOST_CANDIDATES") = kMostCandidates;
 }

@@ -7,8 +7,8 @@
 //
 // The threads are borrowed from torch's OpenMP runtime where possible. Those keep spinning for a
 // while after each of torch's ops, and would take the cores from any threads of ours. Otherwise
-// threads are started for the call. Either way none is ours between calls, so there is no state for
-// a fork or a second caller to trip over.
+// threads are started for the call. Either way none is ours between calls, so an idle model uses no
+// CPU, and there is no state for a second caller to trip over.
 #pragma once
 
 #include <atomic>

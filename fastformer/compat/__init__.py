@@ -27,9 +27,9 @@ from .torch_modes import (
     in_func_transform,
     is_tracer_tensor,
     may_be_recomputed,
-    may_lack_values,
     unseen_recomputation,
     unseen_transforms,
+    values_obstacle,
 )
 from .torch_modules import (
     DynamicModule,
@@ -128,7 +128,6 @@ __all__ = [
     "loop_obstacle",
     "masks_obstacle",
     "may_be_recomputed",
-    "may_lack_values",
     "missing_features",
     "mpnet_buckets",
     "onednn_int8_linear",
@@ -157,6 +156,7 @@ __all__ = [
     "unseen_transforms",
     "uses_eager_attention",
     "uses_flash_attention",
+    "values_obstacle",
     "version_of",
     "weight_and_bias",
 ]

@@ -11,11 +11,11 @@ def is_tracer_tensor(tensor: Tensor) -> bool:
     return type(tensor).__module__.split(".")[:2] == ["torch", "_subclasses"]
 
 
-def may_lack_values(tensor: Tensor) -> bool:
-    """As `is_tracer_tensor`, but true of any subclass once the tracers' own have moved."""
-    if type(tensor) is Tensor or type(tensor) is nn.Parameter:
-        return False
-    return is_tracer_tensor(tensor) or first_missing("_subclasses") is not None
+def values_obstacle(tensor: Tensor) -> str | None:
+    """Why it may have no values. Once the tracers' own classes have moved, any subclass may not."""
+    if tensor.is_meta or is_tracer_tensor(tensor):
+        return "the tensors have no values"
+    return None if type(tensor) in (Tensor, nn.Parameter) else first_missing("_subclasses")
 
 
 def in_dispatch_mode() -> bool:

@@ -28,7 +28,7 @@ def onednn_obstacle(dtype: torch.dtype) -> str | None:
 
 
 def onednn_takes(dtype: torch.dtype) -> bool:
-    """Whether torch's oneDNN has fast products of that dtype here."""
+    """Whether torch's oneDNN has fast matmuls of that dtype here."""
     if not _has_onednn() or onednn_obstacle(dtype):
         return False
     query = _support_query(dtype)
@@ -50,5 +50,5 @@ def onednn_linear(
 
 def onednn_int8_linear(x: Tensor, packed: Tensor, scales: Tensor, zeros: Tensor) -> Tensor:
     """Into float32. `x` is uint8: with int8, oneDNN may take a loop 1,000 times as slow."""
-    product = torch.ops.onednn.qlinear_pointwise.default
-    return product(x, 1.0, 0, packed, scales, zeros, None, 1.0, 0, torch.float32, "none", [], "")
+    matmul = torch.ops.onednn.qlinear_pointwise.default
+    return matmul(x, 1.0, 0, packed, scales, zeros, None, 1.0, 0, torch.float32, "none", [], "")

@@ -6,7 +6,8 @@ hundred values, spread over each weight, are compared with what they were.
 """
 
 import ctypes
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,14 +16,30 @@ from torch import Tensor
 from .. import kernels
 from ..compat import current_stream, version_of
 from ..ops import routing
-from .backends.table import PackedMatrix
-from .weights import Linears, Matrix, join, refill, shares
+from .backends.table import Pack, PackedWeights
+from .freed import FreedWeight
+from .plan import Op, Project
+from .weights import Linears, Matrix, join, linears_of, refill, shares
 
 _SAMPLES = 256
+_RUN = 8  # on the CPU, so many neighbouring values are sampled together
 
 
-def tensors_of(groups: Sequence[Linears]) -> list[Tensor]:
-    return [x for linears in groups for linear in linears for x in linear if x is not None]
+class Originals(NamedTuple):
+    """The weights of all Projects among `ops`. What follows a Project can shape its copy."""
+
+    ops: Sequence[Op]
+    weights: Sequence[Tensor]
+
+    def tensors(self) -> list[Tensor]:
+        return [self.weights[slot] for op in self.ops if type(op) is Project for slot in op.slots]
+
+    def groups(self) -> dict[int, Linears]:
+        return {op.number: linears_of(op, self.weights) for op in self.ops if type(op) is Project}
+
+
+def tensors_of(linears: Linears) -> list[Tensor]:
+    return [x for linear in linears for x in linear if x is not None]
 
 
 def identity(tensors: Sequence[Tensor]) -> Hashable:
@@ -33,58 +50,78 @@ def identity(tensors: Sequence[Tensor]) -> Hashable:
 def _sampled(x: Tensor) -> np.ndarray:
     """A view that does not own the memory, and so does not keep a replaced weight alive.
 
-    Its step is odd, so that it meets every column of a matrix of the usual widths.
+    The samples come in short runs, since on the CPU each place that is read costs a cache miss.
+    The runs lie an odd number apart, so that they meet other columns of a matrix each time.
     """
     span = 1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride()))
     memory = (ctypes.c_char * (span * x.itemsize)).from_address(x.data_ptr())
-    step = max((span // _SAMPLES - 1) | 1, 1)
-    return np.frombuffer(memoryview(memory), f"u{x.itemsize}")[::-step]
+    values = np.frombuffer(memoryview(memory), np.uint8)
+    if span <= _SAMPLES:
+        return values
+    runs = _SAMPLES // _RUN
+    step = ((span - _RUN) // (runs - 1) - 1) | 1
+    return np.ndarray(runs, f"V{_RUN * x.itemsize}", values, strides=step * x.itemsize)
 
 
 class PackedCopies:
     """On the CPU, in a back end's own layout. They cannot be renewed in place."""
 
-    watchers: Sequence[object] = ()
+    def __init__(self, originals: Originals, pack: Pack, dtype: torch.dtype | None) -> None:
+        self.watch(originals.tensors())
+        # Layers that share their weights share the copy.
+        groups = originals.groups()
+        keys = {number: identity(tensors_of(linears)) for number, linears in groups.items()}
+        distinct = {keys[number]: linears for number, linears in groups.items()}
+        joined = {key: join([linears], None)[0] for key, linears in distinct.items()}
+        matrices = {number: joined[key] for number, key in keys.items()}
+        self.matrices = PackedWeights(pack(originals.ops, matrices, dtype))
 
-    def __init__(
-        self, key: Hashable, groups: Sequence[Linears], pack: Callable[[Matrix], PackedMatrix]
-    ) -> None:
-        tensors = tensors_of(groups)
-        self.key, self.samples = key, [_sampled(x) for x in tensors if x.numel()]
-        self.stamp = self._stamp(tensors)
-        self.matrices = [pack(join([linears], None)[0]) for linears in groups]
+    def watch(self, tensors: Sequence[Tensor]) -> None:
+        """Take these for the originals, as they are now."""
+        self.freed = [x for x in tensors if type(x) is FreedWeight]
+        kept = [x for x in tensors if type(x) is not FreedWeight]
+        self.identity, self.samples = identity(kept), [_sampled(x) for x in kept]
+        self.stamp = self._stamp(kept)
 
     def _stamp(self, tensors: Sequence[Tensor]) -> Hashable:
         return (*map(version_of, tensors), *map(np.ndarray.tobytes, self.samples))
 
-    def refresh(self, groups: Sequence[Linears], tensors: Sequence[Tensor]) -> bool:
-        """Whether they still hold. The caller has checked the `key`, so the samples are safe."""
-        return self._stamp(tensors) == self.stamp
+    def refresh(self, originals: Originals) -> bool:
+        """Whether they still hold."""
+        tensors = originals.tensors()
+        kept = [x for x in tensors if type(x) is not FreedWeight]
+        if [id(x) for x in tensors if type(x) is FreedWeight] != [*map(id, self.freed)]:
+            return False
+        # The samples are safe to read only while the tensors are the same memory.
+        return identity(kept) == self.identity and self._stamp(kept) == self.stamp
 
 
 class DeviceCopies:
     """On a GPU. They are renewed where they are, with no wait, so graphs go on reading them."""
 
-    watchers: Sequence[object] = ()
-
-    def __init__(self, key: Hashable, groups: Sequence[Linears], dtype: torch.dtype | None) -> None:
-        self.key, self.matrices = key, []
+    def __init__(self, originals: Originals, dtype: torch.dtype | None) -> None:
+        groups, tensors = originals.groups(), originals.tensors()
+        self.identity = identity(tensors)
+        self.matrices: dict[int, Matrix] = {}
         # For each stream, the versions that it has seen and its kernels that look for other writes.
         self.watches: dict[int, tuple[list[int], list[kernels.renewal.Renewal]]] = {}
         if groups:
-            device = groups[0][0].weight.device
+            device = tensors[0].device
             with torch.cuda.device(device):
-                self.matrices = join(groups, dtype)
-                self.refresh(groups, tensors_of(groups))
+                self.matrices = dict(zip(groups, join([*groups.values()], dtype)))
+                self.refresh(originals)
             torch.cuda.current_stream(device).synchronize()  # other threads have other streams
 
-    def refresh(self, groups: Sequence[Linears], tensors: Sequence[Tensor]) -> bool:
+    def refresh(self, originals: Originals) -> bool:
+        """Whether they could be brought up to date."""
+        if identity(tensors := originals.tensors()) != self.identity:
+            return False
         if not tensors:
             return True
         stream, versions = current_stream(tensors[0].get_device()), [*map(version_of, tensors)]
         seen, renewals = self.watches.get(stream, (None, []))
         if versions != seen or not renewals:  # without the kernel, every call copies
-            found = shares(self.matrices, groups)
+            found = shares([*self.matrices.values()], [*originals.groups().values()])
             refill(found)
             watchable = all(x.is_contiguous() for x in tensors)
             if not renewals and watchable and routing.triton_obstacle(tensors[0]) is None:

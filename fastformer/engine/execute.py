@@ -1,6 +1,6 @@
 """Running a bound plan: section by section, each on the first back end that takes it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -13,7 +13,7 @@ from .backends import torch_ops
 from .backends.table import Bound, Frame, Randomness, Section
 from .context import Context
 from .layout import Layout
-from .plan import RESIDUAL, Call
+from .plan import RESIDUAL, Block, Call
 
 
 def draw(bound: Bound, x: Tensor) -> Tensor | None:
@@ -48,21 +48,20 @@ def distances(bound: Bound) -> Tensor | None:
 
 def _run_section(section: Section, frame: Frame) -> None:
     blocks, backend, reason = section
-    if backend is not None and (reason := backend.obstacle(blocks, frame)) is None:
-        backend.run(blocks, frame)
-        return
+    while backend is not None and (obstacle := backend.obstacle(blocks, frame)):
+        backend, reason = backend.fallback, obstacle
     if reason is not None and routing.observers and frame.context.cache is None:
-        _note_declined(section, frame, reason)
-    torch_ops.run(blocks, frame)
+        unfrozen = backend is None and not frame[RESIDUAL].is_cuda
+        _note_declined(blocks, frame, reason, unfrozen)
+    (backend or torch_ops.BACKEND).run(blocks, frame)
 
 
-def _note_declined(section: Section, frame: Frame, reason: str) -> None:
-    for block in section.blocks:
-        first = block.ops[0]
+def _note_declined(blocks: Sequence[Block], frame: Frame, reason: str, unfrozen: bool) -> None:
+    for first in [block.ops[0] for block in blocks if block.is_layer]:
         with routing.inside(frame.bound.module, first.name):
-            if block.is_layer and not frame[RESIDUAL].is_cuda:
+            if unfrozen:
                 routing.note("weights", "unfrozen", reason)
-            elif block.is_layer and not (isinstance(first, Call) and first.role == "layer"):
+            elif not (isinstance(first, Call) and first.role == "layer"):
                 routing.note("layer", "unfused", reason)
 
 

@@ -2,32 +2,64 @@
 
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Hashable
 from contextlib import AbstractContextManager, nullcontext
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from ..compat import dispatch_mode_obstacle, is_replica, replica_obstacle
-from ..ops import routing
+from ..native import load_error
+from ..ops import hand_offs, routing
 from ..ops.arguments import autocast_dtype
 from ..ops.host import read_obstacle
-from ..ops.library import needs_dispatcher
-from .backends import onednn
-from .backends.table import Backend, Bound, PackedMatrix
-from .copies import DeviceCopies, PackedCopies, identity, tensors_of
-from .plan import Project
+from ..ops.library import Context, needs_dispatcher
+from .backends import native, packed_ops
+from .backends.table import Backend, Bound, PackedMatrix, PackedWeights
+from .copies import DeviceCopies, Originals, PackedCopies, tensors_of
+from .freed import refuse
+from .plan import BRANCH, RESIDUAL, LinearSlots, Project
 from .weights import Linears, Matrix, can_join, linears_of, needs_copy
 
 if TYPE_CHECKING:
     from .stack import Stack
 
+_LAYERS, _OUTPUT_LAYER = "layers", "output layer"
+
 
 def _can_copy(linears: Linears) -> bool:
     """Not if a weight is computed for each call, since it would be copied for each."""
-    lasting = all(type(x) is nn.Parameter for x in tensors_of([linears]))
+    lasting = all(type(x) is nn.Parameter for x in tensors_of(linears))
     return lasting and can_join(linears) and linears[0].weight.dtype in routing.KERNEL_DTYPES
+
+
+def cpu_backend(dtype: torch.dtype) -> Backend:
+    """For a whole frozen model whose matmuls are in `dtype`."""
+    handed_off = any(rule.dtype == dtype for rule in hand_offs.CPU_RULES)
+    return packed_ops.BACKEND if handed_off or load_error() else native.BACKEND
+
+
+def packed_originals(bound: Bound) -> Originals:
+    """On the CPU, those of every layer that a back end has taken, and so has checked."""
+    blocks = [block for one in bound.sections if one.backend is not None for block in one.blocks]
+    return Originals([op for block in blocks for op in block.ops], bound.weights)
+
+
+class PackedOutput(NamedTuple):
+    """An output layer on the CPU."""
+
+    packed: PackedMatrix
+    original: Tensor
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.packed.logits(x, self.original)
+
+
+class _Kept(NamedTuple):
+    copies: DeviceCopies | PackedCopies
+    kind: Hashable  # the dtype and the back end that they were made for
+    watchers: list[object]  # which drop the copies when an original's memory is freed
 
 
 class FrozenWeights:
@@ -35,9 +67,7 @@ class FrozenWeights:
 
     def __init__(self, dtype: torch.dtype | None) -> None:
         self.dtype, self.lock = dtype, threading.Lock()
-        self.copies: dict[
-            str, DeviceCopies | PackedCopies
-        ] = {}  # of the layers, of the output layer
+        self.copies: dict[str, _Kept] = {}
 
     def __reduce__(self) -> tuple[object, ...]:
         return FrozenWeights, (self.dtype,)
@@ -47,7 +77,7 @@ class FrozenWeights:
 
     def backend(self, x: Tensor) -> Backend | None:
         """The one that runs frozen models on the CPU."""
-        return None if x.is_cuda else onednn.BACKEND
+        return None if x.is_cuda else cpu_backend(self.dtype or x.dtype)
 
     def _dtype_for(self, x: Tensor) -> torch.dtype | None:
         if x.is_cuda and self.dtype == torch.int8:
@@ -57,52 +87,67 @@ class FrozenWeights:
             )
         return self.dtype or autocast_dtype(x)
 
-    def _current(
-        self, name: str, groups: Sequence[Linears], x: Tensor
-    ) -> Sequence[Matrix] | Sequence[PackedMatrix]:
-        """Up-to-date copies of these groups, which are kept under `name`."""
-        dtype, tensors = self._dtype_for(x), tensors_of(groups)
-        key, owner = (dtype, identity(tensors)), weakref.ref(self)
+    def _current(self, name: str, originals: Originals, x: Tensor) -> DeviceCopies | PackedCopies:
+        """Up-to-date copies, which are kept under `name`."""
+        backend, dtype = self.backend(x), self._dtype_for(x)
+        pack = None if backend is None else backend.pack
+        with self.lock:
+            kept = self.copies.get(name)
+            if kept is not None and kept.kind == (dtype, pack) and kept.copies.refresh(originals):
+                return kept.copies
+            if kept is not None and isinstance(kept.copies, PackedCopies) and kept.copies.freed:
+                refuse("a change to the layers, such as a hook, an adapter or a new weight,")
+            del kept
+            self.copies.pop(name, None)  # so that the old and the new are never both held
+            with torch.inference_mode(False), torch.no_grad():
+                if pack is None:
+                    copies: DeviceCopies | PackedCopies = DeviceCopies(originals, dtype)
+                else:
+                    copies = PackedCopies(originals, pack, dtype)
+            self.copies[name] = _Kept(copies, (dtype, pack), self._watchers(name, originals))
+            return copies
+
+    def _watchers(self, name: str, originals: Originals) -> list[object]:
+        """Memory that was freed may come back at the same address, with other values."""
+        owner = weakref.ref(self)
 
         def drop(_: object) -> None:
-            """Memory that was freed may come back at the same address, with other values."""
             if (alive := owner()) is not None:
                 alive.copies.pop(name, None)
 
-        with self.lock, torch.inference_mode(False), torch.no_grad():
-            copies = self.copies.get(name)
-            if copies is None or copies.key != key or not copies.refresh(groups, tensors):
-                self.copies.pop(name, None)  # so that the old and the new are never both held
-                del copies
-                backend = self.backend(x)
-                if backend is None or backend.pack is None:
-                    copies = DeviceCopies(key, groups, dtype)
-                else:
-                    copies = PackedCopies(key, groups, lambda one: backend.pack(one, dtype))  # type: ignore[misc]
-                copies.watchers = [weakref.ref(one.untyped_storage(), drop) for one in tensors]
-                self.copies[name] = copies
-            return copies.matrices
+        return [weakref.ref(x.untyped_storage(), drop) for x in originals.tensors()]
+
+    def outlive_originals(self) -> PackedCopies:
+        """The layers' copies, which from now on stay when their originals are freed."""
+        copies, _, watchers = self.copies[_LAYERS]
+        assert isinstance(copies, PackedCopies)
+        watchers.clear()
+        return copies
 
     def serve(self, bound: Bound, x: Tensor) -> Bound:
         """The same plan, on the copies of all the weights that have any."""
-        dtype, weights, groups = self._dtype_for(x), bound.weights, {}
-        for section in bound.sections:
-            # A back end that has taken a section has checked its weights.
-            checked = section.backend is not None and section.backend.pack is not None
-            for op in [op for block in section.blocks for op in block.ops if type(op) is Project]:
-                whole = linears_of(op._replace(rows=None) if op.rows else op, weights)
-                if checked or (x.is_cuda and needs_copy(whole, dtype) and _can_copy(whole)):
-                    groups[op.number] = linears_of(op, weights) if op.rows else whole
-        copies = dict(zip(groups, self._current("layers", [*groups.values()], x)))
-        if x.is_cuda:
-            routing.note("weights", "frozen", module=bound.module)
-        return bound._replace(**{"matrices" if x.is_cuda else "packed": copies})  # type: ignore[arg-type]
+        if not x.is_cuda:
+            packed = self._current(_LAYERS, packed_originals(bound), x).matrices
+            assert isinstance(packed, PackedWeights)
+            return bound._replace(packed=packed)
+        dtype, copied = self._dtype_for(x), []
+        for op in [op for op in bound.plan.ops if type(op) is Project]:
+            whole = linears_of(op._replace(rows=None) if op.rows else op, bound.weights)
+            if needs_copy(whole, dtype) and _can_copy(whole):
+                copied.append(op)
+        copies = self._current(_LAYERS, Originals(copied, bound.weights), x)
+        assert isinstance(copies, DeviceCopies)
+        routing.note("weights", "frozen", module=bound.module)
+        return bound._replace(matrices=copies.matrices)
 
-    def output_layer(self, matrix: Matrix, x: Tensor) -> Matrix | Callable[[Tensor], Tensor]:
+    def output_layer(self, matrix: Matrix, x: Tensor) -> Matrix | PackedOutput:
         """A search's, which is no part of the stack, and is frozen with it."""
         if not _can_copy([matrix]) or (x.is_cuda and not needs_copy([matrix], self._dtype_for(x))):
             return matrix
-        return self._current("output layer", [[matrix]], x)[0]
+        slots = LinearSlots(0, None if matrix.bias is None else 1)
+        op = Project(_OUTPUT_LAYER, 0, RESIDUAL, (slots,), (BRANCH,), bias_may_wait=False)
+        copy = self._current(_OUTPUT_LAYER, Originals([op], tensors_of([matrix])), x).matrices[0]
+        return copy if isinstance(copy, Matrix) else PackedOutput(copy, matrix.weight)
 
     def autocast(self, x: Tensor) -> AbstractContextManager[object]:
         """On a GPU, a frozen stack runs as under autocast to its dtype."""
@@ -143,11 +188,11 @@ class _NoBackward(torch.autograd.Function):
     """Merely leaving the graph would let a head train in silence while the stack stood still."""
 
     @staticmethod
-    def forward(ctx: Any, result: Tensor, trained: Tensor) -> Tensor:
+    def forward(ctx: Context, result: Tensor, trained: Tensor) -> Tensor:
         return result.detach()
 
     @staticmethod
-    def backward(ctx: Any, _: Tensor) -> None:
+    def backward(ctx: Context, _: Tensor) -> None:
         raise RuntimeError(
             "this model is frozen and has no gradients: call fastformer.restore(model)"
         )

@@ -70,6 +70,10 @@ class Project(NamedTuple):
     rows: tuple[int, int] | None = None  # the only rows of a lone Linear's weight that are used
     cast: torch.dtype | None = None  # of the input, as T5 does for a weight that stays float32
 
+    @property
+    def slots(self) -> list[Slot]:
+        return [slot for linear in self.linears for slot in linear if slot is not None]
+
 
 class Rotate(NamedTuple):
     """Rotary positions for Q and K, which lie side by side with V in BRANCH."""

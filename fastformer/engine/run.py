@@ -53,7 +53,7 @@ def bind(stack: Stack, x: Tensor, request: Request, copies: frozen.FrozenWeights
         return stack.bind(variant, backend_for(x))
     bound = stack.bind(variant, copies.backend(x) or backend_for(x))
     for section in () if x.is_cuda else bound.sections:
-        if section.reason and section.blocks[0].is_layer:
+        if section.backend is None and section.blocks[0].is_layer:
             stack.warn("freeze", f"a layer runs on its original weights: {section.reason}")
     return copies.serve(bound, x)
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ..compat import is_replica, own_parameters
 from ..ops import routing
 from .backends import kernels, torch_ops
-from .backends.table import Backend, Bound, Section, declines
+from .backends.table import Backend, Bound, Section, choose, declines
 from .guard import Guard
 from .lower import Lowered, Variant, lower
 from .plan import Block, Plan
@@ -38,20 +38,20 @@ def _is_parameter(weight: Weight) -> bool:
 
 
 def _sections(plan: Plan, weights: Sequence[Tensor], backend: Backend | None) -> list[Section]:
-    def kind(numbered: tuple[int, Block]) -> tuple[str | None, object]:
+    def kind(numbered: tuple[int, Block]) -> tuple[Backend | None, str | None, object]:
         """Blocks run together if they are of one kind."""
         index, block = numbered
-        reason = None if backend is None else declines(backend, block, weights)
         if lacking := declines(torch_ops.BACKEND, block, weights):  # any block may end up there
             raise NotImplementedError(f"no back end can run this layer: {lacking}")
+        chosen, reason = choose(backend, block, weights)
         if block.checkpoint is not None or block.is_state or not block.is_layer:
-            return reason, index
-        like = None if reason or backend is None else weights[block.slots.start]
-        return reason, None if like is None else (like.device, like.dtype, like.shape[-1])
+            return chosen, reason, index
+        like = None if chosen is None else weights[block.slots.start]
+        return chosen, reason, None if like is None else (like.device, like.dtype, like.shape[-1])
 
     return [
-        Section(tuple(block for _, block in alike), None if reason else backend, reason)
-        for (reason, _), alike in groupby(enumerate(plan.blocks), kind)
+        Section(tuple(block for _, block in alike), chosen, reason)
+        for (chosen, reason, _), alike in groupby(enumerate(plan.blocks), kind)
     ]
 
 
@@ -107,6 +107,10 @@ class Stack(NamedTuple):
     def warn_of_padding(self, reason: str) -> None:
         warn_of_padding(self.state, reason)
 
+    def places(self) -> Sequence[object]:
+        """Where the weight of each slot is found, in the plan of the stack's own variant."""
+        return lower(self.spec, self.variant).weights
+
     def bind(self, variant: Variant, backend: Backend | None) -> Bound:
         """`backend` is the one to prefer. What it declines goes to torch's ops."""
         if torch.compiler.is_compiling():
@@ -122,19 +126,31 @@ class Stack(NamedTuple):
             sections = _sections(program.plan, weights, backend)
             if program.is_vouched_for:
                 program.sections[name] = sections
-        return Bound(self.module, program.plan, sections, weights, program.callables, {}, {})
+        return Bound(self.module, program.plan, sections, weights, program.callables)
 
 
 def _for_a_compiler(lowered: Lowered) -> Bound:
     """It has guards of its own, and has to see each op."""
     weights = [one.read() if isinstance(one, Weight) else one() for one in lowered.weights]
     sections = [Section((block,), None, None) for block in lowered.plan.blocks]
-    return Bound(None, lowered.plan, sections, weights, lowered.callables, {}, {})
+    return Bound(None, lowered.plan, sections, weights, lowered.callables)
 
 
 def backend_for(x: Tensor) -> Backend | None:
     """The one to prefer for a model that is not frozen."""
     return kernels.BACKEND if x.is_cuda and routing.obstacle(x) is None else None
+
+
+# Modules that run as whole stacks, each with a function that prepares it or says why it cannot.
+Stacks = dict[nn.Module, Callable[[], Stack | str]]
+
+
+def stacks_of(model: nn.Module) -> Stacks:
+    """Our classes each name their own, in `_stacks`."""
+    found: Stacks = {}
+    for module in model.modules():
+        found |= getattr(module, "_stacks", dict)()
+    return found
 
 
 def unguarded(module: nn.Module, spec: StackSpec) -> Stack:

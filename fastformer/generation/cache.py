@@ -9,6 +9,7 @@ from ..engine.backends import torch_ops
 from ..engine.backends.table import Bound, Frame, Implementation, Randomness, Table, unsupported
 from ..engine.context import Context, Memory, Projected
 from ..engine.execute import distances
+from ..engine.freed import FreedWeight
 from ..engine.layout import Layout
 from ..engine.plan import KEYS, VALUES, Attend, Call, Project, Rotate, reads_memory
 from ..ops.attention import Visibility, attend
@@ -25,7 +26,7 @@ def uncached_reason(bound: Bound) -> str | None:
             return f"the cache declines, since {lacking}"
         if isinstance(op, Project) and len(op.linears) > 1:
             weights = [bound.weights[linear.weight] for linear in op.linears]
-            if not all(map(is_ordinary, weights)):
+            if not all(is_ordinary(one) or type(one) is FreedWeight for one in weights):
                 return "an attention's weight is a subclass of Tensor"
             if len({weight.shape for weight in weights}) > 1:
                 return "an attention's projections differ in shape"
@@ -109,6 +110,11 @@ class KeyValueCache:
                 tensors[key] = tensors[key].index_select(0, chosen)
         self.padding = None if self.padding is None else self.padding[sequences]
 
+    def past_of(self, op: Attend, like: Tensor) -> Tensor:
+        if op.number not in self.past:
+            self.past[op.number] = like.new_empty(*self.origins.shape, 2, op.kv_heads, op.head_dim)
+        return self.past[op.number]
+
     def attend(self, op: Attend, projected: Projected) -> Tensor:
         """For one position of every row, or for (sequences, length, width) of a whole prompt."""
         x, heads, scale = torch_ops.side_by_side(projected), op.heads, op.scale
@@ -117,9 +123,7 @@ class KeyValueCache:
             source = self.source[op.number]
             keys, queries = Visibility(padding=self.padding), x.view(len(source), -1, x.shape[-1])
             return attend(queries, source, None, keys, heads=heads, scale=scale).view_as(x)
-        if op.number not in self.past:
-            self.past[op.number] = x.new_empty(*self.origins.shape, 2, heads, op.head_dim)
-        past, bias = self.past[op.number], self.distances if op.position_bias else None
+        past, bias = self.past_of(op, x), self.distances if op.position_bias else None
         if x.dim() == 2:
             return cached_attention(x, past, self.origins, self.step, scale, bias)
         past[:: self.beams, : x.shape[1]] = x.unflatten(2, (3, heads, op.head_dim))[:, :, 1:]

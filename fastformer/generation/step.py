@@ -20,6 +20,7 @@ from ..engine.weights import Matrix
 from ..ops.arguments import autocast_dtype
 from ..ops.vocabulary import project
 from .cache import KeyValueCache
+from .native_step import NativeStep
 
 Function = Callable[[Tensor], Tensor]
 
@@ -30,7 +31,8 @@ class DecoderIO(NamedTuple):
     # From (rows, length) ids that end at position `step`, the (rows, width) vectors of the last.
     embed: Callable[[Tensor, Tensor], Tensor]
     needs_all_ids: bool  # or else the last id is enough
-    finish: Callable[[Tensor, Function], Tensor] | None = None  # around the output layer
+    output_scale: float = 1.0  # of the stack's output, ahead of the output layer
+    logits_bias: Tensor | None = None  # after the output layer
     embed_prompt: Function | None = None
     capturable: bool = True  # whether a graph may hold the stack and the output layer
     known: bool = True  # whether it may hold the embedding too
@@ -97,6 +99,7 @@ class CachedDecoder:
         self.cache = KeyValueCache(len(memory), beams, memory, capacity)
         self.x: Tensor | None = None
         self.is_fresh = True
+        self.native = NativeStep.of(given.bound, given.output, io.output_scale, memory)
 
     def start(self, memory: Tensor, padding: Tensor | None) -> None:
         if not self.is_fresh:
@@ -118,21 +121,22 @@ class CachedDecoder:
             x = self.io.embed(so_far if self.io.needs_all_ids else so_far[:, -1:], step)
             self.x = x if self.x is None else self.x.copy_(x)  # a graph reads it at one address
 
-    def _project(self, x: Tensor) -> Tensor:
-        output = self.weights.output
-        return project(x, *output) if isinstance(output, Matrix) else output(x)
-
     def _run(self, x: Tensor, layout: Layout) -> Tensor:
         """The logits of each row's last position."""
-        bound, finish = self.weights.bound, self.io.finish
-        with self.weights.autocast():
+        bound, output, autocast = self.weights
+        scale, bias = self.io.output_scale, self.io.logits_bias
+        with autocast():
             last = execute(bound, x, Context(layout, cache=self.cache))
             last = last if last.dim() == 2 else last[:, -1]
-            return self._project(last) if finish is None else finish(last, self._project)
+            last = last if scale == 1 else last * scale
+            logits = project(last, *output) if isinstance(output, Matrix) else output(last)
+            return logits if bias is None else logits + bias
 
     def logits(self, latest: Tensor, step: Tensor) -> Tensor:
         x, self.cache.step = self.io.embed(latest[:, None], step) if self.known else self.x, step
         assert x is not None
+        if self.native is not None and x.dtype is torch.float32:
+            return self.native(x, self.cache, self.io.logits_bias)
         return self._run(x, Layout(len(x), 1))
 
     def prefill(self, prompt: Tensor) -> Tensor:

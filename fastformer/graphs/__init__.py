@@ -9,6 +9,7 @@ from typing import Any, SupportsIndex, TypeVar, cast
 import torch
 from torch import nn
 
+from ..engine.stack import stacks_of
 from ..engine.state import own_state, state_of, using_graphs
 from .cache import GraphCache
 
@@ -73,12 +74,6 @@ def _become_view(view: Model, model: nn.Module, max_graphs: int) -> Model:
 def _view(model: Model, max_graphs: int) -> Model:
     """Pickles name this function, so it has to keep its name and its module."""
     return _become_view(object.__new__(_view_class(cast(type, model.__class__))), model, max_graphs)
-
-
-def stacks_of(model: nn.Module) -> list[nn.Module]:
-    """The modules that run on the engine as whole stacks. Our classes each name their own."""
-    found = [stack for one in model.modules() for stack in getattr(one, "_stacks", tuple)()]
-    return [*dict.fromkeys(stack for stack in found if isinstance(stack, nn.Module))]
 
 
 def give_graphs(stack: nn.Module) -> None:

@@ -16,7 +16,7 @@ from ..engine.context import Memory, Request
 from ..engine.layout import Batch, Layout, lay_out, up_to_the_last
 from ..engine.lower import Variant
 from ..engine.run import run_padded, run_stack
-from ..engine.stack import Stack
+from ..engine.stack import Stack, Stacks
 from ..generation.cache import uncached_reason
 from ..generation.evaluating import in_eval_mode
 from ..generation.options import Options, Sampling, check_integer
@@ -121,8 +121,9 @@ class EncoderDecoder(nn.Module):
         for stack in self._stacks():
             old_pickles.upgrade(stack)
 
-    def _stacks(self) -> list[nn.Module]:
-        return [one for one in (self.encoder, self.decoder) if isinstance(one, nn.Module)]
+    def _stacks(self) -> Stacks:
+        modules = [one for one in (self.encoder, self.decoder) if isinstance(one, nn.Module)]
+        return {one: partial(stack_calls.as_stack, one) for one in modules}
 
     def _device(self, ids: Tensor) -> torch.device:
         return next(self.parameters(), ids).device

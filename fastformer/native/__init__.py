@@ -14,13 +14,14 @@ share matrices, as a plan with a Select does with one without. A `Decoder` is a 
 decoding step. None of these can be pickled or copied, and all can be called from several threads.
 """
 
-from .assembler import declined, pack
+from .assembler import TABLE, declined, pack
 from .decoder import Decoder, DecodingState, OutputLayer
-from .extension import instruction_set, instruction_sets, load_error
+from .extension import instruction_set, instruction_sets, load_error, return_free_memory, start
 from .matrices import Linear, Matrix, pack_one
 from .program import Batch, Program, Result, linear
 
 __all__ = [
+    "TABLE",
     "Batch",
     "Decoder",
     "DecodingState",
@@ -36,4 +37,6 @@ __all__ = [
     "load_error",
     "pack",
     "pack_one",
+    "return_free_memory",
+    "start",
 ]

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 
 from ..engine import plan
+from ..engine.backends.table import Implementation, Table, unsupported
 from ..engine.plan import BRANCH, GATE, HIDDEN, KEYS, MEMORY, RESIDUAL, VALUES, Op, Slot, Value
 from .matrices import Linear, Matrix, pack_together
 from .steps import (
@@ -30,29 +31,12 @@ from .steps import (
     Storage,
 )
 
-# The options that the engine implements. A Project's `rows` are cut out before it is packed.
-OPTIONS: dict[type, tuple[str, ...]] = {
-    plan.Project: ("rows",),
-    plan.Rotate: (),
-    plan.Attend: ("cross", "window", "position_bias"),
-    plan.Activate: ("gated",),
-    plan.AddNorm: ("rms", "scale"),
-    plan.Select: (),
-}
-
 
 def declined(op: Op) -> str | None:
     """Why the engine cannot run an op, if it cannot."""
-    if type(op) not in OPTIONS:
-        return f"the native CPU engine has no {type(op).__name__}"
-    for option, default in op._field_defaults.items():
-        value = getattr(op, option)
-        idle = value == default or (option == "cast" and value == torch.float32)
-        if not idle and option not in OPTIONS[type(op)]:
-            return f"the native CPU engine's {type(op).__name__} has no {option}"
-    if isinstance(op, plan.Activate) and op.function not in ACTIVATIONS[1:]:
-        return f"the native CPU engine has no activation {op.function!r}"
-    return None
+    if isinstance(op, plan.Activate) and op.custom is None and op.function not in ACTIVATIONS[1:]:
+        return f"it has no activation {op.function!r}"
+    return unsupported(op, TABLE)
 
 
 def _fused_activations(ops: Sequence[Op]) -> dict[int, plan.Activate]:
@@ -131,19 +115,7 @@ class Assembler:
     def _add(self, op: Op) -> None:
         if reason := declined(op):
             raise ValueError(f"{op.name}: {reason}")
-        match op:
-            case plan.Project():
-                self._project(op)
-            case plan.Rotate():
-                self._rotate(op)
-            case plan.Attend():
-                self._attend(op)
-            case plan.Activate():
-                self._activate(op)
-            case plan.AddNorm():
-                self._add_norm(op)
-            case plan.Select():
-                self._select(op)
+        TABLE[type(op)].run(self, op)
 
     def _read(
         self, op: Op, value: Value, width: int | None = None, axis: Axis | None = None
@@ -289,3 +261,16 @@ def _check_heads(op: plan.Attend | plan.Rotate) -> None:
     if min(op.heads, op.kv_heads, op.head_dim) < 1 or op.heads % op.kv_heads:
         sizes = f"{op.heads} heads and {op.kv_heads} key heads of {op.head_dim}"
         raise ValueError(f"{op.name} has {sizes}, expected whole groups of heads")
+
+
+TABLE: Table = {
+    # `rows` are cut out before a matrix is packed, and `cast` finds everything in float32.
+    plan.Project: Implementation(Assembler._project, ("rows", "cast")),
+    plan.Rotate: Implementation(Assembler._rotate, ("kv_heads",)),
+    plan.Attend: Implementation(
+        Assembler._attend, ("kv_heads", "cross", "window", "position_bias")
+    ),
+    plan.Activate: Implementation(Assembler._activate, ("gated", "for_matmul")),
+    plan.AddNorm: Implementation(Assembler._add_norm, ("rms", "scale")),
+    plan.Select: Implementation(Assembler._select),
+}

@@ -60,7 +60,7 @@ class Decoder:
         if out == x:
             raise ValueError("a decoder's ops never write RESIDUAL")
         self._executable = Executable(assembled, [x, out])
-        self._width, self._out_width, self._output = width, assembled.results[out].width, output
+        self._width, self._out_width, self.output = width, assembled.results[out].width, output
         self._attends, self._sources = assembled.attends, assembled.sources
         self.instruction_set = self._executable.instruction_set
 
@@ -73,7 +73,7 @@ class Decoder:
         self,
         x: Tensor,
         weights: Weights,
-        state: DecodingState,
+        state: DecodingState | None,
         output_weight: Tensor | None = None,
         output_bias: Tensor | None = None,
     ) -> Tensor:
@@ -87,19 +87,23 @@ class Decoder:
         given = [addresses.of("x", one, torch.float32, one.shape) for one in (x, out)]
         call = self._executable.call(addresses, given, weights, rows)
         call.vectors.extend(self._output_vectors(addresses, output_weight, output_bias))
-        call = self._executable.with_positions(call, addresses, state.distances, state.rotary)
-        self._executable.run(self._with_caches(call, addresses, state))
+        if self._attends:
+            if state is None:
+                raise ValueError("this decoder attends, so it needs a state")
+            call = self._executable.with_positions(call, addresses, state.distances, state.rotary)
+            call = self._with_caches(call, addresses, state)
+        self._executable.run(call)
         return out
 
     def _output_vectors(
         self, addresses: Addresses, weight: Tensor | None, bias: Tensor | None
     ) -> list[Address]:
         """In the order in which `_add_output_layer` numbers them."""
-        if self._output is None:
+        if self.output is None:
             if weight is not None or bias is not None:
                 raise ValueError("this decoder has no output layer to take a weight or a bias")
             return []
-        matrix = self._output.matrix
+        matrix = self.output.matrix
         rescores = weight is not None and matrix.dtype == torch.int8
         shape = (matrix.outputs, matrix.inputs)
         return [

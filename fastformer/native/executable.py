@@ -22,11 +22,14 @@ class Executable:
             raise ValueError(f"the matrices were packed for {sorted(sets)}, expected one set")
         (self.instruction_set,) = sets
         buffers, stages = schedule(assembled.steps, assembled.results, given)
-        self.run = extension.loaded().Program(self.instruction_set, buffers, stages).run
+        self._compiled = extension.loaded().Program(self.instruction_set, buffers, stages)
         self._vectors = assembled.vectors
         self._biased_heads = {op.heads for op in assembled.attends if op.position_bias}
         self._rotated_dims = {op.head_dim for op in assembled.rotates}
         self._tables = max((op.table + 1 for op in assembled.rotates), default=0)
+
+    def run(self, call: Call) -> None:
+        self._compiled.run(call)
 
     def call(
         self, addresses: Addresses, given: list[Address], weights: Weights, tokens: int

@@ -4,7 +4,8 @@ import ctypes
 import importlib
 import os
 from collections.abc import Callable, Sequence
-from functools import cache
+from contextlib import suppress
+from functools import cache, partial
 from pathlib import Path
 from typing import Protocol, cast
 
@@ -13,7 +14,7 @@ import torch
 from .steps import Buffer, Call, MatrixSource, PackedMatrix, Stage, Threads
 
 ISA_VARIABLE = "FASTFORMER_CPU_ISA"
-_FIRST_PROCESS = os.getpid()
+_SOFT_PAUSE = 1  # OpenMP's omp_pause_soft
 
 
 class CompiledProgram(Protocol):
@@ -27,6 +28,7 @@ class Extension(Protocol):
     Program: Callable[[str, Sequence[Buffer], Sequence[Stage]], CompiledProgram]
     pack: Callable[[str, Sequence[MatrixSource], Threads], list[PackedMatrix]]
     instruction_sets: Callable[[], list[str]]
+    trim_heap: Callable[[], None]
 
 
 @cache
@@ -52,6 +54,12 @@ def loaded() -> Extension:
     return found
 
 
+def return_free_memory() -> None:
+    """The C library would otherwise keep much of what was just freed, for later use."""
+    if load_error() is None:
+        loaded().trim_heap()
+
+
 def instruction_sets() -> list[str]:
     """Those that were compiled and that this CPU has, the fastest first."""
     return loaded().instruction_sets()
@@ -66,20 +74,35 @@ def instruction_set() -> str:
     return chosen
 
 
+def _torchs_openmp() -> ctypes.CDLL | None:
+    """Torch's library, in whose dependencies the OpenMP runtime's symbols are looked up."""
+    for path in Path(torch.__file__).parent.glob("lib/libtorch_cpu.*"):
+        with suppress(OSError):
+            return ctypes.CDLL(str(path), os.RTLD_NOLOAD)
+    return None
+
+
 @cache
 def _openmp_entry() -> int:
-    """The address of `GOMP_parallel` in the runtime that torch is linked to, or 0."""
-    for path in Path(torch.__file__).parent.glob("lib/libtorch_cpu.*"):
-        try:
-            # A symbol is looked up in the library's dependencies too.
-            entry = ctypes.CDLL(str(path), os.RTLD_NOLOAD).GOMP_parallel
-        except (OSError, AttributeError):
-            continue
-        return ctypes.cast(entry, ctypes.c_void_p).value or 0
-    return 0
+    """The address of `GOMP_parallel` in the runtime that torch is linked to, or 0.
+
+    After a fork, GCC's runtime waits for ever for the threads that stayed behind in the parent, in
+    torch's ops as in ours. So it is told to end them ahead of each fork, and starts others later.
+    """
+    runtime = _torchs_openmp()
+    entry = getattr(runtime, "GOMP_parallel", None)
+    pause = getattr(runtime, "omp_pause_resource_all", None)
+    if entry is None or pause is None:
+        return 0
+    os.register_at_fork(before=partial(pause, _SOFT_PAUSE))
+    return ctypes.cast(entry, ctypes.c_void_p).value or 0
+
+
+def start() -> None:
+    """Raises now if the variable is wrong, and makes ready for a fork ahead of the first call."""
+    instruction_set()
+    _openmp_entry()
 
 
 def threads() -> Threads:
-    # After a fork, OpenMP would wait for threads that stayed behind in the parent.
-    forked = os.getpid() != _FIRST_PROCESS
-    return Threads(torch.get_num_threads(), 0 if forked else _openmp_entry())
+    return Threads(torch.get_num_threads(), _openmp_entry())

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..engine import plan
-from ..engine.plan import HIDDEN, MEMORY, RESIDUAL, Op
+from ..engine.plan import BRANCH, HIDDEN, MEMORY, RESIDUAL, Op, Value
 from .addresses import Addresses, check_indices, checked
 from .assembler import Assembler
 from .executable import Executable, Weights, checked_input, new_output
@@ -46,19 +46,25 @@ def _writes_hidden(op: Op) -> bool:
 
 
 class Program:
-    """`matrices` come from `pack`, and `width` is that of RESIDUAL."""
+    """`matrices` come from `pack`, `width` is that of RESIDUAL. It returns the value `result`."""
 
-    def __init__(self, ops: Sequence[Op], matrices: Mapping[int, Matrix], width: int) -> None:
+    def __init__(
+        self,
+        ops: Sequence[Op],
+        matrices: Mapping[int, Matrix],
+        width: int,
+        result: Value = RESIDUAL,
+    ) -> None:
         assembled = Assembler(ops, matrices, width)
         self._width, self._inputs, self._results = width, assembled.inputs, assembled.results
-        self._residual = assembled.values[RESIDUAL]
+        self._residual = assembled.values[result]
         self._hidden = assembled.values[HIDDEN] if ops and _writes_hidden(ops[-1]) else None
         returned = {self._residual, self._hidden} - {*self._inputs.values()}
         self._outputs = [result for result in returned if result is not None]
         self._executable = Executable(assembled, [*self._inputs.values(), *self._outputs])
         self._attends = bool(assembled.attends)
         self._crosses = any(op.cross for op in assembled.attends)
-        self._selects = any(isinstance(op, plan.Select) for op in ops)
+        self.selects = any(isinstance(op, plan.Select) for op in ops)
         self.instruction_set = self._executable.instruction_set
         self.reads_hidden = HIDDEN in self._inputs
 
@@ -76,7 +82,7 @@ class Program:
                 "memory", batch.memory, None, self._results[memory].width
             )
             rows[Axis.MEMORY] = len(tensors[memory])
-        if self._selects:
+        if self.selects:
             selected = checked("rows", batch.rows, torch.int64, (None,))
             check_indices("rows", selected, tokens)
             rows[Axis.SELECTED] = len(selected)
@@ -89,7 +95,7 @@ class Program:
         call = self._executable.call(addresses, given, weights, tokens)._replace(
             memory_tokens=rows[Axis.MEMORY],
             selected_tokens=rows[Axis.SELECTED],
-            selected=addresses.of("rows", batch.rows, torch.int64, (None,)) if self._selects else 0,
+            selected=addresses.of("rows", batch.rows, torch.int64, (None,)) if self.selects else 0,
         )
         call = self._executable.with_positions(call, addresses, batch.distances, batch.rotary)
         self._executable.run(self._with_sequences(call, addresses, batch))
@@ -117,9 +123,11 @@ class Program:
         )
 
 
-def linear(x: Tensor, matrix: Matrix) -> Tensor:
-    """`F.linear` for `x` of (..., inputs)."""
-    project = plan.Project("linear", 0, RESIDUAL, (), (RESIDUAL,), bias_may_wait=False)
+def linear(x: Tensor, matrix: Matrix, activation: str | None = None) -> Tensor:
+    """`F.linear` for `x` of (..., inputs), and then any activation. A gated matrix needs one."""
+    ops: list[Op] = [plan.Project("linear", 0, RESIDUAL, (), (BRANCH,), bias_may_wait=False)]
+    if activation is not None:
+        ops.append(plan.Activate("linear", activation, matrix.gated))
     rows = x.flatten(0, -2) if x.dim() > 1 else x[None]
-    out = Program([project], {0: matrix}, matrix.inputs)(rows, (), Batch()).residual
-    return out.view(*x.shape[:-1], matrix.outputs)
+    program = Program(ops, {0: matrix}, matrix.inputs, result=BRANCH)
+    return program(rows, (), Batch()).residual.view(*x.shape[:-1], matrix.outputs)

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from ..engine import old_pickles
 from ..engine.fusable import is_fusable
 from ..engine.layout import hidden_by, may_pack, read_on_host
-from ..engine.stack import prepare
+from ..engine.stack import Stacks, prepare
 from ..engine.state import state_of, warn_of_padding
 from ..ops import routing
 from ..ops.host import download, read_obstacle
@@ -53,8 +53,8 @@ class TransformerEncoder(nn.TransformerEncoder):
         super().__setstate__(state)
         old_pickles.upgrade(self)
 
-    def _stacks(self) -> list[nn.Module]:
-        return [self]
+    def _stacks(self) -> Stacks:
+        return {self: lambda: prepare(self, describe_stack)}
 
     def forward(
         self,
@@ -87,8 +87,8 @@ class TransformerDecoder(nn.TransformerDecoder):
         super().__setstate__(state)
         old_pickles.upgrade(self)
 
-    def _stacks(self) -> list[nn.Module]:
-        return [self]
+    def _stacks(self) -> Stacks:
+        return {self: lambda: prepare(self, describe_stack)}
 
     def forward(
         self,

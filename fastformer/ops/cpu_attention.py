@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..reference.attention import merge_masks, with_window_and_distances
 
-_MOST_FOR_PRODUCTS = 64  # keys, up to which two batched products beat SDPA
+_MOST_FOR_MATMULS = 64  # keys, up to which two batched matmuls beat SDPA
 _UNREAD = torch.empty((), dtype=torch.float32, device="cpu")  # `baddbmm` wants it even at beta=0
 
 
@@ -63,7 +63,7 @@ class SequenceAttention:
 def _attend(
     q: Tensor, transposed_k: Tensor, v: Tensor, bias: Tensor | None, scale: float
 ) -> Tensor:
-    if v.shape[1] <= _MOST_FOR_PRODUCTS and q.dtype is torch.float32:
+    if v.shape[1] <= _MOST_FOR_MATMULS and q.dtype is torch.float32:
         start, beta = (_UNREAD, 0) if bias is None else (bias, 1)
         return torch.baddbmm(start, q, transposed_k, beta=beta, alpha=scale).softmax(-1).bmm(v)
     mask = None if bias is None else bias[None]

@@ -51,6 +51,17 @@ PUBLISHED = (
 )
 
 
+class CpuRule(NamedTuple):
+    """A frozen model whose matmuls are in this dtype runs op by op on oneDNN, and not natively."""
+
+    dtype: torch.dtype
+    source: str
+
+
+_HALF = "the native engine computes in float32 and int8; benchmarks/test_cpu_routes.py"
+CPU_RULES = (CpuRule(torch.bfloat16, _HALF), CpuRule(torch.float16, _HALF))
+
+
 def choice_name(case: str, training: bool) -> str:
     """The choice is (least, most) of the sizes that are handed off, or () for none."""
     return f"hand-off of {case}{tuned.TRAINING if training else ''}"

@@ -16,8 +16,8 @@ def read_obstacle(x: Tensor) -> str | None:
     """Why work on `x` cannot depend on any tensor's values now."""
     if torch.compiler.is_compiling() or torch.jit.is_tracing():
         return "the model is being compiled or traced, where shapes cannot depend on values"
-    if x.is_meta or compat.may_lack_values(x):
-        return "the tensors have no values"
+    if reason := compat.values_obstacle(x):
+        return reason
     if compat.in_func_transform():
         return compat.unseen_transforms() or "a torch.func transform is active"
     if _capturing():

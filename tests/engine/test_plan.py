@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 import fastformer as ff
 from fastformer.engine import plan
-from fastformer.engine.backends import kernels, onednn, torch_ops
+from fastformer.engine.backends import kernels, native, packed_ops, torch_ops
 from fastformer.engine.backends.table import Implementation, unsupported
 from fastformer.engine.lower import Variant, lower
 from fastformer.engine.plan import Activate, AddNorm, Attend, Call, Project, Rotate, Select
@@ -16,7 +16,7 @@ from fastformer.integrations.huggingface import encoder, seq2seq_stacks
 from tests.harness.compare import check_call
 from tests.integration import encoders, seq2seq
 
-BACKENDS = (kernels.BACKEND, onednn.BACKEND, torch_ops.BACKEND)
+BACKENDS = (kernels.BACKEND, native.BACKEND, packed_ops.BACKEND, torch_ops.BACKEND)
 
 
 def spec_of(family, **changes):
@@ -69,7 +69,12 @@ def test_no_request_moves_a_dropout_site(variant):
 def test_a_back_end_declines_an_option_that_is_new_to_it(backend):
     attention = Attend("", 0, heads=4, kv_heads=4, head_dim=8, scale=1.0)
     assert unsupported(attention, backend.table) is None
-    assert "no kv_heads option" in unsupported(attention._replace(kv_heads=2), backend.table)
+    grouped = unsupported(attention._replace(kv_heads=2), backend.table)
+    assert grouped == (
+        None if backend is native.BACKEND else "its Attend op has no kv_heads option"
+    )
+    dropping = unsupported(attention._replace(dropout=plan.Dropout(0.1, 0, False)), backend.table)
+    assert dropping == ("its Attend op has no dropout option" if backend.pack else None)
     for kind, implementation in backend.table.items():
         assert {*implementation.options} <= {*kind._field_defaults, "kv_heads"}
 

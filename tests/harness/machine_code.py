@@ -118,7 +118,7 @@ def rms_norm(width, placed=False):
 def layer_scale():
     """Only a fused layer gives the kernel a scale."""
     x, total = _leaf(64, 768, dtype=torch.bfloat16), _leaf(64, 768, dtype=torch.float32)
-    bound = Bound(None, None, (), [_leaf(768, dtype=torch.float32)], (), {}, {})
+    bound = Bound(None, None, (), [_leaf(768, dtype=torch.float32)], ())
     frame = Frame(bound, Context(Layout(1, 64)), Randomness(), total)
     tape, grads = Tape(Run(x.device, x.dtype, total.dtype), frame, {}, False), Gradients()
     tape.values[BRANCH], tape.values[RESIDUAL], tape.waiting_bias = x, total, 0

@@ -30,3 +30,9 @@ def torchrun(*arguments):
     ]
     variables = {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
     return python("-m", "torch.distributed.run", *options, *arguments, **variables)
+
+
+def resident_mib():
+    """Of this process, on Linux."""
+    pages = int(Path("/proc/self/statm").read_text().split()[1])
+    return pages * os.sysconf("SC_PAGE_SIZE") / 2**20

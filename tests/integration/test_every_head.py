@@ -29,7 +29,8 @@ def classes_of(family):
     home = sys.modules[getattr(transformers, f"{family}Model").__module__]
     names = [name for name in home.__all__ if name.startswith(family)]
     models = [one for one in names if issubclass(getattr(home, one), transformers.PreTrainedModel)]
-    return [(family, name) for name in models if not name.endswith(("PreTrainedModel", "Backbone"))]
+    abstract = ("PreTrainedModel", "PretrainedModel", "Backbone")
+    return [(family, name) for name in models if not name.endswith(abstract)]
 
 
 CLASSES = [one for family in CONFIGS for one in classes_of(family)]
@@ -115,7 +116,12 @@ def test_outputs_have_stocks_class_and_members(family, name, attention):
         inputs["use_cache"] = False
     for flags in itertools.product([False, True], repeat=3):
         options = dict(zip(("output_hidden_states", "output_attentions", "return_dict"), flags))
-        assert outline(ours(**inputs, **options)) == outline(stock(**inputs, **options)), options
+        actual, expected = (model(**inputs, **options) for model in (ours, stock))
+        if attention is None and options["output_attentions"]:
+            # Stock's SDPA leaves the tuple of weights empty, and ours may fill it.
+            assert (type(actual), len(actual)) == (type(expected), len(expected)), options
+        else:
+            assert outline(actual) == outline(expected), options
 
 
 @pytest.mark.parametrize("family", CONFIGS)

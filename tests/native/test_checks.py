@@ -14,18 +14,17 @@ from .stacks import Stack, bert, decoder, rotary_tables, starts_of
 from .test_decoder import new_state
 
 pytestmark = pytest.mark.offline
-DROPOUT = plan.Dropout(0.1, 0)
+DROPOUT = plan.Dropout(0.1, 0, False)
 
 
 @pytest.mark.parametrize(
     ("op", "reason"),
     [
-        (plan.Call("op", RESIDUAL, RESIDUAL, 0, "layer", "it has hooks"), "has no Call"),
-        (plan.Attend("op", 0, 1, 1, 4, 1.0, dropout=DROPOUT), "Attend has no dropout"),
-        (plan.Activate("op", "", custom=0), "Activate has no custom"),
+        (plan.Call("op", RESIDUAL, RESIDUAL, 0, "layer", "it has hooks"), "it has hooks"),
+        (plan.Attend("op", 0, 1, 1, 4, 1.0, dropout=DROPOUT), "Attend op has no dropout"),
+        (plan.Activate("op", "", custom=0), "Activate op has no custom"),
         (plan.Activate("op", "mish"), "no activation 'mish'"),
         (plan.AddNorm("op", BRANCH, RESIDUAL, True, None, False, False, clamp=abs), "no clamp"),
-        (plan.Project("op", 0, RESIDUAL, (), (BRANCH,), False, cast=torch.half), "no cast"),
     ],
 )
 def test_an_op_or_option_that_it_lacks_is_declined(op, reason):

@@ -5,7 +5,6 @@ import signal
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 import torch
@@ -13,7 +12,7 @@ import torch
 from fastformer import native
 from fastformer.engine.plan import RESIDUAL
 from fastformer.native import extension
-from tests.harness.processes import python
+from tests.harness.processes import python, resident_mib
 
 from .stacks import Stack, bert, starts_of
 
@@ -86,7 +85,7 @@ def test_ctrl_c_stops_a_call_between_stages_while_other_threads_run():
     # Left alone, this call would take half a minute.
     program = native.Program(stack.ops * 2000, stack.matrices(), 64)
     x, batch = torch.randn(2000, 64), native.Batch(starts_of([2000]))
-    calling, run = threading.Event(), program._executable.run
+    calling, run = threading.Event(), program._executable._compiled.run
     finished = []
 
     def run_in_sight(call):
@@ -108,10 +107,6 @@ def test_ctrl_c_stops_a_call_between_stages_while_other_threads_run():
         signal.signal(signal.SIGINT, previous)
     assert not finished
     assert caller(stack)(x[:5]).isfinite().all()
-
-
-def resident_mib():
-    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") >> 20
 
 
 @linux_only

@@ -1,24 +1,39 @@
 """Freezing a copy of a model, and holding it to stock's results."""
 
 import copy
+from contextlib import contextmanager
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fastformer as ff
-from fastformer import compat
+from fastformer import api, compat, native
+from fastformer.native import extension
 from fastformer.reference import tolerance
 from tests.harness.compare import assert_within_tolerance
 from tests.harness.device import DEVICE, ON_GPU
 
-on_the_cpu = pytest.mark.skipif(ON_GPU, reason="is about the CPU's products")
+on_the_cpu = pytest.mark.skipif(ON_GPU, reason="is about the CPU's matmuls")
+needs_the_engine = pytest.mark.skipif(bool(native.load_error()), reason="needs the native engine")
 needs_onednn = pytest.mark.skipif(not compat.onednn_takes(torch.float32), reason="needs oneDNN")
 
 
-def frozen(stock, dtype=None):
-    return ff.freeze(copy.deepcopy(stock.eval()), dtype)
+@contextmanager
+def without_the_native_engine(warned=True):
+    """As on a machine that had no compiler. By default `freeze` has said so already."""
+    reason = "the native CPU engine was not built"
+    with (
+        mock.patch.object(extension, "_imported", lambda: reason),
+        mock.patch.object(api, "_said", {reason} if warned else set()),
+    ):
+        yield
+
+
+def frozen(stock, dtype=None, **options):
+    return ff.freeze(copy.deepcopy(stock.eval()), dtype, **options)
 
 
 def assert_frozen(function, *args, **kwargs):
@@ -28,7 +43,7 @@ def assert_frozen(function, *args, **kwargs):
 
 @torch.no_grad()
 def check(ours, stock, call, low=None, *, wholly=True, **inputs):
-    """Against stock, whose products are in `low` if that is given."""
+    """Against stock, whose matmuls are in `low` if that is given."""
 
     def explicit(module, **inputs):
         wide = next(module.parameters()).dtype == torch.float64

@@ -14,7 +14,15 @@ from tests.harness.compare import padding_mask, randn, randomized
 from tests.harness.device import DEVICE
 from tests.integration import encoders, seq2seq
 
-from .checks import assert_frozen, check, frozen, needs_onednn, on_the_cpu, real_states
+from .checks import (
+    assert_frozen,
+    check,
+    frozen,
+    needs_onednn,
+    on_the_cpu,
+    real_states,
+    without_the_native_engine,
+)
 
 
 @pytest.mark.parametrize("family", encoders.CONFIGS)
@@ -91,10 +99,11 @@ def test_our_own_models():
 def test_without_onednn_it_still_works(monkeypatch, recwarn, dtype):
     monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: False)
     stock = encoders.build("Bert")
-    ours = frozen(stock, dtype)
-    assert any("int8 needs" in str(one.message) for one in recwarn) == (dtype is not None)
-    check(ours, stock, real_states, **encoders.INPUTS)
-    assert "products by torch" in str(ff.explain(ours, **encoders.INPUTS))
+    with without_the_native_engine():
+        ours = frozen(stock, dtype)
+        assert any("int8 needs" in str(one.message) for one in recwarn) == (dtype is not None)
+        check(ours, stock, real_states, **encoders.INPUTS)
+        assert "matmuls by torch" in str(ff.explain(ours, **encoders.INPUTS))
 
 
 @on_the_cpu

@@ -1,6 +1,7 @@
 """What a back end is, what it works on, and how it comes to decline a block."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from types import MappingProxyType
 from typing import NamedTuple, Protocol
 
 import torch
@@ -30,9 +31,33 @@ from ..weights import Matrix
 
 
 class PackedMatrix(Protocol):
-    """A frozen Project's weights, in a form that is its back end's own."""
+    """A frozen Project's weights on the CPU, in a form that is its library's own."""
 
-    def __call__(self, x: Tensor) -> Tensor: ...
+    library: str  # as `explain` names it
+    gated: bool  # whether it has to be given the activation, since it applies the gate itself
+
+    def __call__(
+        self, x: Tensor, activation: str | None = None, residual: Tensor | None = None
+    ) -> Tensor:
+        """`residual + activation(x @ weight.T + bias)`."""
+
+    def logits(self, x: Tensor, original: Tensor) -> Tensor:
+        """As an output layer, which may score its best candidates from the `original` weight."""
+
+
+class PackedWeights(dict[int, PackedMatrix]):
+    """By `Project.number`. What a back end compiles on top of them lasts as long as they do."""
+
+    def __init__(self, matrices: Mapping[int, PackedMatrix]) -> None:
+        super().__init__(matrices)
+        self.programs: dict[Hashable, object] = {}
+
+
+NOTHING_PACKED = PackedWeights({})
+# Takes the ops, the matrix of each Project among them, and a dtype or else None for their own.
+Pack = Callable[
+    [Sequence[Op], Mapping[int, Matrix], torch.dtype | None], Mapping[int, PackedMatrix]
+]
 
 
 class Implementation(NamedTuple):
@@ -51,16 +76,16 @@ class Backend(NamedTuple):
     misfit: Callable[[Block, Sequence[Tensor]], str | None] = lambda block, weights: None
     # Why it cannot take blocks that fit in this one call.
     obstacle: Callable[[Sequence[Block], "Frame"], str | None] = lambda blocks, frame: None
-    # For a back end of frozen models: lays a matrix out, for a dtype or else in its own.
-    pack: Callable[[Matrix, torch.dtype | None], PackedMatrix] | None = None
+    pack: Pack | None = None  # set for a back end of frozen models on the CPU
+    fallback: "Backend | None" = None  # takes what it declines, on the same packed weights
 
 
 class Section(NamedTuple):
     """Neighbouring blocks that run together, and so share their casts and their launches' setup."""
 
     blocks: tuple[Block, ...]
-    backend: Backend | None  # None if the device has no faster back end, or if that declines
-    reason: str | None  # why it declines
+    backend: Backend | None  # None stands for torch's ops
+    reason: str | None  # why the preferred back end declines, if it does
 
 
 class Bound(NamedTuple):
@@ -72,8 +97,8 @@ class Bound(NamedTuple):
     weights: Sequence[Tensor]
     callables: Sequence[Callable[..., Tensor]]
     # By `Project.number`, copies that outlast the call, as a frozen model's and a search's do.
-    matrices: Mapping[int, Matrix]
-    packed: Mapping[int, PackedMatrix]
+    matrices: Mapping[int, Matrix] = MappingProxyType({})
+    packed: PackedWeights = NOTHING_PACKED
 
 
 class Randomness(NamedTuple):
@@ -132,6 +157,16 @@ def declines(backend: Backend, block: Block, weights: Sequence[Tensor]) -> str |
         if reason := unsupported(op, backend.table):
             return reason
     return backend.misfit(block, weights)
+
+
+def choose(
+    backend: Backend | None, block: Block, weights: Sequence[Tensor]
+) -> tuple[Backend | None, str | None]:
+    """The first of it and its fallbacks that takes the block, and why the one before declines."""
+    reason = None
+    while backend is not None and (why := declines(backend, block, weights)):
+        backend, reason = backend.fallback, why
+    return backend, reason
 
 
 def run_ops(table: Table, ops: Sequence[Op], frame: Frame, state: object) -> None:

@@ -20,7 +20,7 @@ from ...engine.context import Request
 from ...engine.layout import Batch, Layout, lay_out, padded
 from ...engine.run import run_stack
 from ...engine.spec import StackSpec, attentions
-from ...engine.stack import Stack, prepare
+from ...engine.stack import Stack, Stacks, prepare
 from ...engine.state import state_of
 from ...ops import routing
 from ...ops.host import download, read_obstacle, upload
@@ -258,7 +258,10 @@ def base_mixin(original: type[nn.Module]) -> type:
         original.__setstate__(self, state)
         old_pickles.upgrade(self, layers_owner(self, family))
 
-    members = {"forward": forward, "__setstate__": set_state, "_stacks": lambda self: [self]}
+    def stacks(self: Module) -> Stacks:
+        return {self: lambda: stack_of(self)}
+
+    members = {"forward": forward, "__setstate__": set_state, "_stacks": stacks}
     facts = {"_stock_model": original, "_parts_sequences": parts_packed_sequences(original)}
     return type("FusedEncoder", (), {**members, **facts})
 

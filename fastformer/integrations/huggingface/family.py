@@ -76,7 +76,7 @@ class Seq2Seq(NamedTuple):
     embed_step: Callable[[Module, Tensor, Tensor], Tensor]
     positions: Callable[[Module], float]  # how many of them `embed_step` knows
     shift: Callable[[Module, Tensor], Tensor]  # the head's way from labels to the decoder's ids
-    before_output: Callable[[Module, Tensor], Tensor] = lambda head, x: x  # on the decoder's output
+    output_scale: Callable[[Module], float] = lambda head: 1.0  # of the decoder's output
     logits_bias: Callable[[Module], Tensor | None] = lambda head: None  # after the output layer
     # T5's head holds the two stacks itself. This names the class whose `forward` runs just those.
     headless_class: str | None = None

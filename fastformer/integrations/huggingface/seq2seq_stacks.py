@@ -14,7 +14,7 @@ from ...engine.layout import Batch, lay_out, padded
 from ...engine.lower import Variant
 from ...engine.run import run_stack
 from ...engine.spec import StackSpec, attentions
-from ...engine.stack import Stack, prepare
+from ...engine.stack import Stack, Stacks, prepare
 from ...engine.state import state_of
 from ...ops import routing
 from ...ops.host import upload
@@ -25,6 +25,8 @@ from .layers import describe_layers, model_obstacle
 from .reads import READS, Seq2SeqReads
 
 CACHE_NAMES = ("cache", "past_key_values")  # the second is from before transformers renamed it
+# Among a decoder's warnings: the stock search has drawn one, so its steps need none of their own.
+STOCK_SEARCH = "stock search"
 _COVERED = {
     *("input_ids", "input_features", "inputs_embeds", "attention_mask"),
     *("encoder_hidden_states", "encoder_attention_mask", "use_cache", "num_items_in_batch"),
@@ -169,7 +171,10 @@ def _run(
 def _fall_back(model: Module, given: Arguments, reads: Seq2SeqReads, reason: str) -> Any:
     arguments = calls.without_nones(given)
     mask = None if "input_features" in arguments else arguments.get("attention_mask")
-    calls.note_fallback(model, reason, has_padding=mask is not None)
+    if arguments.keys() & CACHE_NAMES and STOCK_SEARCH in state_of(model).warned:
+        routing.note("model", "transformers", reason, model)
+    else:
+        calls.note_fallback(model, reason, has_padding=mask is not None)
     output = model._stock_model.forward(model, **given | {"return_dict": True})
     x = output.last_hidden_state
     fits = mask is None or (isinstance(mask, Tensor) and mask.shape == x.shape[:2])
@@ -209,7 +214,10 @@ def stack_mixin(original: type[nn.Module]) -> type:
         original.__setstate__(self, state)
         old_pickles.upgrade(self)
 
-    members = {"forward": forward, "__setstate__": set_state, "_stacks": lambda self: [self]}
+    def stacks(self: Module) -> Stacks:
+        return {self: lambda: stack_of(self)}
+
+    members = {"forward": forward, "__setstate__": set_state, "_stacks": stacks}
     return type(
         "FusedStack", (), {**members, "_stock_model": original, "_decodes": property(decodes)}
     )

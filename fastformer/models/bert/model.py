@@ -11,13 +11,13 @@ from ...engine import fusable, old_pickles, spec
 from ...engine.context import Request
 from ...engine.layout import Batch, Layout, lay_out
 from ...engine.run import run_stack
-from ...engine.stack import prepare
+from ...engine.stack import Stacks, prepare
 from ...ops.arguments import check_tensor
 from ...ops.cross_entropy import projected_loss
 from ...ops.host import check_ids, download, read_obstacle, upload
 from ...reference.activation import FUNCTIONS
 from .checkpoint import Pretrained
-from .config import AnyConfig, ACTIVATIONS, BertConfig, as_config
+from .config import ACTIVATIONS, AnyConfig, BertConfig, as_config
 from .modules import Group, Layer, check_groups, initialise, norm
 
 IGNORE = -100
@@ -144,8 +144,8 @@ class BertModel(Pretrained):
         super().__setstate__(state)
         old_pickles.upgrade(self.encoder)
 
-    def _stacks(self) -> list[nn.Module]:
-        return [self.encoder]
+    def _stacks(self) -> Stacks:
+        return {self.encoder: lambda: prepare(self.encoder, _describe)}
 
     def _encode(self, given: Inputs, want_states: bool, want_maps: bool) -> _Encoded:
         check_groups(self.embeddings, self.encoder)

@@ -6,14 +6,13 @@ dtype, and has a gradient of its own, which the norm's backward kernel adds for 
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from ....compat import below_autograd
 from ....ops.arguments import autocast_dtype
-from ....ops.library import first_order, trains
+from ....ops.library import Context, first_order, trains
 from ...plan import (
     HIDDEN,
     MEMORY,
@@ -60,7 +59,7 @@ def _forward(tape: Tape, block: Block, shape: torch.Size | None) -> tuple[Tensor
 class FusedLayer(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, tape: Tape, block: Block, shape: torch.Size | None, *inputs: Tensor | None
+        ctx: Context, tape: Tape, block: Block, shape: torch.Size | None, *inputs: Tensor | None
     ) -> tuple[Tensor | None, Tensor]:
         """`inputs` are HIDDEN, RESIDUAL, MEMORY, the position bias and the block's weights."""
         tape.wanted, tape.steps, tape.saved = [False] * VALUE_COUNT, [], []
@@ -76,7 +75,7 @@ class FusedLayer(torch.autograd.Function):
     @staticmethod
     @first_order
     def backward(
-        ctx: Any, d_hidden: Tensor | None, d_residual: Tensor
+        ctx: Context, d_hidden: Tensor | None, d_residual: Tensor
     ) -> tuple[Tensor | None, ...]:
         saved, grads = [*ctx.saved_tensors], Gradients()  # a checkpoint runs forward again here
         with below_autograd():

@@ -80,8 +80,8 @@ def _position_bias(stack: Module) -> PositionBias | str | None:
     )
 
 
-def _scaled(head: Module, x: Tensor) -> Tensor:
-    return x * head.model_dim**-0.5 if head.config.scale_decoder_outputs else x
+def _output_scale(head: Module) -> float:
+    return head.model_dim**-0.5 if head.config.scale_decoder_outputs else 1.0
 
 
 T5 = Seq2Seq(
@@ -92,7 +92,7 @@ T5 = Seq2Seq(
     embed_step=lambda stack, ids, step: stack.embed_tokens(ids),
     positions=lambda stack: math.inf,
     shift=t5_shift,
-    before_output=_scaled,
+    output_scale=_output_scale,
     headless_class="T5Model",
     encoder_output="BaseModelOutputWithPastAndCrossAttentions",
     layers="block",
@@ -104,7 +104,7 @@ register("t5", T5)
 MT5 = T5._replace(
     stacks=("MT5Stack",),
     head="MT5ForConditionalGeneration",
-    before_output=lambda head, x: x,
+    output_scale=lambda head: 1.0,
     headless_class="MT5Model",
 )
 register("mt5", MT5)

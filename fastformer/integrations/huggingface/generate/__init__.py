@@ -24,7 +24,7 @@ from ...subclassing import like_method_of
 from ..family import Arguments
 from ..heads.state import head_state
 from ..reads import READS, Seq2SeqReads
-from ..seq2seq_stacks import CACHE_NAMES
+from ..seq2seq_stacks import CACHE_NAMES, STOCK_SEARCH
 from .obstacles import decoder_of, settings_obstacle
 from .settings import Loop, options_for
 from .source import Source
@@ -100,6 +100,7 @@ def _note_stock_search(head: Module, reason: str) -> None:
     routing.note("search", "transformers", reason, head)
     if (state := state_of(head.base_model.decoder)).frozen is not None:
         warn_once(state.warned, "freeze", f"the stock search runs: {reason}")
+        state.warned.add(STOCK_SEARCH)
 
 
 def note_if_bypassed(head: Module, kwargs: Arguments) -> None:

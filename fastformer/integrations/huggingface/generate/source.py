@@ -1,12 +1,10 @@
 """What one call of `generate` decodes from, and the search or the step that is set up for it."""
 
-import weakref
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 
 import torch
-from torch import Tensor
 
 from ....compat import DynamicModule as Module
 from ....compat import children
@@ -22,25 +20,13 @@ from ....graphs.fingerprint import fingerprint
 from ....ops import routing
 from ....ops.arguments import autocast_dtype
 from ....ops.host import upload
-from ..family import SEQ2SEQ, Arguments, Seq2Seq
+from ..family import SEQ2SEQ, Arguments
 
 _EMBEDDINGS = ("embed_tokens", "embed_positions", "layernorm_embedding", "dropout")
 
 
 def embeddings_of(decoder: Module) -> list[Module]:
     return [children(decoder)[name] for name in _EMBEDDINGS if name in children(decoder)]
-
-
-def _logits(
-    family: Seq2Seq,
-    head: Callable[[], Module | None],
-    x: Tensor,
-    project: Callable[[Tensor], Tensor],
-) -> Tensor:
-    alive = head()
-    assert alive is not None
-    logits, bias = project(family.before_output(alive, x)), family.logits_bias(alive)
-    return logits if bias is None else logits + bias
 
 
 class Source:
@@ -62,7 +48,8 @@ class Source:
         io = DecoderIO(
             embed=lambda ids, step: family.embed_step(stack, ids, step)[:, 0],
             needs_all_ids=False,
-            finish=partial(_logits, family, weakref.ref(self.head)),
+            output_scale=family.output_scale(self.head),
+            logits_bias=family.logits_bias(self.head),
             embed_prompt=lambda ids: family.embed(stack, ids, None),
             capturable=capacity is not None,
         )
@@ -78,11 +65,7 @@ class Source:
             return None
         tensors = [*state.parameters, *state.buffers, *head.buffers(recurse=False)]
         tensors += [x for x in output if x is not None] if isinstance(output, Matrix) else []
-        scales = (
-            getattr(head.config, "scale_decoder_outputs", None),
-            vars(head).get("model_dim"),
-            vars(self.decoder).get("embed_scale"),
-        )
+        scales = (self.family.output_scale(head), vars(self.decoder).get("embed_scale"))
         modes = (
             autocast_dtype(memory),
             routing.current_backend(),

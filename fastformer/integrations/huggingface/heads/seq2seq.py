@@ -83,8 +83,9 @@ def _decode(
     else:
         headless = getattr(sys.modules[head._stock_head.__module__], family.headless_class)
         output = headless.forward(head, **arguments)
-    fields = dict(output)
-    return family.before_output(head, fields.pop("last_hidden_state")), fields
+    fields, scale = dict(output), family.output_scale(head)
+    hidden = fields.pop("last_hidden_state")
+    return hidden if scale == 1 else hidden * scale, fields
 
 
 def _with_fused_loss(

@@ -3,6 +3,7 @@
 Each takes (..., width) rows, and gives `residual + activation(x @ weight.T + bias)` in their dtype.
 """
 
+from collections.abc import Callable
 from functools import cache
 
 import torch
@@ -19,15 +20,18 @@ _EPILOGUES = {
     "gelu_tanh": ("gelu", "tanh"),
     "silu": ("swish", ""),
 }
+_ROW_COUNTS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256)
+_BLOCK_ROWS = _ROW_COUNTS[-1]
 _LEAST_RANGE = 1e-30  # so that a constant row is not divided by 0
 # A Python number would be made into a tensor, and cast, by each op that takes it.
 _LEAST_STEP = torch.tensor(_LEAST_RANGE / 255, dtype=torch.float32, device="cpu")
 
 
-class Product:
-    """Torch's ordinary product, for a machine without oneDNN."""
+class Matmul:
+    """Torch's ordinary matmul, for a machine without oneDNN."""
 
     library = "torch"
+    gated = False
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         self.weight, self.bias, self.dtype = weight, bias, weight.dtype
@@ -43,6 +47,9 @@ class Product:
         dtype = x.dtype if residual is None else torch.promote_types(x.dtype, residual.dtype)
         return y if y.dtype is dtype else y.to(dtype)
 
+    def logits(self, x: Tensor, original: Tensor) -> Tensor:
+        return self(x)
+
 
 def _finish(y: Tensor, activation: str | None, residual: Tensor | None) -> Tensor:
     y = y if activation is None else FUNCTIONS[activation](y)
@@ -51,7 +58,18 @@ def _finish(y: Tensor, activation: str | None, residual: Tensor | None) -> Tenso
     return y.add_(residual) if y.dtype is residual.dtype else residual + y
 
 
-class PackedProduct(Product):
+def _in_few_shapes(multiply: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """oneDNN keeps memory for every shape that it has seen, so rows go in blocks of a few sizes."""
+    results = []
+    for block in x.reshape(-1, x.shape[-1]).split(_BLOCK_ROWS):
+        count = len(block)
+        spare = next(size for size in _ROW_COUNTS if size >= count) - count
+        results.append(multiply(F.pad(block, (0, 0, 0, spare)) if spare else block)[:count])
+    y = torch.cat(results) if len(results) > 1 else results[0]
+    return y.view(*x.shape[:-1], y.shape[-1])
+
+
+class PackedMatmul(Matmul):
     """The bias and the activation are applied while a tile is in registers.
 
     The residual is not, since oneDNN takes longer to set that up than a small add takes.
@@ -67,7 +85,8 @@ class PackedProduct(Product):
         x = x if x.dtype is self.dtype else x.to(self.dtype)
         # Its ReLU turns NaN into 0, which would hide a model that has diverged.
         inside, after = (None, activation) if activation == "relu" else (activation, None)
-        y = compat.onednn_linear(x, self.weight, self.bias, *_EPILOGUES[inside])
+        epilogue = _EPILOGUES[inside]
+        y = _in_few_shapes(lambda x: compat.onednn_linear(x, self.weight, self.bias, *epilogue), x)
         return _finish(y, after, residual)
 
 
@@ -98,7 +117,7 @@ def _channel_scales(weight: Tensor) -> Tensor:
     return largest.clamp_min_(_LEAST_RANGE) / 127
 
 
-class Int8Product(Product):
+class Int8Matmul(Matmul):
     """Each output channel's weights have a scale of their own, and each token its own range.
 
     With one range for all tokens, as in torch's dynamic quantisation, an outlier in one would
@@ -125,21 +144,22 @@ class Int8Product(Product):
         x = x - lowest
         step = torch.add(_LEAST_STEP, x.amax(-1, keepdim=True), alpha=1 / 255)
         steps = x.div_(step).round_().int().byte()  # a cast straight to uint8 is not vectorised
-        y = compat.onednn_int8_linear(steps, self.weight, self.scales, self.zero_points)
+        operands = (self.weight, self.scales, self.zero_points)
+        y = _in_few_shapes(lambda x: compat.onednn_int8_linear(x, *operands), steps)
         # oneDNN knows no scale per token, so the rest cannot be its epilogue.
         assert self.bias is not None
         torch.addcmul(self.bias, y, step, out=y).addcmul_(lowest, self.sums)
         return _finish(y, activation, residual)
 
 
-def lay_out(weight: Tensor, bias: Tensor | None, dtype: torch.dtype | None) -> Product:
+def lay_out(weight: Tensor, bias: Tensor | None, dtype: torch.dtype | None) -> Matmul:
     """To be computed in `dtype`, or without one in the weight's own."""
     if dtype == torch.int8:
         if compat.onednn_takes(dtype):
-            return Int8Product(weight, bias)
+            return Int8Matmul(weight, bias)
         dtype = None  # `freeze` has warned of this
     dtype = dtype or weight.dtype
-    kind = PackedProduct if compat.onednn_takes(dtype) else Product
+    kind = PackedMatmul if compat.onednn_takes(dtype) else Matmul
     return kind(
         weight.to(dtype).contiguous(), None if bias is None else bias.to(dtype).contiguous()
     )

@@ -1,17 +1,20 @@
-"""A frozen model's layers on the CPU, with matmuls on packed weights. At batch 1 each op shows."""
+"""A frozen model's layers on the CPU, op by op, with matmuls on packed weights.
 
-from collections.abc import Sequence
+The weights are oneDNN's, or the native engine's in a call that the engine cannot run whole.
+"""
+
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
 
-from ...ops import cpu_products, routing
+from ...ops import cpu_matmul, routing
 from ...ops.attention import Visibility
 from ...ops.cpu_attention import SequenceAttention
-from ...ops.cpu_products import Product
 from ...reference import layer_norm
 from ...reference.activation import FUNCTIONS
 from ..context import Context
+from ..freed import FreedWeight
 from ..plan import (
     BRANCH,
     HIDDEN,
@@ -25,9 +28,9 @@ from ..plan import (
     Rotate,
     Select,
 )
-from ..weights import Matrix, can_join, linears_of
+from ..weights import Matrix
 from . import torch_ops
-from .table import Backend, Frame, Implementation, run_ops
+from .table import Backend, Bound, Frame, Implementation, PackedMatrix, run_ops
 
 # What follows a layer's last attention takes so many at a time, and so stays in the cache.
 _BLOCK_ROWS = 256
@@ -37,25 +40,24 @@ class State:
     def __init__(self, frame: Frame) -> None:
         self.frame = frame
         # A matmul waits for the next op, which it then applies while a tile is in registers.
-        self.waiting: Product | None = None
+        self.waiting: PackedMatrix | None = None
         self.attentions: dict[tuple[bool, int | None], SequenceAttention | None] = {}
 
-    def take_matmul(self) -> Product | None:
+    def take_matmul(self) -> PackedMatrix | None:
         matmul, self.waiting = self.waiting, None
         return matmul
 
-    def note(self, op: str) -> None:
-        if routing.observers:
-            packed = next(iter(self.frame.bound.packed.values()))
-            routing.note(op, "frozen", f"products by {getattr(packed, 'library', '')}")
+
+def note(op: str, bound: Bound) -> None:
+    if routing.observers:
+        routing.note(op, "frozen", f"matmuls by {next(iter(bound.packed.values())).library}")
 
 
 def _project(op: Project, state: State) -> None:
     frame, matmul = state.frame, state.frame.bound.packed[op.number]
-    assert isinstance(matmul, Product)
     x = frame[op.x] if op.cast is None else frame[op.x].to(op.cast)
-    state.waiting = matmul if op.bias_may_wait else None
-    frame.values[op.outs[0]] = x if op.bias_may_wait else matmul(x)
+    state.waiting = matmul if op.bias_may_wait or matmul.gated else None
+    frame.values[op.outs[0]] = matmul(x) if state.waiting is None else x
 
 
 def _by_sequence(
@@ -74,7 +76,7 @@ def _by_sequence(
 
 
 def _attend(op: Attend, state: State) -> None:
-    state.note("attention")
+    note("attention", state.frame.bound)
     frame, context, kind = state.frame, state.frame.context, (op.cross, op.window)
     if context.cache is None and context.request.maps is None and op.scale > 0:
         q = frame[BRANCH]
@@ -88,7 +90,7 @@ def _attend(op: Attend, state: State) -> None:
 
 
 def _activate(op: Activate, state: State) -> None:
-    state.note("feed_forward")
+    note("feed_forward", state.frame.bound)
     x, matmul = state.frame[BRANCH], state.take_matmul()
     if matmul is None:
         up, gate = x.chunk(2, -1)
@@ -154,29 +156,35 @@ def run(blocks: Sequence[Block], frame: Frame) -> None:
 def misfit(block: Block, weights: Sequence[Tensor]) -> str | None:
     if not any(isinstance(op, Attend) for op in block.ops):
         return "it is no whole layer"
-    for op in block.ops:
-        if isinstance(op, Project):
-            own = [weights[slot] for slots in op.linears for slot in slots if slot is not None]
-            if any(type(x) is not nn.Parameter or not x.numel() or not x.is_cpu for x in own):
-                return "a weight is empty, computed for each call, or not on the CPU"
-            if own[0].dtype not in routing.KERNEL_DTYPES or not can_join(linears_of(op, weights)):
-                return "a weight is float64, or odd in shape"
+    for op in [op for op in block.ops if isinstance(op, Project)]:
+        own = [weights[slot] for slot in op.slots]
+        if not all(type(x) in (nn.Parameter, FreedWeight) and x.numel() and x.is_cpu for x in own):
+            return "a weight is empty, computed for each call, or not on the CPU"
+        forms = {(weights[slot].shape, weights[slot].dtype) for slot, _ in op.linears}
+        if own[0].dtype not in routing.KERNEL_DTYPES or len(forms) > 1:
+            return "a weight is float64, or odd in shape"
     return None
 
 
 def obstacle(blocks: Sequence[Block], frame: Frame) -> str | None:
-    first = next(op for op in blocks[0].ops if isinstance(op, Project))
-    x = frame.values[HIDDEN] if frame.values[HIDDEN] is not None else frame[RESIDUAL]
-    normed_first = isinstance(blocks[0].ops[0], AddNorm) and blocks[0].ops[0].rms
-    if not normed_first and x.dtype is not frame.bound.weights[first.linears[0].weight].dtype:  # type: ignore[union-attr]
+    ops, hidden = blocks[0].ops, frame.values[HIDDEN]
+    if isinstance(ops[0], AddNorm) and ops[0].rms:  # which casts to its weight's dtype
+        return None
+    weight = frame.bound.weights[next(op for op in ops if isinstance(op, Project)).slots[0]]
+    if (frame[RESIDUAL] if hidden is None else hidden).dtype is not weight.dtype:
         return "the input and the weights differ in dtype"  # which stock refuses
     return None
 
 
-def pack(matrix: Matrix, dtype: torch.dtype | None) -> Product:
+def pack(
+    ops: Sequence[Op], matrices: Mapping[int, Matrix], dtype: torch.dtype | None
+) -> Mapping[int, PackedMatrix]:
     """From tensors of its own, since it must not keep an original alive."""
-    bias = None if matrix.bias is None else matrix.bias.clone()
-    return cpu_products.lay_out(matrix.weight.clone(), bias, dtype)
+    packed = {
+        key: cpu_matmul.lay_out(weight.clone(), None if bias is None else bias.clone(), dtype)
+        for key, (weight, bias) in {id(one): one for one in matrices.values()}.items()
+    }
+    return {number: packed[id(one)] for number, one in matrices.items()}
 
 
-BACKEND = Backend("oneDNN", TABLE, run, misfit, obstacle, pack)
+BACKEND = Backend("packed matmuls", TABLE, run, misfit, obstacle, pack)

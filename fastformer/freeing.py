@@ -1,0 +1,95 @@
+"""`freeze(keep_weights=False)`: packing a model's layers at once, and freeing their originals."""
+
+import weakref
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple, cast
+
+from torch import Tensor, nn
+
+from . import native
+from .compat import MOVE_METHOD, own_parameters
+from .engine.context import Request
+from .engine.copies import PackedCopies
+from .engine.freed import FreedWeight, refuse
+from .engine.frozen import packed_originals
+from .engine.plan import Project
+from .engine.run import bind
+from .engine.spec import Weight
+from .engine.stack import Stack, stacks_of
+
+
+def refuse_if_freed(model: nn.Module, what: str) -> None:
+    if any(isinstance(weight, FreedWeight) for weight in model.parameters()):
+        refuse(what)
+
+
+def _move(
+    module: "weakref.ref[nn.Module]",
+    freed: Tensor,
+    move: Callable[[Tensor], Tensor],
+    recurse: bool = True,
+) -> nn.Module:
+    """The move is tried on a freed weight first, so one that raises has changed nothing."""
+    move(freed)
+    alive = module()
+    return getattr(type(alive), MOVE_METHOD)(alive, move, recurse)
+
+
+def _refuse_loading(*_: object) -> None:
+    refuse("loading weights into this model")
+
+
+def _refuse_saving(*_: object) -> None:
+    refuse("saving this model, or taking its state_dict,")
+
+
+def _protect(module: nn.Module, freed: Tensor) -> None:
+    """These would otherwise raise only halfway through, after they have changed the embeddings."""
+    vars(module)[MOVE_METHOD] = partial(_move, weakref.ref(module), freed)
+    module.register_load_state_dict_pre_hook(_refuse_loading)
+    module.register_state_dict_pre_hook(_refuse_saving)
+
+
+class _Packed(NamedTuple):
+    copies: PackedCopies
+    places: list[Weight]  # of the originals, in the order in which the copies know them
+
+
+def _pack(stack: Stack) -> _Packed:
+    frozen, like = stack.state.frozen, next(stack.module.parameters()).new_empty(0)
+    assert frozen is not None
+    originals, places = packed_originals(bind(stack, like, Request(), frozen)), stack.places()
+    slots = [slot for op in originals.ops if isinstance(op, Project) for slot in op.slots]
+    return _Packed(frozen.outlive_originals(), [cast(Weight, places[i]) for i in slots])
+
+
+def _replace(model: nn.Module, places: set[tuple[nn.Module, str]]) -> None:
+    """A weight stays if a module reads it unpacked, as an embedding does that shares it."""
+    owners: dict[int, list[tuple[nn.Module, str]]] = {}
+    for module in model.modules():
+        for name, weight in own_parameters(module).items():
+            owners.setdefault(id(weight), []).append((module, name))
+    for sharing in owners.values():
+        if places.issuperset(sharing):
+            stand_in = FreedWeight.like(getattr(*sharing[0]))
+            for module, name in sharing:
+                setattr(module, name, stand_in)
+
+
+def free_originals(model: nn.Module, left: list[str]) -> None:
+    """For a model that has just been frozen. `left` receives a sentence for a stack that stays."""
+    packed = []
+    for module, prepare in stacks_of(model).items():
+        if isinstance(stack := prepare(), str):
+            left.append(f"keep_weights=False has no effect on {type(module).__name__}: {stack}")
+        else:
+            packed.append(_pack(stack))
+    _replace(model, {(place.module, place.name) for one in packed for place in one.places})
+    for copies, places in packed:
+        copies.watch([place.read() for place in places])
+    for module in model.modules():
+        freed = next((x for x in module.parameters() if isinstance(x, FreedWeight)), None)
+        if freed is not None:
+            _protect(module, freed)
+    native.return_free_memory()
