@@ -50,10 +50,10 @@ def _run_section(section: Section, frame: Frame) -> None:
     blocks, backend, reason = section
     while backend is not None and (obstacle := backend.obstacle(blocks, frame)):
         backend, reason = backend.fallback, obstacle
+    (backend or torch_ops.BACKEND).run(blocks, frame)
     if reason is not None and routing.observers and frame.context.cache is None:
         unfrozen = backend is None and not frame[RESIDUAL].is_cuda
         _note_declined(blocks, frame, reason, unfrozen)
-    (backend or torch_ops.BACKEND).run(blocks, frame)
 
 
 def _note_declined(blocks: Sequence[Block], frame: Frame, reason: str, unfrozen: bool) -> None:

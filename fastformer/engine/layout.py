@@ -288,17 +288,18 @@ def lay_out(
             batches = read_on_host(batches)
             reason = _mask_obstacle(batches)
         if reason is None:
-            return _pack_if_it_pays(stack, x, _keeping_positions(stack, batches))
+            return _pack_if_it_pays(stack, x, _keeping_positions(stack, batches, skip))
         routing.note("packing", "padded", reason, stack.module)
         if skip and any(batch.padding is not None for batch in batches):
             stack.warn_of_padding(reason)
     return [padded(batch, x.device) for batch in batches]
 
 
-def _keeping_positions(stack: "Stack", batches: Sequence[Batch]) -> Sequence[Batch]:
+def _keeping_positions(stack: "Stack", batches: Sequence[Batch], skip: bool) -> Sequence[Batch]:
     """Packing closes the gaps in a sequence, which must not happen where positions count."""
     spec = stack.spec
-    if spec.drops and batches[0].unasked:  # attention's dropout goes by position
+    # Attention's dropout goes by position, and another call may take the same batch padded.
+    if spec.drops and (batches[0].unasked or not skip):
         return [batch._replace(pooled=True, spaced=True) for batch in batches]
     if spec.has_window or spec.position_bias is not None:
         return [batches[0]._replace(spaced=True), *batches[1:]]

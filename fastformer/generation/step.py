@@ -51,7 +51,9 @@ class StepWeights(NamedTuple):
         bound = bind(stack, memory, Request(), copies)
         if copies is None:
             return StepWeights(bound, output_layer if matrix is None else matrix, nullcontext)
-        output = output_layer if matrix is None else copies.output_layer(matrix, memory)
+        output: Matrix | Function = output_layer
+        if matrix is not None:
+            output = copies.output_layer(matrix, memory)
         like = memory.new_empty(0)
         return StepWeights(bound, output, lambda: copies.autocast(like))
 

@@ -4,6 +4,7 @@ A binary is found by each tensor's dtype and alignment, and the exact value of e
 that Triton may specialise on. That is more than Triton looks at, so a hit is always the right one.
 """
 
+import threading
 from collections.abc import Callable, Hashable, Sequence
 from operator import itemgetter
 from typing import TYPE_CHECKING, Protocol
@@ -28,6 +29,9 @@ _Reorder = Callable[[Sequence[object]], tuple[object, ...]]
 
 _MOST_KEYS = 8192
 _compiled: dict[Hashable, dict[tuple[object, ...], Callable[..., None]]] = {}
+# Threads take turns at compiling. Of two that compiled one kernel, Triton would keep one binary and
+# unload the other. It also parses Python, which some versions of that cannot do on two threads.
+_compiling = threading.RLock()
 _signatures: dict[int, tuple[_Reorder, list[bool]]] = {}
 
 
@@ -77,5 +81,6 @@ class Launch:
             launcher(self.grid, self.in_order((*addresses, *self.scalars)))
         else:
             arguments = self.in_order(tensors + self.scalars)
-            compiled = self.kernel[self.grid](*arguments, **self.options)
-            self.binaries[key] = compat.triton_launcher(compiled, self.device)
+            with _compiling:
+                compiled = self.kernel[self.grid](*arguments, **self.options)
+                self.binaries[key] = compat.triton_launcher(compiled, self.device)

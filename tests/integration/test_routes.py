@@ -177,14 +177,13 @@ def test_one_seed_drops_the_same_elements_on_every_route(case):
     def run(route, seed=0):
         model = copy.deepcopy(stock)
         torch.manual_seed(seed)
-        return torch.cat([x.flatten() for x in tensors_in(route(case, model, inputs)).values()])
+        results = tensors_in(route(case, model, inputs)).values()
+        return torch.cat([x.flatten() / x.abs().max() for x in results])
 
-    # One element that is dropped otherwise moves the outputs by far more than rounding does.
     usual = run(plain)
-    by_another_seed = (run(plain, seed=1) - usual).abs().max()
-    assert by_another_seed > 0
+    assert not torch.allclose(run(plain, seed=1), usual)
     for name, route in ONE_MASK.items():
-        assert (run(route) - usual).abs().max() < by_another_seed / 1000, name
+        torch.testing.assert_close(run(route), usual, msg=lambda why, name=name: f"{name}: {why}")
 
 
 @pytest.mark.parametrize("family", [*encoders.TEXT, "T5", "Bart"])
@@ -208,7 +207,8 @@ def test_gradient_caching_in_sentence_transformers(checkpointing, graphs, tmp_pa
     transformers.BertTokenizer({word: i for i, word in enumerate(words)}).save_pretrained(tmp_path)
     rates = {"hidden_dropout_prob": 0.2, "attention_probs_dropout_prob": 0.2}
     encoders.build("Bert", **rates).save_pretrained(tmp_path)
-    model = library.SentenceTransformer(str(tmp_path), device=DEVICE.type).train()
+    # Loaded onto a GPU, it would ask the hub for kernels.
+    model = library.SentenceTransformer(str(tmp_path), device="cpu").train().to(DEVICE)
     if checkpointing:
         model.gradient_checkpointing_enable()
     ff.accelerate(model, skip_padding=True, graphs=graphs)

@@ -134,3 +134,17 @@ def test_a_stack_gives_stocks_results_through_a_hand_off(batch_first, training):
         assert_within_tolerance(actual, run, {"module": stock} | inputs, tolerance.MODEL)
     assert counts["add_norm_forward"] and not counts["attention_forward"]
     assert [step.path for step in steps if step.op == "attention"] == ["reference"] * 2
+
+
+def test_a_stack_that_trains_keeps_attention_that_inference_hands_off():
+    layer = nn.TransformerEncoderLayer(64, 1, 32, 0.0, batch_first=True)
+    stock = randomized(nn.TransformerEncoder(layer, 1, enable_nested_tensor=False)).to(HALF)
+    ours, inputs = ff.accelerate(copy.deepcopy(stock)), {"src": randn(2, 24, 64, dtype=HALF)}
+
+    def results(module, **inputs):
+        return differentiate(module, inputs, module.named_parameters())
+
+    with table(hand_offs.attention_case(64), False), launches() as counts:
+        actual = results(ours, **inputs)
+    assert counts["attention_forward"]
+    assert_within_tolerance(actual, results, {"module": stock} | inputs, tolerance.MODEL)

@@ -131,7 +131,7 @@ def test_a_constant_row_gives_the_bias(dtype):
 TORCH_MISSES = pytest.mark.xfail(
     reason="F.layer_norm's backward does not centre the rows, and errs by up to 3 times the limit",
     raises=AssertionError,
-    strict=False,
+    strict=False,  # the fault is torch's, and shows on some CPUs and data only
 )
 
 

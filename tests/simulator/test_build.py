@@ -40,7 +40,9 @@ def test_nvcc_and_its_headers_come_from_the_packages(name):
     headers = [
         path for path in subprocess.check_output(command, text=True).split() if "/cuda" in path
     ]
-    theirs = [path for path in headers if not path.startswith(str(ROOT / "tests"))]
+    theirs = [
+        path for path in headers if not path.startswith((str(ROOT / "tests"), str(ROOT / "csrc")))
+    ]
     assert theirs and all(path.startswith(str(home)) for path in theirs)
 
 

@@ -6,13 +6,14 @@ dtype, and has a gradient of its own, which the norm's backward kernel adds for 
 """
 
 from collections.abc import Sequence
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from ....compat import below_autograd
 from ....ops.arguments import autocast_dtype
-from ....ops.library import Context, first_order, trains
+from ....ops.library import first_order, trains
 from ...plan import (
     HIDDEN,
     MEMORY,
@@ -29,7 +30,7 @@ from ...plan import (
 from ...weights import Matrix, join, linears_of
 from ..table import Backend, Frame, Implementation, run_ops
 from . import attention, checks, rows
-from .tape import Gradients, Run, Tape, play_back
+from .tape import Backward, Gradients, Run, Tape, play_back
 
 TABLE = {
     # A block's weights have one dtype, so `cast` has nothing left to do.
@@ -56,10 +57,24 @@ def _forward(tape: Tape, block: Block, shape: torch.Size | None) -> tuple[Tensor
     return hidden, residual.detach() if tape.training and residual is hidden else residual
 
 
+class _LayerContext(Protocol):
+    """What a layer's forward leaves for its backward."""
+
+    steps: list[tuple[Backward, int]]
+    slots: range
+    saved_tensors: tuple[Tensor | None, ...]
+
+    def save_for_backward(self, *tensors: Tensor | None) -> None: ...
+
+
 class FusedLayer(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Context, tape: Tape, block: Block, shape: torch.Size | None, *inputs: Tensor | None
+        ctx: _LayerContext,
+        tape: Tape,
+        block: Block,
+        shape: torch.Size | None,
+        *inputs: Tensor | None,
     ) -> tuple[Tensor | None, Tensor]:
         """`inputs` are HIDDEN, RESIDUAL, MEMORY, the position bias and the block's weights."""
         tape.wanted, tape.steps, tape.saved = [False] * VALUE_COUNT, [], []
@@ -75,7 +90,7 @@ class FusedLayer(torch.autograd.Function):
     @staticmethod
     @first_order
     def backward(
-        ctx: Context, d_hidden: Tensor | None, d_residual: Tensor
+        ctx: _LayerContext, d_hidden: Tensor | None, d_residual: Tensor
     ) -> tuple[Tensor | None, ...]:
         saved, grads = [*ctx.saved_tensors], Gradients()  # a checkpoint runs forward again here
         with below_autograd():

@@ -125,12 +125,14 @@ def _qkv(q: Tensor, kv: Tensor | None, inner: int) -> tuple[Tensor, Tensor | _Co
     return q, kv, _Columns(kv, inner)
 
 
-def hand_off(op: Attend, context: Context, x: Tensor, keys: int) -> hand_offs.Rule | None:
+def hand_off(
+    op: Attend, context: Context, x: Tensor, keys: int, training: bool
+) -> hand_offs.Rule | None:
     """The rule, if any, by which torch's SDPA should take this attention of `x` to so many keys."""
     if op.dropout is not None or not context.keys(op).is_plain():
         return None
     length = min(x.shape[:-1].numel(), keys) // context.layout.sequences
-    return hand_offs.for_attention(op.head_dim, length, x, torch.is_grad_enabled())
+    return hand_offs.for_attention(op.head_dim, length, x, training)
 
 
 def _torchs_attention(op: Attend, shape: _Geometry, q: Tensor, kv: Tensor | None) -> Tensor:
@@ -173,17 +175,15 @@ def _keys(op: Attend, tape: Tape, q: Tensor, kv: Tensor | None) -> Keys:
         reach=reach_of(seen.distances),
     )
     rule = None
-    if tape.may_hand_off:
-        rule = hand_off(op, context, q, (q if kv is None else kv).shape[0])
+    if tape.may_hand_off and not tape.training:  # in training, `checks` has ruled one out
+        rule = hand_off(op, context, q, (q if kv is None else kv).shape[0], training=False)
     return Keys(geometry, (*starts, padding, seen.mask), seen.distances, rule)
 
 
 def attend(op: Attend, tape: Tape) -> None:
     run, q, inner = tape.run, tape.values[BRANCH], op.heads * op.head_dim
-    kv, (rate, seed, _) = (
-        tape.values.pop(KEYS) if op.cross else None,
-        tape.frame.random.of(op.dropout),
-    )
+    kv = tape.values.pop(KEYS) if op.cross else None
+    rate, seed, _ = tape.frame.random.of(op.dropout)
     kind = (op.cross, op.heads, op.head_dim, op.scale, rate, op.window, op.position_bias)
     if kind not in tape.keys:
         tape.keys[kind] = _keys(op, tape, q, kv)
@@ -211,10 +211,8 @@ def attend(op: Attend, tape: Tape) -> None:
         sums = launch.distance_sums(rest[-1], shape.batch) if wants_distances else None
         filled, given = _qkv(dq, dkv, inner), (*_qkv(q, kv, inner), *rest)
         launch(filled[0], filled[1], filled[2], None, sums, out, stats, grads.need(BRANCH), *given)
-        grads.values[BRANCH], grads.values[KEYS] = (
-            dq if wants_q else None,
-            dkv if wants_kv else None,
-        )
+        grads.values[BRANCH] = dq if wants_q else None
+        grads.values[KEYS] = dkv if wants_kv else None
         if sums is not None:
             grads.distances = sums.sum((0, 2))  # a layer has one self-attention
 

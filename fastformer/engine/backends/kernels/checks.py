@@ -100,7 +100,7 @@ def _trains_on_sdpa(blocks: Sequence[Block], frame: Frame) -> bool:
         if type(op) is Attend and op.dropout is None
     }
     return any(
-        hand_off(op, context, x, context.source(x, op.cross).shape[:-1].numel())
+        hand_off(op, context, x, context.source(x, op.cross).shape[:-1].numel(), training=True)
         for op in kinds.values()
     )
 
@@ -131,7 +131,6 @@ def obstacle(blocks: Sequence[Block], frame: Frame) -> str | None:
         return "with allow_fp16_accumulation, cuBLAS refuses to write float32 gradients"
     unmasked = context.layout.starts is None  # packed sequences are never handed off
     if unmasked and torch.is_grad_enabled() and may_hand_off(x, low or x.dtype):
-        return (
-            "a tuned table hands its attention to torch" if _trains_on_sdpa(blocks, frame) else None
-        )
+        handed_off = _trains_on_sdpa(blocks, frame)
+        return "a tuned table hands its attention to torch" if handed_off else None
     return None
