@@ -22,6 +22,8 @@ constexpr Index kLeastSharedRows = 8;
 // Each part of a sequence's queries packs the keys again.
 constexpr Index kLeastSharedQueries = 48;
 constexpr Index kTasksPerThread = 2;
+// Strips are shared in finer parts, since those cost nothing but the claim.
+constexpr Index kStripPartsPerThread = 8;
 constexpr Index kUnlimited = INT32_MAX;
 
 // Rows begin on a cache line, and lie an odd number of lines apart. At a power of two, the rows of
@@ -173,7 +175,7 @@ class Run {
     const Range rows{0, block.rows.size()}, strips{0, matrix.strips()};
     if (!block.team) return kernels_.matmul(op, rows, strips);
     // The rows are divided too if they exceed a block, or if there are more threads than strips.
-    const Index strip_parts = std::min(strips.size(), threads_ * kTasksPerThread);
+    const Index strip_parts = std::min(strips.size(), threads_ * kStripPartsPerThread);
     const Index row_parts =
         std::max(ceil_div(rows.size(), kBlockRows),
                  std::min(ceil_div(threads_, strip_parts), rows.size() / kLeastSharedRows));

@@ -30,7 +30,7 @@ class Backoff {
 }  // namespace
 
 void Team::run(Threads threads, const std::function<void(Team&)>& lead) {
-  Team team;
+  Team team(threads.count);
   if (threads.count == 1) return lead(team);
 
   // An exception may not cross the OpenMP runtime, nor leave the others spinning.
@@ -62,32 +62,47 @@ void Team::run(Threads threads, const std::function<void(Team&)>& lead) {
   if (error) std::rethrow_exception(error);
 }
 
+std::optional<Index> Team::Queue::claim(bool from_the_front) {
+  Unclaimed left = unclaimed.load(std::memory_order_relaxed);
+  while (left.begin < left.end) {
+    const Unclaimed rest = from_the_front ? Unclaimed{left.begin + 1, left.end}
+                                          : Unclaimed{left.begin, left.end - 1};
+    if (unclaimed.compare_exchange_weak(left, rest, std::memory_order_acquire))
+      return from_the_front ? left.begin : rest.end;
+  }
+  return std::nullopt;
+}
+
 void Team::share(const Job& job) {
   if (job.count == 1) return job.call(job.task, 0, 0);
-  job_ = job;
   unfinished_.store(job.count, std::memory_order_relaxed);
-  unclaimed_.store(job.count, std::memory_order_release);
-  while (run_one_task(0)) continue;
+  for (size_t thread = 0; thread < queues_.size(); ++thread) {
+    const Range tasks = Range{0, job.count}.part(thread, queues_.size());
+    queues_[thread].job = job;
+    queues_[thread].unclaimed.store({int32_t(tasks.begin), int32_t(tasks.end)},
+                                    std::memory_order_release);
+  }
+  work(0);
   for (Backoff backoff; unfinished_.load(std::memory_order_acquire) > 0;) backoff.wait();
 }
 
-bool Team::run_one_task(int thread) {
-  Index left = unclaimed_.load(std::memory_order_relaxed);
-  do {
-    if (left == 0) return false;
-  } while (!unclaimed_.compare_exchange_weak(left, left - 1, std::memory_order_acquire));
-  job_.call(job_.task, job_.count - left, thread);
-  unfinished_.fetch_sub(1, std::memory_order_release);
-  return true;
+void Team::work(int thread) {
+  Index finished = 0;
+  for (size_t i = 0; i < queues_.size(); ++i) {
+    Queue& queue = queues_[(thread + i) % queues_.size()];
+    for (; const auto index = queue.claim(i == 0); ++finished)
+      queue.job.call(queue.job.task, *index, thread);
+  }
+  if (finished) unfinished_.fetch_sub(finished, std::memory_order_release);
 }
 
 void Team::follow() {
   const int thread = ++followers_;
-  for (Backoff backoff; !dismissed_.load(std::memory_order_relaxed);) {
-    if (run_one_task(thread))
-      backoff = {};
-    else
-      backoff.wait();
+  for (Backoff backoff; !dismissed_.load(std::memory_order_relaxed); backoff.wait()) {
+    const Unclaimed own = queues_[thread].unclaimed.load(std::memory_order_relaxed);
+    if (own.begin == own.end) continue;
+    work(thread);
+    backoff = {};
   }
 }
 
