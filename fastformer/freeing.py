@@ -13,7 +13,6 @@ from .engine.context import Request
 from .engine.copies import PackedCopies
 from .engine.freed import FreedWeight, refuse
 from .engine.frozen import packed_originals
-from .engine.plan import Project
 from .engine.run import bind
 from .engine.spec import Weight
 from .engine.stack import Stack, stacks_of
@@ -60,8 +59,7 @@ def _pack(stack: Stack) -> _Packed:
     frozen, like = stack.state.frozen, next(stack.module.parameters()).new_empty(0)
     assert frozen is not None
     originals, places = packed_originals(bind(stack, like, Request(), frozen)), stack.places()
-    slots = [slot for op in originals.ops if isinstance(op, Project) for slot in op.slots]
-    return _Packed(frozen.outlive_originals(), [cast(Weight, places[i]) for i in slots])
+    return _Packed(frozen.outlive_originals(), [cast(Weight, places[i]) for i in originals.slots()])
 
 
 def _replace(model: nn.Module, places: set[tuple[nn.Module, str]]) -> None:

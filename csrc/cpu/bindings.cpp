@@ -166,6 +166,20 @@ py::list pack_matrices(const std::string& instruction_set, py::object sources, p
   return result;
 }
 
+// For the guard of fastformer/engine/guard.py. A loop in Python has to count a reference to each
+// value, which costs a cache miss apiece after a model's weights have streamed through the caches.
+bool hold_values(const py::list& dicts, const py::list& values) {
+  const Py_ssize_t count = PyList_GET_SIZE(values.ptr());
+  Py_ssize_t next = 0;
+  for (const py::handle dict : dicts) {
+    if (!PyDict_CheckExact(dict.ptr())) throw py::type_error("expected a list of dicts");
+    PyObject* value;
+    for (Py_ssize_t position = 0; PyDict_Next(dict.ptr(), &position, nullptr, &value); ++next)
+      if (next == count || value != PyList_GET_ITEM(values.ptr(), next)) return false;
+  }
+  return next == count;
+}
+
 py::list instruction_set_names() {
   py::list names;
   for (const InstructionSet& set : usable_instruction_sets()) names.append(set.name);
@@ -183,6 +197,7 @@ PYBIND11_MODULE(_cpu, module) {
       .def("run", &run_program);
   module.def("pack", &pack_matrices);
   module.def("instruction_sets", &instruction_set_names);
+  module.def("hold_values", &hold_values);
   module.def("trim_heap", &trim_heap);
   module.attr("MOST_CANDIDATES") = kMostCandidates;
 }

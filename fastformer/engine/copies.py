@@ -15,10 +15,11 @@ from torch import Tensor
 
 from .. import kernels
 from ..compat import current_stream, version_of
+from ..native.addresses import identity
 from ..ops import routing
 from .backends.table import Pack, PackedWeights
 from .freed import FreedWeight
-from .plan import Op, Project
+from .plan import Op, Project, Slot
 from .weights import Linears, Matrix, join, linears_of, refill, shares
 
 _SAMPLES = 256
@@ -30,9 +31,14 @@ class Originals(NamedTuple):
 
     ops: Sequence[Op]
     weights: Sequence[Tensor]
+    # While this is the same object, so are the ops, and each weight has kept its class and form.
+    voucher: object | None = None
+
+    def slots(self) -> list[Slot]:
+        return [slot for op in self.ops if type(op) is Project for slot in op.slots]
 
     def tensors(self) -> list[Tensor]:
-        return [self.weights[slot] for op in self.ops if type(op) is Project for slot in op.slots]
+        return [self.weights[slot] for slot in self.slots()]
 
     def groups(self) -> dict[int, Linears]:
         return {op.number: linears_of(op, self.weights) for op in self.ops if type(op) is Project}
@@ -40,11 +46,6 @@ class Originals(NamedTuple):
 
 def tensors_of(linears: Linears) -> list[Tensor]:
     return [x for linear in linears for x in linear if x is not None]
-
-
-def identity(tensors: Sequence[Tensor]) -> Hashable:
-    """Equal while they are the same memory, read in the same way."""
-    return tuple([(x.data_ptr(), x.dtype, x.shape, x.stride()) for x in tensors])
 
 
 def _sampled(x: Tensor) -> np.ndarray:
@@ -61,6 +62,14 @@ def _sampled(x: Tensor) -> np.ndarray:
     runs = _SAMPLES // _RUN
     step = ((span - _RUN) // (runs - 1) - 1) | 1
     return np.ndarray(runs, f"V{_RUN * x.itemsize}", values, strides=step * x.itemsize)
+
+
+class _Vouched(NamedTuple):
+    """Where the originals are found, for as long as their `voucher` is this one."""
+
+    voucher: object | None
+    kept: list[Slot]
+    freed: list[Slot]
 
 
 class PackedCopies:
@@ -81,19 +90,27 @@ class PackedCopies:
         self.freed = [x for x in tensors if type(x) is FreedWeight]
         kept = [x for x in tensors if type(x) is not FreedWeight]
         self.identity, self.samples = identity(kept), [_sampled(x) for x in kept]
-        self.stamp = self._stamp(kept)
+        self.stamp, self.vouched = self._stamp(kept), _Vouched(None, [], [])
+        self.addresses = [x.data_ptr() for x in kept]
 
     def _stamp(self, tensors: Sequence[Tensor]) -> Hashable:
         return (*map(version_of, tensors), *map(np.ndarray.tobytes, self.samples))
 
     def refresh(self, originals: Originals) -> bool:
         """Whether they still hold."""
-        tensors = originals.tensors()
-        kept = [x for x in tensors if type(x) is not FreedWeight]
-        if [id(x) for x in tensors if type(x) is FreedWeight] != [*map(id, self.freed)]:
+        weights, vouched = originals.weights, self.vouched
+        if originals.voucher is None or originals.voucher is not vouched.voucher:
+            vouched = _Vouched(originals.voucher, [], [])
+            for slot in originals.slots():
+                (vouched.freed if type(weights[slot]) is FreedWeight else vouched.kept).append(slot)
+            if identity([weights[slot] for slot in vouched.kept]) != self.identity:
+                return False
+            self.vouched = vouched
+        if [id(weights[slot]) for slot in vouched.freed] != [*map(id, self.freed)]:
             return False
+        kept = [weights[slot] for slot in vouched.kept]
         # The samples are safe to read only while the tensors are the same memory.
-        return identity(kept) == self.identity and self._stamp(kept) == self.stamp
+        return [*map(Tensor.data_ptr, kept)] == self.addresses and self._stamp(kept) == self.stamp
 
 
 class DeviceCopies:

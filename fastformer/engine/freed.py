@@ -51,7 +51,7 @@ class FreedWeight(nn.Parameter):
                 return result
         refuse("moving or casting this model" if name in _MOVES else "this use of the model")
 
-    def __repr__(self, *, tensor_contents: object = None) -> str:
+    def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
         return f"FreedWeight({self.dtype}, {tuple(self.shape)})"
 
     def __deepcopy__(self, memo: object) -> NoReturn:

@@ -4,6 +4,7 @@ import threading
 import weakref
 from collections.abc import Hashable
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
@@ -43,10 +44,12 @@ def cpu_backend(dtype: torch.dtype) -> Backend:
 def packed_originals(bound: Bound) -> Originals:
     """On the CPU, those of every layer that a back end has taken, and so has checked."""
     blocks = [block for one in bound.sections if one.backend is not None for block in one.blocks]
-    return Originals([op for block in blocks for op in block.ops], bound.weights)
+    # A stack keeps its sections only while its guard vouches for every weight.
+    return Originals([op for block in blocks for op in block.ops], bound.weights, bound.sections)
 
 
-class PackedOutput(NamedTuple):
+@dataclass(frozen=True)
+class PackedOutput:
     """An output layer on the CPU."""
 
     packed: PackedMatrix

@@ -2,13 +2,14 @@
 
 A guard does not know what a family reads. It remembers all that a module tree consists of: each
 module's class, attributes, children and hooks, the classes' methods, the configs, and the form of
-each parameter and buffer. The check is a few passes in C over live views of those dictionaries.
+each parameter and buffer. The check is a few passes over those dictionaries, none a Python loop.
 
 Tensors are held by neither the guard nor the plan, so one that is replaced is freed at once.
 Nor is the root, which owns its guard and would otherwise have to wait for the garbage collector.
 """
 
-from collections.abc import Collection, Iterable
+import gc
+from collections.abc import Collection, Iterable, Mapping
 from itertools import chain, compress
 from operator import attrgetter, is_
 
@@ -16,6 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from ..compat import global_hooks, tensor_tables
+from ..native.extension import hold_values
 
 _form_of = attrgetter("dtype", "device", "shape")
 
@@ -31,12 +33,40 @@ def _containers(module: nn.Module) -> Iterable[Collection[object]]:
     """What can change inside a module's attributes, which stay the same objects meanwhile."""
     parameters, buffers = tensor_tables(module)
     for name, value in [*vars(module).items()]:
-        if isinstance(value, dict) and value is not parameters and value is not buffers:
-            yield value.values()
-        elif isinstance(value, list | set):
+        if value is parameters or value is buffers:  # the guard may not hold their tensors
+            continue
+        if isinstance(value, dict | list | set):
             yield value
         elif name == "config" and hasattr(value, "__dict__"):
-            yield vars(value).values()
+            yield vars(value)
+
+
+class _Contents:
+    """What some dicts, lists and sets hold. An object that is merely equal counts as a change."""
+
+    def __init__(self, containers: Iterable[Collection[object]]) -> None:
+        self.empty: list[Collection[object]] = []  # most are tables of hooks, and need only stay so
+        self.dicts: list[dict[object, object]] = []
+        self.others: list[Collection[object]] = []
+        for container in containers:
+            if not container:
+                self.empty.append(container)
+            elif type(container) is dict:
+                self.dicts.append(container)
+            elif isinstance(container, Mapping):
+                self.others.append(container.values())
+            else:
+                self.others.append(container)
+        self.sizes = [*map(len, self.dicts), *map(len, self.others)]
+        self.in_dicts = [*chain.from_iterable(map(dict.values, self.dicts))]
+        self.in_others = [*chain.from_iterable(self.others)]
+
+    def are_the_same(self) -> bool:
+        if any(self.empty) or [*map(len, self.dicts), *map(len, self.others)] != self.sizes:
+            return False
+        if not all(map(is_, chain.from_iterable(self.others), self.in_others)):
+            return False
+        return hold_values(self.dicts, self.in_dicts)
 
 
 class Guard:
@@ -47,19 +77,17 @@ class Guard:
         self.root_values, self.classes = self._values_of(root), [*map(type, modules)]
 
         ancestors = {ancestor for kind in self.classes for ancestor in kind.__mro__} - {object}
-        containers: list[Collection[object]] = [vars(module).values() for module in self.inner]
-        containers += [vars(ancestor).values() for ancestor in ancestors]
-        containers += [hooks.values() for hooks in global_hooks()]
-        for module in modules:
-            containers += _containers(module)
-        # Most are tables of hooks, which are empty, and need only stay so.
-        self.empty = [container for container in containers if not container]
-        self.filled = [container for container in containers if container]
-        self.sizes, self.contents = [*map(len, self.filled)], [*chain.from_iterable(self.filled)]
-
-        self.tables = [table.values() for module in modules for table in tensor_tables(module)]
-        self.empty += [table for table in self.tables if not table]
-        self.tables = [table for table in self.tables if table]
+        tables = [table for module in modules for table in tensor_tables(module)]
+        self.contents = _Contents(
+            chain(
+                map(vars, self.inner),
+                gc.get_referents(*map(vars, ancestors)),  # the dict behind each read-only view
+                global_hooks(),
+                *map(_containers, modules),
+                (table for table in tables if not table),
+            )
+        )
+        self.tables = [table.values() for table in tables if table]
         parameters = [*chain.from_iterable(self.tables)]
         self.kinds, self.plain = [*map(type, parameters)], [*map(_is_plain, parameters)]
         self.forms = self._forms_of(parameters)
@@ -77,9 +105,7 @@ class Guard:
         values = self._values_of(root)
         if len(values) != len(self.root_values) or not all(map(is_, values, self.root_values)):
             return False
-        if any(self.empty) or [*map(len, self.filled)] != self.sizes:
-            return False
-        if not all(map(is_, chain.from_iterable(self.filled), self.contents)):
+        if not self.contents.are_the_same():
             return False
         if [type(root), *map(type, self.inner)] != self.classes:
             return False

@@ -312,6 +312,10 @@ def _with_places(layout: Layout) -> Layout:
 
 
 def _pack_if_it_pays(stack: "Stack", x: Tensor, batches: Sequence[Batch]) -> list[Layout]:
+    masked = any(batch.padding is not None or batch.cuts is not None for batch in batches)
+    if not masked and not _for_a_graph(stack, x):  # as for a lone query, where microseconds count
+        routing.note("packing", "padded", "the batch has no padding to skip", stack.module)
+        return [padded(batch, x.device) for batch in batches]
     choices = [_kept(batch) for batch in batches]
     positions = sum(kept.numel() for kept, _ in choices)
     saved = positions - sum(int(kept.sum()) for kept, _ in choices)

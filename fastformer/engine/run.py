@@ -16,6 +16,7 @@ from .execute import draw, execute
 from .layout import Batch, Layout, lay_out
 from .spec import Layer
 from .stack import Stack, backend_for, prepare
+from .state import warn_once
 
 _Module = TypeVar("_Module", bound=nn.Module)
 _EVERYTHING = Request()
@@ -54,7 +55,8 @@ def bind(stack: Stack, x: Tensor, request: Request, copies: frozen.FrozenWeights
     bound = stack.bind(variant, copies.backend(x) or backend_for(x))
     for section in () if x.is_cuda else bound.sections:
         if section.backend is None and section.blocks[0].is_layer:
-            stack.warn("freeze", f"a layer runs on its original weights: {section.reason}")
+            outcome = "leaves a layer on its original weights"
+            warn_once(stack.state.warned, "freeze", str(section.reason), outcome)
     return copies.serve(bound, x)
 
 

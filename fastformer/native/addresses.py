@@ -1,5 +1,6 @@
 """The one place where a tensor becomes an address, after a check of all that C++ will assume."""
 
+from collections.abc import Hashable, Sequence
 from itertools import pairwise
 
 import torch
@@ -30,6 +31,11 @@ def checked(name: str, tensor: object, dtype: torch.dtype, shape: Shape) -> Tens
     return tensor
 
 
+def identity(tensors: Sequence[Tensor]) -> Hashable:
+    """Equal while they are the same memory, read in the same way."""
+    return tuple([(x.data_ptr(), x.dtype, x.shape, x.stride()) for x in tensors])
+
+
 def check_indices(name: str, indices: Tensor, count: int) -> None:
     if indices.numel():
         least, most = map(int, torch.aminmax(indices))
@@ -45,6 +51,10 @@ class Addresses:
 
     def __init__(self) -> None:
         self._storages: list[UntypedStorage] = []
+
+    def keep(self, other: "Addresses") -> None:
+        """For addresses that it gave out to an earlier call."""
+        self._storages += other._storages
 
     def of(self, name: str, tensor: object, dtype: torch.dtype, shape: Shape) -> Address:
         """For reading. A tensor with other strides is copied."""

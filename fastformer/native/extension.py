@@ -6,6 +6,8 @@ import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache, partial
+from itertools import chain
+from operator import is_
 from pathlib import Path
 from typing import Protocol, cast
 
@@ -28,6 +30,7 @@ class Extension(Protocol):
     Program: Callable[[str, Sequence[Buffer], Sequence[Stage]], CompiledProgram]
     pack: Callable[[str, Sequence[MatrixSource], Threads], list[PackedMatrix]]
     instruction_sets: Callable[[], list[str]]
+    hold_values: Callable[[list[dict[object, object]], list[object]], bool]
     trim_heap: Callable[[], None]
 
 
@@ -58,6 +61,14 @@ def return_free_memory() -> None:
     """The C library would otherwise keep much of what was just freed, for later use."""
     if load_error() is None:
         loaded().trim_heap()
+
+
+def hold_values(dicts: list[dict[object, object]], values: list[object]) -> bool:
+    """Whether the dicts' values, one dict after another, are these very objects."""
+    if not isinstance(found := _imported(), str):
+        return found.hold_values(dicts, values)
+    held = [*chain.from_iterable(map(dict.values, dicts))]
+    return len(held) == len(values) and all(map(is_, held, values))
 
 
 def instruction_sets() -> list[str]:

@@ -3,7 +3,7 @@
 import copy
 import gc
 import weakref
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from unittest import mock
 
 import pytest
@@ -16,9 +16,11 @@ from torch.nn.utils import parametrize, prune
 import fastformer as ff
 from fastformer.engine import stack
 from fastformer.engine.state import state_of
+from fastformer.native.extension import hold_values
 from tests.harness.compare import check_call, randn, randomized, reseed
 from tests.harness.device import DEVICE
 from tests.integration import encoders, seq2seq
+from tests.serving.checks import without_the_native_engine
 
 
 def torch_encoder():
@@ -156,6 +158,16 @@ def test_random_changes_between_calls_are_seen(name, prepare, steps):
         with SURROUNDINGS[surroundings]():
             check_call(ours, stock, output, **inputs)
     check_call(ours, stock, output, **inputs)
+
+
+@pytest.mark.parametrize("engine", [nullcontext, without_the_native_engine])
+def test_values_are_compared_by_identity_with_the_native_engine_and_without(engine):
+    first, second = [1], [2]
+    dicts = [{"a": first}, {}, {"b": second}]
+    with engine():
+        assert hold_values(dicts, [first, second])
+        for others in ([first, [2]], [second, first], [first], [first, second, second]):
+            assert not hold_values(dicts, others)
 
 
 @pytest.mark.parametrize("name", MODELS)

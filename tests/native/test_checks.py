@@ -192,6 +192,21 @@ def test_a_bad_step(message):
         step(x, stack.weights, state._replace(**bad), *output)
 
 
+@pytest.mark.parametrize("stride", [1, 2])
+def test_a_norms_weight_is_read_and_checked_on_every_call(stride):
+    norm = plan.NormSlots(0, None, 1e-5)
+    op = plan.AddNorm("norm", RESIDUAL, RESIDUAL, False, norm, False, False)
+    program, x = native.Program([op], {}, 36), torch.randn(5, 36)
+    weight = torch.randn(36 * stride)[::stride]
+    for change in (lambda: None, lambda: weight.mul_(2), lambda: weight.set_(torch.randn(36))):
+        change()
+        out = program(x, [weight], native.Batch()).residual
+        torch.testing.assert_close(out, torch.nn.functional.layer_norm(x, (36,), weight))
+    weight.data = weight[:35]
+    with pytest.raises(ValueError, match="the weight of norm has shape"):
+        program(x, [weight], native.Batch())
+
+
 def test_shared_layers_are_packed_once():
     stack, linear = bert(), native.Linear(torch.randn(120, 40))
     matrices = native.pack(stack.ops, {0: linear, 4: linear, 1: native.Linear(torch.randn(40, 40))})
