@@ -162,7 +162,7 @@ def test_moves_that_change_nothing_go_through_as_pipelines_make_them(tmp_path):
 def test_a_layer_that_cannot_be_packed_keeps_its_weights():
     stock = encoders.build("Bert")
     stock.encoder.layer[0].intermediate.intermediate_act_fn = nn.Mish()
-    with pytest.warns(UserWarning, match="a layer runs on its original weights"):
+    with pytest.warns(UserWarning, match="leaves a layer on its original weights"):
         freed, kept = both(stock)
         assert torch.equal(freed(**encoders.INPUTS)[0], kept(**encoders.INPUTS)[0])
     assert {name[:15] for name in freed_names(freed)} == {"encoder.layer.1"}
