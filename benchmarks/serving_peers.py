@@ -102,7 +102,10 @@ def _onnx_file(task, int8):
     path, config = task.path(f"{int8}.onnx"), task.model().config
     if int8:
         options = {"DefaultTensorType": onnx.TensorProto.FLOAT}
-        quantize_dynamic(_onnx_file(task, False), path, per_channel=True, extra_options=options)
+        # Without VNNI its sums saturate, unless the weights keep to 7 bits.
+        has_vnni = "vnni" in Path("/proc/cpuinfo").read_text()
+        settings = {"per_channel": True, "reduce_range": not has_vnni, "extra_options": options}
+        quantize_dynamic(_onnx_file(task, False), path, **settings)
         return path
     sizes = config.num_attention_heads, config.hidden_size
     optimize_model(str(_exported(task)), "bert", *sizes).save_model_to_file(str(path))

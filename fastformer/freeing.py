@@ -52,24 +52,24 @@ def _protect(module: nn.Module, freed: Tensor) -> None:
 
 class _Packed(NamedTuple):
     copies: PackedCopies
-    places: list[Weight]  # of the originals, in the order in which the copies know them
+    refs: list[Weight]  # of the originals, in the order in which the copies know them
 
 
 def _pack(stack: Stack) -> _Packed:
     frozen, like = stack.state.frozen, next(stack.module.parameters()).new_empty(0)
     assert frozen is not None
-    originals, places = packed_originals(bind(stack, like, Request(), frozen)), stack.places()
-    return _Packed(frozen.outlive_originals(), [cast(Weight, places[i]) for i in originals.slots()])
+    originals, refs = packed_originals(bind(stack, like, Request(), frozen)), stack.weight_refs()
+    return _Packed(frozen.outlive_originals(), [cast(Weight, refs[i]) for i in originals.slots()])
 
 
-def _replace(model: nn.Module, places: set[tuple[nn.Module, str]]) -> None:
+def _replace(model: nn.Module, refs: set[tuple[nn.Module, str]]) -> None:
     """A weight stays if a module reads it unpacked, as an embedding does that shares it."""
     owners: dict[int, list[tuple[nn.Module, str]]] = {}
     for module in model.modules():
         for name, weight in own_parameters(module).items():
             owners.setdefault(id(weight), []).append((module, name))
     for sharing in owners.values():
-        if places.issuperset(sharing):
+        if refs.issuperset(sharing):
             stand_in = FreedWeight.like(getattr(*sharing[0]))
             for module, name in sharing:
                 setattr(module, name, stand_in)
@@ -83,9 +83,9 @@ def free_originals(model: nn.Module, left: list[str]) -> None:
             left.append(f"keep_weights=False has no effect on {type(module).__name__}: {stack}")
         else:
             packed.append(_pack(stack))
-    _replace(model, {(place.module, place.name) for one in packed for place in one.places})
-    for copies, places in packed:
-        copies.watch([place.read() for place in places])
+    _replace(model, {(ref.module, ref.name) for one in packed for ref in one.refs})
+    for copies, refs in packed:
+        copies.watch([ref.read() for ref in refs])
     for module in model.modules():
         freed = next((x for x in module.parameters() if isinstance(x, FreedWeight)), None)
         if freed is not None:

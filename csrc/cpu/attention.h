@@ -11,7 +11,7 @@
 namespace fastformer::FASTFORMER_ISA {
 
 // Panels are two vectors wide on every instruction set, since sequences and heads are often short.
-using AttentionProduct = FloatProduct<2, false>;
+using AttentionMatmul = FloatMatmul<2, false>;
 constexpr Index kAttentionColumns = 2 * kLanes;
 constexpr Index kQueryBlock = 4 * kTileRows;
 constexpr Index kKeySlice = 128;  // how many values are summed before their panel gives way
@@ -148,7 +148,7 @@ class HeadAttention {
     const Tiling tiling(block.size(), kTileRows);
     const Range columns{seen.begin - seen.begin % kAttentionColumns, round_up(seen.end, kLanes)};
     for (Index key = columns.begin; key < columns.end; key += kAttentionColumns) {
-      multiply(AttentionProduct{.x = op_.q.from(block.begin, head * dim),
+      multiply(AttentionMatmul{.x = op_.q.from(block.begin, head * dim),
                                 .panel = key_panel(key),
                                 .depth = dim,
                                 .start = {scratch_ + at_.mask + key, 0},
@@ -166,7 +166,7 @@ class HeadAttention {
     for (Index key = seen.begin; key < seen.end; key += kKeySlice) {
       for (Index channel = 0; channel < dim; channel += kAttentionColumns) {
         const Rows<float> to = sums.from(0, channel);
-        multiply(AttentionProduct{.x = scores().from(0, key),
+        multiply(AttentionMatmul{.x = scores().from(0, key),
                                   .panel = value_panel(channel) + key * kAttentionColumns,
                                   .depth = min(kKeySlice, seen.end - key),
                                   .start = key == seen.begin ? Rows<const float>{kZeros, 0} : to,

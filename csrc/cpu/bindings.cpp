@@ -168,7 +168,7 @@ py::list pack_matrices(const std::string& instruction_set, py::object sources, p
 
 // For the guard of fastformer/engine/guard.py. A loop in Python has to count a reference to each
 // value, which costs a cache miss apiece after a model's weights have streamed through the caches.
-bool hold_values(const py::list& dicts, const py::list& values) {
+bool values_are_identical(const py::list& dicts, const py::list& values) {
   const Py_ssize_t count = PyList_GET_SIZE(values.ptr());
   Py_ssize_t next = 0;
   for (const py::handle dict : dicts) {
@@ -197,7 +197,7 @@ PYBIND11_MODULE(_cpu, module) {
       .def("run", &run_program);
   module.def("pack", &pack_matrices);
   module.def("instruction_sets", &instruction_set_names);
-  module.def("hold_values", &hold_values);
+  module.def("values_are_identical", &values_are_identical);
   module.def("trim_heap", &trim_heap);
   module.attr("MOST_CANDIDATES") = kMostCandidates;
 }

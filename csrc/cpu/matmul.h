@@ -24,7 +24,7 @@ inline void multiply_strip(const Matmul& op, Range rows, Index strip, Rows<float
       const std::byte* next = panel + units.size() * layout.unit_bytes;
       const Lookahead lookahead{reinterpret_cast<uintptr_t>(next), bytes_per_step};
       if (matrix.int8) {
-        multiply(Int8Product{.x = op.quantized.from(units.begin, rows.begin),
+        multiply(Int8Matmul{.x = op.quantized.from(units.begin, rows.begin),
                              .panel = reinterpret_cast<const WeightGroup*>(panel),
                              .groups = units.size(),
                              .start = start.from(0, column),
@@ -32,7 +32,7 @@ inline void multiply_strip(const Matmul& op, Range rows, Index strip, Rows<float
                              .lookahead = lookahead},
                  tiling);
       } else {
-        multiply(FloatProduct<kPanelVectors, true>{.x = op.x.from(rows.begin, units.begin),
+        multiply(FloatMatmul<kPanelVectors, true>{.x = op.x.from(rows.begin, units.begin),
                                                    .panel = reinterpret_cast<const float*>(panel),
                                                    .depth = units.size(),
                                                    .start = start.from(0, column),

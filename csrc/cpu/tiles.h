@@ -45,7 +45,7 @@ struct Lookahead {
 };
 
 template <int kVectors, bool kLooksAhead>
-struct FloatProduct {
+struct FloatMatmul {
   static constexpr int kMostRows = kTileRows;
 
   Rows<const float> x;
@@ -102,7 +102,7 @@ FASTFORMER_INLINE void pin([[maybe_unused]] Vector& x) {
 #endif
 }
 
-struct Int8Product {
+struct Int8Matmul {
   static constexpr int kMostRows = kInt8TileRows;
 
   Rows<const InputGroup> x;  // [group][row]

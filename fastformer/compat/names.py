@@ -35,6 +35,8 @@ INT8_OPS = ("qlinear_prepack", "qlinear_pointwise")
 SEARCH_METHODS = ("_sample", "_beam_search")  # what `generate` of transformers ends in
 ASSISTED_SEARCH = "_assisted_decoding"
 MOVE_METHOD = "_apply"  # what `to`, `cuda` and `half` call, also on a module's children
+# What `to` asks of each weight. It is only recognised and never used, so it needs no probe.
+SHALLOW_COPY_QUERY = "_has_compatible_shallow_copy_type"
 MASK_METHOD = "_create_attention_masks"
 # These decide what the model is given at each step.
 INPUT_METHODS = (

@@ -18,7 +18,7 @@ Projected = tuple[Tensor, Tensor | None, Tensor | None]
 class Request(NamedTuple):
     """What the caller wants of a stack."""
 
-    rows: Tensor | None = None  # the only rows of the output that it reads, and is then given
+    rows: Tensor | None = None  # the only rows of the output that it is given, each at most once
     states: list[Tensor] | None = None  # receives the input and each layer's output, unpacked
     maps: list[Tensor] | None = None  # receives each attention's weights; needs a padded layout
 

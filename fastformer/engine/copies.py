@@ -31,8 +31,13 @@ class Originals(NamedTuple):
 
     ops: Sequence[Op]
     weights: Sequence[Tensor]
-    # While this is the same object, so are the ops, and each weight has kept its class and form.
-    voucher: object | None = None
+    # The stack's cached sections. While they are the same list its guard has held, so the ops are
+    # the same, and no weight's class or shape needs a second check.
+    sections: object | None = None
+
+    def projects(self) -> list[tuple[int, tuple[int, int] | None]]:
+        """Copies go by a Project's number, which shifts when an earlier Linear gains a hook."""
+        return [(op.number, op.rows) for op in self.ops if type(op) is Project]
 
     def slots(self) -> list[Slot]:
         return [slot for op in self.ops if type(op) is Project for slot in op.slots]
@@ -64,10 +69,10 @@ def _sampled(x: Tensor) -> np.ndarray:
     return np.ndarray(runs, f"V{_RUN * x.itemsize}", values, strides=step * x.itemsize)
 
 
-class _Vouched(NamedTuple):
-    """Where the originals are found, for as long as their `voucher` is this one."""
+class _Checked(NamedTuple):
+    """Where the originals are found, for as long as their `sections` are these."""
 
-    voucher: object | None
+    sections: object | None
     kept: list[Slot]
     freed: list[Slot]
 
@@ -76,6 +81,7 @@ class PackedCopies:
     """On the CPU, in a back end's own layout. They cannot be renewed in place."""
 
     def __init__(self, originals: Originals, pack: Pack, dtype: torch.dtype | None) -> None:
+        self.projects = originals.projects()
         self.watch(originals.tensors())
         # Layers that share their weights share the copy.
         groups = originals.groups()
@@ -90,7 +96,7 @@ class PackedCopies:
         self.freed = [x for x in tensors if type(x) is FreedWeight]
         kept = [x for x in tensors if type(x) is not FreedWeight]
         self.identity, self.samples = identity(kept), [_sampled(x) for x in kept]
-        self.stamp, self.vouched = self._stamp(kept), _Vouched(None, [], [])
+        self.stamp, self.checked = self._stamp(kept), _Checked(None, [], [])
         self.addresses = [x.data_ptr() for x in kept]
 
     def _stamp(self, tensors: Sequence[Tensor]) -> Hashable:
@@ -98,17 +104,18 @@ class PackedCopies:
 
     def refresh(self, originals: Originals) -> bool:
         """Whether they still hold."""
-        weights, vouched = originals.weights, self.vouched
-        if originals.voucher is None or originals.voucher is not vouched.voucher:
-            vouched = _Vouched(originals.voucher, [], [])
+        weights, checked = originals.weights, self.checked
+        if originals.sections is None or originals.sections is not checked.sections:
+            checked = _Checked(originals.sections, [], [])
             for slot in originals.slots():
-                (vouched.freed if type(weights[slot]) is FreedWeight else vouched.kept).append(slot)
-            if identity([weights[slot] for slot in vouched.kept]) != self.identity:
+                (checked.freed if type(weights[slot]) is FreedWeight else checked.kept).append(slot)
+            found = originals.projects(), identity([weights[slot] for slot in checked.kept])
+            if found != (self.projects, self.identity):
                 return False
-            self.vouched = vouched
-        if [id(weights[slot]) for slot in vouched.freed] != [*map(id, self.freed)]:
+            self.checked = checked
+        if [id(weights[slot]) for slot in checked.freed] != [*map(id, self.freed)]:
             return False
-        kept = [weights[slot] for slot in vouched.kept]
+        kept = [weights[slot] for slot in checked.kept]
         # The samples are safe to read only while the tensors are the same memory.
         return [*map(Tensor.data_ptr, kept)] == self.addresses and self._stamp(kept) == self.stamp
 
@@ -118,7 +125,7 @@ class DeviceCopies:
 
     def __init__(self, originals: Originals, dtype: torch.dtype | None) -> None:
         groups, tensors = originals.groups(), originals.tensors()
-        self.identity = identity(tensors)
+        self.projects, self.identity = originals.projects(), identity(tensors)
         self.matrices: dict[int, Matrix] = {}
         # For each stream, the versions that it has seen and its kernels that look for other writes.
         self.watches: dict[int, tuple[list[int], list[kernels.renewal.Renewal]]] = {}
@@ -131,7 +138,8 @@ class DeviceCopies:
 
     def refresh(self, originals: Originals) -> bool:
         """Whether they could be brought up to date."""
-        if identity(tensors := originals.tensors()) != self.identity:
+        tensors = originals.tensors()
+        if (originals.projects(), identity(tensors)) != (self.projects, self.identity):
             return False
         if not tensors:
             return True

@@ -6,11 +6,13 @@ from typing import NoReturn
 import torch
 from torch import Tensor, nn
 
+from ..compat.names import SHALLOW_COPY_QUERY
+
 # What tells nothing of the values, beside properties such as `shape`.
 _QUERIES = {
     *("size", "dim", "numel", "nelement", "stride", "element_size", "get_device", "__len__"),
     *("is_floating_point", "is_complex", "is_contiguous", "is_inference", "__hash__"),
-    "_has_compatible_shallow_copy_type",
+    SHALLOW_COPY_QUERY,
 }
 # Pipelines move a model to where it is already. That goes through, as long as nothing changes.
 _MOVES = {"to", "cpu", "float", "half", "bfloat16", "double", "type"}

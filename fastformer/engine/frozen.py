@@ -44,7 +44,6 @@ def cpu_backend(dtype: torch.dtype) -> Backend:
 def packed_originals(bound: Bound) -> Originals:
     """On the CPU, those of every layer that a back end has taken, and so has checked."""
     blocks = [block for one in bound.sections if one.backend is not None for block in one.blocks]
-    # A stack keeps its sections only while its guard vouches for every weight.
     return Originals([op for block in blocks for op in block.ops], bound.weights, bound.sections)
 
 

@@ -1,11 +1,16 @@
 """Noticing any change to a model that could change its description, for less than one costs.
 
-A guard does not know what a family reads. It remembers all that a module tree consists of: each
-module's class, attributes, children and hooks, the classes' methods, the configs, and the form of
-each parameter and buffer. The check is a few passes over those dictionaries, none a Python loop.
+A guard does not know what a family reads. It remembers each module's class, attributes, children
+and hooks, the classes' methods, the configs, and the form of each parameter and buffer. The check
+is a few passes over those dictionaries, none of them a loop in Python.
 
-Tensors are held by neither the guard nor the plan, so one that is replaced is freed at once.
-Nor is the root, which owns its guard and would otherwise have to wait for the garbage collector.
+It looks into a module's lists, dicts and config, and no deeper. A family that depends on anything
+deeper has to read it on every call.
+
+Neither the guard nor the plan holds a parameter or a buffer, so one that is replaced is freed at
+once. Nor do they hold the root, which would otherwise have to wait for the garbage collector. A
+tensor that is a plain attribute counts like any other, so pruning, which sets a new one in each
+call, has its model described again each time.
 """
 
 import gc
@@ -17,7 +22,7 @@ import torch
 from torch import Tensor, nn
 
 from ..compat import global_hooks, tensor_tables
-from ..native.extension import hold_values
+from ..native.extension import values_are_identical
 
 _form_of = attrgetter("dtype", "device", "shape")
 
@@ -66,7 +71,7 @@ class _Contents:
             return False
         if not all(map(is_, chain.from_iterable(self.others), self.in_others)):
             return False
-        return hold_values(self.dicts, self.in_dicts)
+        return values_are_identical(self.dicts, self.in_dicts)
 
 
 class Guard:

@@ -38,11 +38,11 @@ class Batch(NamedTuple):
     causal: bool = False
     read: Tensor | bool = False  # the padding that someone reads; the rest comes out as zeros
     pooled: bool = False  # whether a pooler needs position 0, even where that is unread padding
-    spaced: bool = False  # whether packing must leave the gaps in a sequence as they are
+    keeps_gaps: bool = False  # whether packing must leave the gaps within a sequence
     # (sequences, length), in place of any padding: where a row goes on with a sequence of its own
     cuts: Tensor | None = None
-    # Whether its padding is skipped only because this call shows it to no one. A call that does
-    # show it, as through hidden states, has to drop the same elements.
+    # Whether we skip the padding on our own, because no caller sees it. Dropout must then draw as
+    # on the padded batch, so that a call which asks for hidden states gets the same masks.
     unasked: bool = False
 
 
@@ -200,12 +200,12 @@ def _kept(batch: Batch) -> tuple[Tensor, Tensor | None]:
     if batch.padding is None or batch.read is True:
         return torch.ones(batch.sequences, batch.length, dtype=torch.bool, device="cpu"), None
     kept = ~batch.padding if batch.read is False else ~batch.padding | batch.read
-    if not (batch.pooled or batch.spaced):
+    if not (batch.pooled or batch.keeps_gaps):
         return kept, None
     needed = kept.clone()
     if batch.pooled:
         needed[:, 0] = True
-    if batch.spaced:
+    if batch.keeps_gaps:
         needed = (needed.cumsum(1) > 0) & up_to_the_last(needed)
     return needed, None if torch.equal(needed, kept) else ~kept
 
@@ -260,11 +260,17 @@ def _for_a_graph(stack: "Stack", x: Tensor) -> bool:
     return x.is_cuda and stack.graphs is not None and not may_be_recomputed()
 
 
+def _always_packs(stack: "Stack", x: Tensor, batches: Sequence[Batch]) -> bool:
+    """The native engine needs each sequence's tokens side by side, and packing puts them so."""
+    is_interleaved = not batches[0].batch_first and batches[0].sequences > 1
+    return (is_interleaved and stack.is_frozen and not x.is_cuda) or _for_a_graph(stack, x)
+
+
 def may_pack(stack: "Stack", x: Tensor, batches: Sequence[Batch], skip: bool) -> bool:
     for batch in batches:
         if (skip and batch.padding is not None) or batch.cuts is not None:
             return True
-    return _for_a_graph(stack, x)
+    return _always_packs(stack, x, batches)
 
 
 def lay_out(
@@ -300,9 +306,9 @@ def _keeping_positions(stack: "Stack", batches: Sequence[Batch], skip: bool) -> 
     spec = stack.spec
     # Attention's dropout goes by position, and another call may take the same batch padded.
     if spec.drops and (batches[0].unasked or not skip):
-        return [batch._replace(pooled=True, spaced=True) for batch in batches]
+        return [batch._replace(pooled=True, keeps_gaps=True) for batch in batches]
     if spec.has_window or spec.position_bias is not None:
-        return [batches[0]._replace(spaced=True), *batches[1:]]
+        return [batches[0]._replace(keeps_gaps=True), *batches[1:]]
     return batches
 
 
@@ -313,14 +319,15 @@ def _with_places(layout: Layout) -> Layout:
 
 def _pack_if_it_pays(stack: "Stack", x: Tensor, batches: Sequence[Batch]) -> list[Layout]:
     masked = any(batch.padding is not None or batch.cuts is not None for batch in batches)
-    if not masked and not _for_a_graph(stack, x):  # as for a lone query, where microseconds count
+    always = _always_packs(stack, x, batches)
+    if not masked and not always:  # as for a lone query, where microseconds count
         routing.note("packing", "padded", "the batch has no padding to skip", stack.module)
         return [padded(batch, x.device) for batch in batches]
     choices = [_kept(batch) for batch in batches]
     positions = sum(kept.numel() for kept, _ in choices)
     saved = positions - sum(int(kept.sum()) for kept, _ in choices)
     least = 0 if x.is_cuda or stack.is_frozen else _LEAST_SAVING_ON_CPU
-    if saved > least * positions or batches[0].cuts is not None or _for_a_graph(stack, x):
+    if saved > least * positions or batches[0].cuts is not None or always:
         routing.note("packing", "packed", module=stack.module)
         layouts = [_packed(batch, x.device, *choice) for batch, choice in zip(batches, choices)]
         # The kernels go by a token's place at no cost. Torch's ops would have to draw the padded

@@ -1,4 +1,4 @@
-"""From a spec to a plan. This is the only code that knows what a layer is.
+"""From a spec to a plan. This turns layers into ops, so no back end knows what a layer is.
 
 It cuts a stack where the kernels cut it. A branch's last bias, the dropout, the residual add and
 the norm that follows are one op. In a pre-norm stack, the norm that follows is the next sublayer's.
@@ -39,7 +39,10 @@ from .spec import Attention, Called, FeedForward, Layer, Linear, Norm, StackSpec
 
 
 class Variant(NamedTuple):
-    """What a call may ask for that changes the plan. None of it changes a dropout's site."""
+    """What a call may ask for that changes the plan.
+
+    `rows`, `states` and `checkpoints` leave each dropout's site as it is, and so its mask.
+    """
 
     rows: bool = False  # only the request's rows of the output are read
     states: bool = False  # each layer's output is read
@@ -204,7 +207,7 @@ class _Lowering:
             gated=gated,
             dropout=self.dropout(part.dropout),
             custom=None if isinstance(function, str) else self.callable_slot(function.function),
-            for_matmul=isinstance(part.down, Linear) and not isinstance(part.dropout, Called),
+            recomputable=isinstance(part.down, Linear) and not isinstance(part.dropout, Called),
         )
         self.ops.append(op)
         if isinstance(part.dropout, Called):

@@ -39,7 +39,7 @@ VALUE_COUNT = 7
 
 class Dropout(NamedTuple):
     rate: float  # above 0
-    site: int  # which of the call's seeds draws the mask. It is the same in every plan of a stack.
+    site: int  # which of the call's seeds draws the mask
     selected: bool  # whether it follows a Select, and so sees the request's rows alone
 
 
@@ -108,15 +108,17 @@ class Activate(NamedTuple):
     gated: bool = False  # GATE, or else the second half of BRANCH, multiplies the function's result
     dropout: Dropout | None = None
     custom: Slot | None = None  # a function of the user's
-    for_matmul: bool = False  # a Project comes next, so backward may recompute the result for it
+    recomputable: bool = False  # a Project comes next, whose backward may make its input again
 
 
 class AddNorm(NamedTuple):
     """`total = clamp(RESIDUAL + dropout(x * scale))`, and then its norm.
 
-    Without `adds`, RESIDUAL is left out of the sum. `out` receives the total if there is no norm or
-    `pre_norm` is set, and else the norm's output. HIDDEN receives the norm's output too, if
-    `pre_norm` or `for_matmul` is set.
+    Without `adds`, RESIDUAL is left out of the sum. The results are:
+
+        with no norm      out = total
+        with `pre_norm`   out = total, and HIDDEN = norm(total)
+        otherwise         out = norm(total), and with `for_matmul` so is HIDDEN
     """
 
     name: str

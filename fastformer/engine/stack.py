@@ -61,8 +61,8 @@ class _Program:
     def __init__(self, lowered: Lowered) -> None:
         self.plan, self.callables = lowered.plan, lowered.callables
         self.readers: list[Callable[[], Tensor]] = []
-        # The guard vouches for the form of a parameter, and not for that of a computed weight.
-        self.is_vouched_for = True
+        # The guard watches the shape and dtype of a parameter, but not those of a computed weight.
+        self.has_only_parameters = True
         for weight in lowered.weights:
             if not isinstance(weight, Weight):
                 self.readers.append(weight)
@@ -70,7 +70,7 @@ class _Program:
                 self.readers.append(partial(own_parameters(weight.module).__getitem__, weight.name))  # type: ignore[arg-type]
             else:
                 self.readers.append(weight.read)
-                self.is_vouched_for = False
+                self.has_only_parameters = False
         self.sections: dict[str | None, list[Section]] = {}  # by the name of the preferred back end
 
 
@@ -107,7 +107,7 @@ class Stack(NamedTuple):
     def warn_of_padding(self, reason: str) -> None:
         warn_of_padding(self.state, reason)
 
-    def places(self) -> Sequence[object]:
+    def weight_refs(self) -> Sequence[object]:
         """Where the weight of each slot is found, in the plan of the stack's own variant."""
         return lower(self.spec, self.variant).weights
 
@@ -124,7 +124,7 @@ class Stack(NamedTuple):
         sections = program.sections.get(name)
         if sections is None:
             sections = _sections(program.plan, weights, backend)
-            if program.is_vouched_for:
+            if program.has_only_parameters:
                 program.sections[name] = sections
         return Bound(self.module, program.plan, sections, weights, program.callables)
 

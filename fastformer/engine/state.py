@@ -120,7 +120,7 @@ def warn_once(
 
 
 def warn_of_padding(state: StackState, reason: str) -> None:
-    """`freeze` skips padding and captures graphs too, but no one has asked it to by name."""
+    """That padding is computed. A frozen model is silent, since its user did not ask to skip it."""
     if state.options.skip_padding and state.frozen is None:
         warn_once(state.warned, "skip_padding", reason)
 

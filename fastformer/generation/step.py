@@ -35,7 +35,8 @@ class DecoderIO(NamedTuple):
     logits_bias: Tensor | None = None  # after the output layer
     embed_prompt: Function | None = None
     capturable: bool = True  # whether a graph may hold the stack and the output layer
-    known: bool = True  # whether it may hold the embedding too
+    # Whether no part is the user's code, so that a graph may hold the embedding too.
+    known: bool = True
 
 
 class StepWeights(NamedTuple):
@@ -59,7 +60,10 @@ class StepWeights(NamedTuple):
 
 
 def is_known(root: object) -> bool:
-    """A hook would fire only at the capture, and code of the user's may read the device."""
+    """Whether it consists of torch's modules and ours alone, without hooks.
+
+    In a graph a hook would fire only at the capture, and code of the user's may read the device.
+    """
     return isinstance(root, nn.Module) and all(
         type(module).__module__.startswith(("torch.nn.", "fastformer.")) and not has_hooks(module)
         for module in root.modules()

@@ -18,7 +18,7 @@ from .assembler import TABLE, declined, pack
 from .decoder import Decoder, DecodingState, OutputLayer
 from .extension import instruction_set, instruction_sets, load_error, return_free_memory, start
 from .matrices import Linear, Matrix, pack_one
-from .program import Batch, Program, Result, linear
+from .program import Batch, Matmul, Program, Result, linear
 
 __all__ = [
     "TABLE",
@@ -26,6 +26,7 @@ __all__ = [
     "Decoder",
     "DecodingState",
     "Linear",
+    "Matmul",
     "Matrix",
     "OutputLayer",
     "Program",

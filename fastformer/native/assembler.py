@@ -115,7 +115,7 @@ class Assembler:
     def _add(self, op: Op) -> None:
         if reason := declined(op):
             raise ValueError(f"{op.name}: {reason}")
-        TABLE[type(op)].run(self, op)
+        TABLE[type(op)].run(self, op)  # the implementations are methods
 
     def _read(
         self, op: Op, value: Value, width: int | None = None, axis: Axis | None = None
@@ -270,7 +270,7 @@ TABLE: Table = {
     plan.Attend: Implementation(
         Assembler._attend, ("kv_heads", "cross", "window", "position_bias")
     ),
-    plan.Activate: Implementation(Assembler._activate, ("gated", "for_matmul")),
+    plan.Activate: Implementation(Assembler._activate, ("gated", "recomputable")),
     plan.AddNorm: Implementation(Assembler._add_norm, ("rms", "scale")),
     plan.Select: Implementation(Assembler._select),
 }

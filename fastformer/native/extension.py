@@ -30,7 +30,7 @@ class Extension(Protocol):
     Program: Callable[[str, Sequence[Buffer], Sequence[Stage]], CompiledProgram]
     pack: Callable[[str, Sequence[MatrixSource], Threads], list[PackedMatrix]]
     instruction_sets: Callable[[], list[str]]
-    hold_values: Callable[[list[dict[object, object]], list[object]], bool]
+    values_are_identical: Callable[[list[dict[object, object]], list[object]], bool]
     trim_heap: Callable[[], None]
 
 
@@ -63,10 +63,10 @@ def return_free_memory() -> None:
         loaded().trim_heap()
 
 
-def hold_values(dicts: list[dict[object, object]], values: list[object]) -> bool:
+def values_are_identical(dicts: list[dict[object, object]], values: list[object]) -> bool:
     """Whether the dicts' values, one dict after another, are these very objects."""
     if not isinstance(found := _imported(), str):
-        return found.hold_values(dicts, values)
+        return found.values_are_identical(dicts, values)
     held = [*chain.from_iterable(map(dict.values, dicts))]
     return len(held) == len(values) and all(map(is_, held, values))
 

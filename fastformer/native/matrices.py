@@ -63,5 +63,5 @@ def pack_together(linears: Sequence[tuple[Linear, bool]], dtype: torch.dtype) ->
 
 
 def pack_one(linear: Linear, dtype: torch.dtype = torch.float32) -> Matrix:
-    """For a Linear outside any plan, such as the output layer."""
+    """For a Linear outside any plan."""
     return pack_together([(linear, False)], dtype)[0]

@@ -123,11 +123,21 @@ class Program:
         )
 
 
-def linear(x: Tensor, matrix: Matrix, activation: str | None = None) -> Tensor:
+class Matmul:
     """`F.linear` for `x` of (..., inputs), and then any activation. A gated matrix needs one."""
-    ops: list[Op] = [plan.Project("linear", 0, RESIDUAL, (), (BRANCH,), bias_may_wait=False)]
-    if activation is not None:
-        ops.append(plan.Activate("linear", activation, matrix.gated))
-    rows = x.flatten(0, -2) if x.dim() > 1 else x[None]
-    program = Program(ops, {0: matrix}, matrix.inputs, result=BRANCH)
-    return program(rows, (), Batch()).residual.view(*x.shape[:-1], matrix.outputs)
+
+    def __init__(self, matrix: Matrix, activation: str | None = None) -> None:
+        ops: list[Op] = [plan.Project("linear", 0, RESIDUAL, (), (BRANCH,), bias_may_wait=False)]
+        if activation is not None:
+            ops.append(plan.Activate("linear", activation, matrix.gated))
+        self._program = Program(ops, {0: matrix}, matrix.inputs, result=BRANCH)
+        self._outputs = matrix.outputs
+
+    def __call__(self, x: Tensor) -> Tensor:
+        rows = x.flatten(0, -2) if x.dim() > 1 else x[None]
+        return self._program(rows, (), Batch()).residual.view(*x.shape[:-1], self._outputs)
+
+
+def linear(x: Tensor, matrix: Matrix, activation: str | None = None) -> Tensor:
+    """For a `Matmul` that is needed only once."""
+    return Matmul(matrix, activation)(x)

@@ -16,7 +16,7 @@ from torch.nn.utils import parametrize, prune
 import fastformer as ff
 from fastformer.engine import stack
 from fastformer.engine.state import state_of
-from fastformer.native.extension import hold_values
+from fastformer.native.extension import values_are_identical
 from tests.harness.compare import check_call, randn, randomized, reseed
 from tests.harness.device import DEVICE
 from tests.integration import encoders, seq2seq
@@ -165,9 +165,9 @@ def test_values_are_compared_by_identity_with_the_native_engine_and_without(engi
     first, second = [1], [2]
     dicts = [{"a": first}, {}, {"b": second}]
     with engine():
-        assert hold_values(dicts, [first, second])
+        assert values_are_identical(dicts, [first, second])
         for others in ([first, [2]], [second, first], [first], [first, second, second]):
-            assert not hold_values(dicts, others)
+            assert not values_are_identical(dicts, others)
 
 
 @pytest.mark.parametrize("name", MODELS)

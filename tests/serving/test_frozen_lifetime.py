@@ -225,6 +225,36 @@ def test_a_hook_that_comes_later_is_called():
     assert "custom or has hooks" in str(ff.explain(ours, **encoders.INPUTS))
 
 
+@pytest.mark.parametrize("dtype", [None, torch.bfloat16])
+def test_each_further_hook_leaves_the_other_layers_on_their_own_weights(dtype):
+    stock = encoders.build("Bert")
+    ours = used(stock, dtype)
+    for name in ("output.dense", "intermediate.dense", "attention.output.dense"):
+        for model in (ours, stock):
+            model.encoder.layer[0].get_submodule(name).register_forward_hook(lambda *_: None)
+        assert torch.equal(states(ours), states(used(stock, dtype)))
+
+
+@on_the_cpu
+def test_another_default_device_changes_nothing():
+    ours, ids = used(encoders.build("Bert")), encoders.IDS[:1]
+    expected = ours(ids)[0]
+    with torch.device("meta"):
+        assert torch.equal(ours(ids)[0], expected)
+
+
+@on_the_cpu
+def test_a_sequence_first_batch_without_padding_runs_in_one_native_call():
+    layer = torch.nn.TransformerEncoderLayer(16, 2, 32)
+    stock, x = (
+        torch.nn.TransformerEncoder(layer, 2, enable_nested_tensor=False),
+        torch.randn(5, 3, 16),
+    )
+    ours = ff.freeze(copy.deepcopy(stock))
+    torch.testing.assert_close(ours(x), stock.eval()(x))
+    assert {step.path for step in ff.explain(ours, x)} == {"packed", "frozen"}
+
+
 @on_the_cpu
 def test_a_compiler_gets_the_original_weights():
     stock = encoders.build("Bert")

@@ -4,6 +4,7 @@ What the engine lacks, such as a dense mask, runs op by op on the same packed we
 """
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -24,16 +25,22 @@ class NativeMatmul:
         self.matrix, self.gated = matrix, matrix.gated
         precision = str(matrix.dtype).removeprefix("torch.")
         self.library = f"the native engine, in {precision} with {matrix.instruction_set}"
+        self.by_activation: dict[str | None, native.Matmul] = {}
 
     def __call__(
         self, x: Tensor, activation: str | None = None, residual: Tensor | None = None
     ) -> Tensor:
-        y = native.linear(x.float(), self.matrix, activation).to(x.dtype)
+        if activation not in self.by_activation:
+            self.by_activation[activation] = native.Matmul(self.matrix, activation)
+        y = self.by_activation[activation](x.float()).to(x.dtype)
         return y if residual is None else residual + y
 
+    @cached_property
+    def output_layer(self) -> native.Decoder:
+        return native.Decoder((), {}, self.matrix.inputs, native.OutputLayer(self.matrix))
+
     def logits(self, x: Tensor, original: Tensor) -> Tensor:
-        layer = native.Decoder((), {}, self.matrix.inputs, native.OutputLayer(self.matrix))
-        return layer(x.float(), (), None, exact_weight(original)).to(x.dtype)
+        return self.output_layer(x.float(), (), None, exact_weight(original)).to(x.dtype)
 
 
 def exact_weight(original: Tensor) -> Tensor | None:
@@ -66,7 +73,8 @@ def _sequences(layout: Layout) -> tuple[Tensor, Tensor | None]:
     """Their starts, and the keys that are hidden. A padded batch has sequences of one length."""
     starts, padding, count = layout.starts, layout.keys.padding, layout.sequences
     if starts is None:
-        starts = torch.tensor([layout.length * i for i in range(count + 1)], dtype=torch.int32)
+        firsts = [layout.length * i for i in range(count + 1)]
+        starts = torch.tensor(firsts, dtype=torch.int32, device="cpu")
     return starts, None if padding is None else padding.flatten()
 
 
@@ -102,7 +110,7 @@ def run(blocks: Sequence[Block], frame: Frame) -> None:
     if routing.observers:
         note_ops(blocks, frame.bound)
     if x.dtype is not torch.float32:  # a half-precision model in int8
-        weights = [weight.float() if _is_read_live(weight) else weight for weight in weights]
+        weights = [weight.float() if _is_plain_vector(weight) else weight for weight in weights]
     hidden = _rows(frame.values[HIDDEN]) if program.reads_hidden else None
     results = program(x.flatten(0, -2).float(), weights, _batch(frame), hidden)
     shape = (-1, x.shape[-1]) if program.selects else x.shape
@@ -110,8 +118,8 @@ def run(blocks: Sequence[Block], frame: Frame) -> None:
         frame.values[value] = None if result is None else result.to(x.dtype).view(shape)
 
 
-def _is_read_live(weight: Tensor) -> bool:
-    """As a norm's is. A matmul's weight and bias are read from their packed copy."""
+def _is_plain_vector(weight: Tensor) -> bool:
+    """The engine reads those of the norms where they lie. A matmul's weight has a packed copy."""
     return weight.dim() == 1 and weight.is_floating_point() and routing.is_ordinary(weight)
 
 
@@ -122,7 +130,7 @@ def misfit(block: Block, weights: Sequence[Tensor]) -> str | None:
         return reason
     packed = {slot for op in block.ops if isinstance(op, Project) for slot in op.slots}
     vectors = [weights[slot] for slot in block.slots if slot not in packed]
-    if not all(map(_is_read_live, vectors)):
+    if not all(map(_is_plain_vector, vectors)):
         return "a norm's weight is a subclass of Tensor, or no vector"
     if len({weights[slot].dtype for slot in block.slots}) > 1:
         return "its weights differ in dtype"

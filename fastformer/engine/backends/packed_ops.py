@@ -4,6 +4,7 @@ The weights are oneDNN's, or the native engine's in a call that the engine canno
 """
 
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
@@ -32,7 +33,8 @@ from ..weights import Matrix
 from . import torch_ops
 from .table import Backend, Bound, Frame, Implementation, PackedMatrix, run_ops
 
-# What follows a layer's last attention takes so many at a time, and so stays in the cache.
+# The ops after a layer's last attention run on this many rows at a time, so that their results
+# stay in the CPU's cache.
 _BLOCK_ROWS = 256
 
 
@@ -121,7 +123,7 @@ TABLE = {
     Project: Implementation(_project, ("rows", "cast")),
     Rotate: Implementation(lambda op, state: torch_ops.run_rotate(op, state.frame)),
     Attend: Implementation(_attend, ("cross", "window", "position_bias")),
-    Activate: Implementation(_activate, ("gated", "for_matmul")),
+    Activate: Implementation(_activate, ("gated", "recomputable")),
     AddNorm: Implementation(_add_norm, ("rms", "scale", "clamp")),
     Select: Implementation(lambda op, state: torch_ops.run_select(op, state.frame)),
 }
@@ -132,7 +134,8 @@ def _run_in_pieces(ops: Sequence[Op], state: State) -> None:
     frame, shape = state.frame, state.frame[RESIDUAL].shape
     pieces = [frame[value].flatten(0, -2).split(_BLOCK_ROWS) for value in (BRANCH, RESIDUAL)]
     results = []
-    for frame.values[BRANCH], frame.values[RESIDUAL] in zip(*pieces):
+    for branch_rows, residual_rows in zip(*pieces):
+        frame.values[BRANCH], frame.values[RESIDUAL] = branch_rows, residual_rows
         run_ops(TABLE, ops, frame, state)
         results.append((frame.values[HIDDEN], frame[RESIDUAL]))
     hidden, residual = zip(*results)
@@ -153,9 +156,18 @@ def run(blocks: Sequence[Block], frame: Frame) -> None:
         _run_in_pieces(ops[tail:], state)
 
 
+def _follows_its_matmul(op: AddNorm, before: Op | None) -> bool:
+    """`_add_norm` adds the result of a matmul that waits for it, or else normalises RESIDUAL."""
+    waits = isinstance(before, Project) and before.bias_may_wait
+    return op.out == RESIDUAL and (op.x, op.adds) == (BRANCH if waits else RESIDUAL, waits)
+
+
 def misfit(block: Block, weights: Sequence[Tensor]) -> str | None:
     if not any(isinstance(op, Attend) for op in block.ops):
         return "it is no whole layer"
+    for before, op in pairwise([None, *block.ops]):
+        if isinstance(op, AddNorm) and not _follows_its_matmul(op, before):
+            return "a residual sum does not follow a matmul"
     for op in [op for op in block.ops if isinstance(op, Project)]:
         own = [weights[slot] for slot in op.slots]
         if not all(type(x) in (nn.Parameter, FreedWeight) and x.numel() and x.is_cpu for x in own):

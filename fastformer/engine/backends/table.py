@@ -61,7 +61,7 @@ Pack = Callable[
 
 
 class Implementation(NamedTuple):
-    run: Callable[..., object]  # takes the op, and the back end's own state
+    run: Callable[..., object]  # only the back end calls it, with the op and its own state
     options: tuple[str, ...] = ()  # the op's fields with a default that `run` heeds
 
 
@@ -170,7 +170,7 @@ def choose(
 
 
 def run_ops(table: Table, ops: Sequence[Op], frame: Frame, state: object) -> None:
-    """The loop of every back end. `state` is what its implementations are given."""
+    """The loop of the back ends that run in Python. Each implementation is given `state`."""
     if frame.context.cache is not None:
         ops = [op for op in ops if not reads_memory(op)]
     if not routing.observers:

@@ -160,7 +160,7 @@ def _activate(op: Activate, state: State) -> None:
         kernel = partial(
             activate, x, bias, op.function, dropout_p=rate, seed=seed, places=places, gated=op.gated
         )
-        if op.for_matmul:  # run as one with it, the result need not be kept for backward
+        if op.recomputable:  # run as one with it, the result need not be kept for backward
             state.waiting_activation = routing.as_from_here(kernel)
         else:
             frame.values[BRANCH] = kernel()
@@ -221,7 +221,7 @@ TABLE = {
     Project: Implementation(_project, ("rows", "cast")),
     Rotate: Implementation(lambda op, state: run_rotate(op, state.frame)),
     Attend: Implementation(lambda op, state: run_attend(op, state.frame), ATTEND_OPTIONS),
-    Activate: Implementation(_activate, ("gated", "dropout", "custom", "for_matmul")),
+    Activate: Implementation(_activate, ("gated", "dropout", "custom", "recomputable")),
     AddNorm: Implementation(_add_norm, ("rms", "dropout", "scale", "clamp")),
     Select: Implementation(lambda op, state: run_select(op, state.frame)),
     Call: Implementation(_call, ("takes_context", "cast")),

@@ -67,7 +67,7 @@ def _describe(model: Module) -> StackSpec | str:
 
 
 def stack_of(model: Module) -> Stack | str:
-    """Or the reason why the original `forward` has to run, whatever the call."""
+    """The model's stack, or the reason why every call goes to the original `forward`."""
     return model_obstacle(model) or _family(model).obstacle(model) or prepare(model, _describe)
 
 
@@ -94,7 +94,7 @@ def _unreadable(model: Module, arguments: Arguments) -> str | None:
 
 
 def _stack_for(model: Module, arguments: Arguments) -> Stack | str:
-    """Or the reason why this call goes to the original `forward`."""
+    """The model's stack, or the reason why this call goes to the original `forward`."""
     if reason := _unreadable(model, arguments):
         return reason
     states = option(model, arguments, "output_hidden_states")
@@ -263,8 +263,8 @@ def base_mixin(original: type[nn.Module]) -> type:
 
     members = {"forward": forward, "__setstate__": set_state, "_stacks": stacks}
     facts = {"_stock_model": original, "_parts_sequences": parts_packed_sequences(original)}
-    return type("FusedEncoder", (), {**members, **facts})
+    return type("FusedEncoder", (), {**members, **facts, "_is_fused_encoder": True})
 
 
 def is_fused_encoder(module: object) -> bool:
-    return hasattr(type(module), "_parts_sequences")
+    return hasattr(type(module), "_is_fused_encoder")

@@ -36,7 +36,7 @@ def model_obstacle(model: Module) -> str | None:
 def describe_layers(
     modules: Iterable[Module], describe: DescribeLayer, module_name: str
 ) -> list[Layer] | str:
-    """Or the reason why they cannot be."""
+    """The layers' specs, or the reason why they cannot be described."""
     layers = []
     for index, layer in enumerate(modules):
         ours, sublayers = hasattr(type(layer), "_stock_layer"), None

@@ -71,7 +71,7 @@ def _describe(model: Module) -> StackSpec | str:
 
 
 def stack_of(model: Module) -> Stack | str:
-    """Or the reason why the original `forward` has to run, whatever the call."""
+    """The model's stack, or the reason why every call goes to the original `forward`."""
     return model_obstacle(model) or prepare(model, _describe)
 
 

@@ -37,7 +37,7 @@ TABLE = {
     Project: Implementation(rows.project, ("rows", "cast")),
     Rotate: Implementation(attention.rotate),
     Attend: Implementation(attention.attend, ("cross", "dropout", "window", "position_bias")),
-    Activate: Implementation(rows.activate, ("gated", "dropout", "for_matmul")),
+    Activate: Implementation(rows.activate, ("gated", "dropout", "recomputable")),
     AddNorm: Implementation(rows.add_norm, ("rms", "dropout", "scale")),
     Select: Implementation(rows.select),
 }

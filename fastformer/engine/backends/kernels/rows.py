@@ -112,7 +112,7 @@ def activate(op: Activate, tape: Tape) -> None:
             grads.add(BRANCH, dx)
 
     if wants_x or wants_bias:
-        tape.wanted[BRANCH], tape.is_recomputed = True, op.for_matmul
+        tape.wanted[BRANCH], tape.is_recomputed = True, op.recomputable
         tape.record(backward, x, bias, seed, rows)
 
 
@@ -153,9 +153,10 @@ def add_norm(op: AddNorm, tape: Tape) -> None:
         return
 
     vectors = tuple(map(tape.trains, slots))
+    _, _, wants_x_bias, wants_scale = vectors
     x_dtype = x.dtype if tape.wanted[op.x] else None
     residual_dtype = residual.dtype if residual is not None and tape.wanted[RESIDUAL] else None
-    wants_total = bool(x_dtype or residual_dtype) or vectors[2] or vectors[3]
+    wants_total = bool(x_dtype or residual_dtype) or wants_x_bias or wants_scale
     tape.wanted[HIDDEN] = wants_total or True in vectors
     tape.wanted[RESIDUAL] = wants_total if op.pre_norm else tape.wanted[HIDDEN]
     # Without dropout or a scale between them, one tensor is the gradient of both terms.
@@ -182,7 +183,7 @@ def add_norm(op: AddNorm, tape: Tape) -> None:
         grads.values[op.x] = dx
 
     if tape.wanted[HIDDEN]:
-        for_scale = (x, x_bias) if vectors[3] else (None, None)
+        for_scale = (x, x_bias) if wants_scale else (None, None)
         saved_total = None if y is None else total
         tape.record(backward, saved_total, stats, weight, seed, *for_scale, scale, rows)
 

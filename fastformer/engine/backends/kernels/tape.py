@@ -117,5 +117,6 @@ def play_back(
 ) -> None:
     """Each step's tensors leave `saved`, so that recomputed ones are freed as backward goes."""
     for backward, count in reversed(steps):
-        tensors, saved[-count:] = saved[-count:], ()
+        first = len(saved) - count
+        tensors, saved[first:] = saved[first:], ()
         backward(grads, *tensors)

@@ -90,7 +90,7 @@ class Loop(NamedTuple):
 
 
 def options_for(loop: Loop, prompt: int, vocab_size: int) -> Options | str:
-    """Or the reason why it takes the loop of transformers. `prompt` is its length."""
+    """Our search's options, or why the loop of transformers runs. `prompt` is a length."""
     processors, criteria, config = loop
     pad_id, eos_ids = special_ids(config)
     if config.do_sample:

@@ -73,9 +73,9 @@ class Source:
             torch.is_inference_mode_enabled(),
             torch.cuda.current_stream(memory.device),
         )
-        places = tuple((id(x), x.data_ptr(), x.dtype, x.shape) for x in tensors)
+        tables = tuple((id(x), x.data_ptr(), x.dtype, x.shape) for x in tensors)
         sizes = (self.beams, memory.shape[::2], memory.dtype)
-        return state.settings, state.addresses, places, scales, sizes, modes
+        return state.settings, state.addresses, tables, scales, sizes, modes
 
     @contextmanager
     def running(self, options: Options | None, idle: IdleSearches) -> Iterator[Driver]:

@@ -26,8 +26,10 @@ def _is_known(cls: type) -> bool:
     if (family := ENCODERS.get(cls.__module__)) is not None:
         named = name in (*family.first_token_heads, *family.masking_heads)
         return named or name.endswith((*TOKEN_HEADS, ANSWER_HEAD))
-    if (pair := SEQ2SEQ.get(cls.__module__)) is not None:
-        return name == pair.head or name.endswith((*_LAST_STACK_READERS, "Model", "Wrapper"))
+    if (seq2seq_family := SEQ2SEQ.get(cls.__module__)) is not None:
+        return name == seq2seq_family.head or name.endswith(
+            (*_LAST_STACK_READERS, "Model", "Wrapper")
+        )
     return False
 
 
@@ -41,16 +43,16 @@ def _may_read_any_padding(cls: type) -> bool:
     return not all(map(_is_known, heads))
 
 
-def _note_what_is_read(model: Module, owner: type, answers: bool, scores_tokens: bool) -> None:
+def _note_what_is_read(model: Module, owner: type, is_qa_head: bool, scores_tokens: bool) -> None:
     """On an encoder. Several heads may share one, so no head takes back what another reads."""
     base = model.base_model
     always, pools_all = state_of(base).options.always_skips, False
     if owner.__name__ in first_token_heads(owner):
         pools_all = ENCODERS[owner.__module__].pooling(model) == "all"
     # The question-answering loss is a softmax over all positions.
-    if pools_all or (answers and not always):
+    if pools_all or (is_qa_head and not always):
         set_options(base, padding_is_read=True)
-    if not (scores_tokens or (answers and always)):
+    if not (scores_tokens or (is_qa_head and always)):
         set_options(base, first_is_read=True)
 
 
@@ -63,28 +65,29 @@ def convert_head(model: Module, ignores_padding: bool, fused_loss: bool) -> str 
     for stack in stacks if _may_read_any_padding(cls) else ():
         set_options(stack, padding_is_read=True)
 
-    name, pair = owner.__name__, SEQ2SEQ.get(owner.__module__)
-    theirs = pair is not None or owner.__module__ in ENCODERS
-    answers = any(ancestor.__name__.endswith(ANSWER_HEAD) for ancestor in cls.__mro__)
-    scores_tokens, generates = theirs and name.endswith(TOKEN_HEADS), pair and name == pair.head
-    tells = ignores_padding and (scores_tokens or (theirs and answers))
+    name, seq2seq_family = owner.__name__, SEQ2SEQ.get(owner.__module__)
+    is_stock_head = seq2seq_family is not None or owner.__module__ in ENCODERS
+    is_qa_head = any(ancestor.__name__.endswith(ANSWER_HEAD) for ancestor in cls.__mro__)
+    scores_tokens = is_stock_head and name.endswith(TOKEN_HEADS)
+    is_lm_head = seq2seq_family is not None and name == seq2seq_family.head
+    passes_reads = ignores_padding and (scores_tokens or (is_stock_head and is_qa_head))
     if base is not model and is_fused_encoder(base):
-        _note_what_is_read(model, owner, answers, scores_tokens)
-        tells = tells or scores_tokens or name in first_token_heads(owner)
+        _note_what_is_read(model, owner, is_qa_head, scores_tokens)
+        passes_reads = passes_reads or scores_tokens or name in first_token_heads(owner)
     elif any(ancestor.__name__.endswith(_LAST_STACK_READERS) for ancestor in cls.__mro__):
         last = state_of(stacks[-1]).options
         set_options(stacks[-1], padding_is_read=last.padding_is_read or not last.always_skips)
 
-    if tells or generates:
+    if passes_reads or is_lm_head:
         if not hasattr(cls, "_stock_head"):
-            mixin, of = (seq2seq.head_mixin, cls) if generates else (head_mixin, owner)
+            mixin, of = (seq2seq.head_mixin, cls) if is_lm_head else (head_mixin, owner)
             model.__class__ = subclass(cls, mixin, of)
         state = head_state(model)
         state.ignores_padding |= ignores_padding
-        state.fused_loss |= fused_loss and bool(generates or name.endswith(LANGUAGE_HEADS))
-    elif ignores_padding and answers and not theirs:
+        state.fused_loss |= fused_loss and (is_lm_head or name.endswith(LANGUAGE_HEADS))
+    elif ignores_padding and is_qa_head and not is_stock_head:
         return "it has its own forward, which must itself keep the padding out of its softmax"
-    elif pair is not None and name.endswith("ForCausalLM"):
+    elif seq2seq_family is not None and name.endswith("ForCausalLM"):
         return "a decoder without an encoder runs its original forward"
     elif any(
         one.__name__ == getattr(SEQ2SEQ.get(one.__module__), "head", "") for one in cls.__mro__

@@ -73,15 +73,16 @@ def _forward(head: Module, original: type[nn.Module], arguments: Arguments) -> o
 
 def head_mixin(original: type[nn.Module]) -> type:
     names = calls.parameter_names(original.forward)
-    known = family_of(original) is not None  # an old pickle may bring a class of the user's
+    # An old pickle may wrap a head that belongs to no family. That keeps its own forward.
+    has_family = family_of(original) is not None
 
     @wraps(original.forward)
     def forward(self: Module, *args: object, **kwargs: Any) -> object:
         arguments = calls.by_name(names, args, kwargs)
-        if known and arguments is not None and is_unpatched(original):
+        if has_family and arguments is not None and is_unpatched(original):
             return _forward(self, original, arguments)
         if arguments is not None and fuses_loss(self, arguments):
-            warn_of_logits(self, "its class's forward has been patched")
+            warn_of_logits(self, "its forward is custom or has been patched")
         return original.forward(self, *args, **kwargs)
 
     members = {"forward": forward, "__setstate__": unpickle, "_stock_head": original}

@@ -61,7 +61,7 @@ def forward(head: Module, original: type[nn.Module], arguments: Arguments) -> ob
     family = ENCODERS[original.__module__]
     assert family.language_head is not None
     base, arguments = head.base_model, {**arguments}
-    labels, follows = arguments.pop("labels"), arguments.pop("next_sentence_label", None)
+    labels, next_sentence = arguments.pop("labels"), arguments.pop("next_sentence_label", None)
     reads = HeadReads(read=labels != IGNORE, labels=None if has_hooks(base) else labels)
     encoded = base(**arguments | {"return_dict": True, READS: reads})
     fields: dict[str, object] = {}
@@ -78,10 +78,10 @@ def forward(head: Module, original: type[nn.Module], arguments: Arguments) -> ob
     if count is not None:
         loss = loss / (count.to(loss.device) if isinstance(count, Tensor) else count)
     home = sys.modules[original.__module__]
-    if follows is None:
+    if next_sentence is None:
         output = home.MaskedLMOutput(loss=loss, **fields)
     else:
         relationship = head.cls.seq_relationship(pooled)
-        loss = loss + F.cross_entropy(relationship.view(-1, 2), follows.view(-1))
+        loss = loss + F.cross_entropy(relationship.view(-1, 2), next_sentence.view(-1))
         output = home.BertForPreTrainingOutput(loss, None, relationship, **fields)
     return as_asked(output, head, arguments)

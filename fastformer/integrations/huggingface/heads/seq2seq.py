@@ -118,10 +118,10 @@ def _with_logits(
     if (bias := family.logits_bias(head)) is not None:
         logits = logits + bias
     labels = F.pad(reads.on_host(arguments["labels"]).flatten()[positions], (0, 1), value=IGNORE)
-    places = torch.where(kept, kept.cumsum(0) - 1, len(positions))
-    both = upload(torch.cat([labels, places]), logits.device)
-    labels, places = both.split([len(labels), len(kept)])
-    everywhere = logits.index_select(0, places).unflatten(0, scored.shape)
+    row_of_position = torch.where(kept, kept.cumsum(0) - 1, len(positions))
+    both = upload(torch.cat([labels, row_of_position]), logits.device)
+    labels, row_of_position = both.split([len(labels), len(kept)])
+    everywhere = logits.index_select(0, row_of_position).unflatten(0, scored.shape)
     return {"loss": F.cross_entropy(logits, labels), "logits": everywhere, **fields}
 
 
