@@ -25,19 +25,19 @@ inline void multiply_strip(const Matmul& op, Range rows, Index strip, Rows<float
       const Lookahead lookahead{reinterpret_cast<uintptr_t>(next), bytes_per_step};
       if (matrix.int8) {
         multiply(Int8Matmul{.x = op.quantized.from(units.begin, rows.begin),
-                             .panel = reinterpret_cast<const WeightGroup*>(panel),
-                             .groups = units.size(),
-                             .start = start.from(0, column),
-                             .out = sums.from(0, column),
-                             .lookahead = lookahead},
+                            .panel = reinterpret_cast<const WeightGroup*>(panel),
+                            .groups = units.size(),
+                            .start = start.from(0, column),
+                            .out = sums.from(0, column),
+                            .lookahead = lookahead},
                  tiling);
       } else {
         multiply(FloatMatmul<kPanelVectors, true>{.x = op.x.from(rows.begin, units.begin),
-                                                   .panel = reinterpret_cast<const float*>(panel),
-                                                   .depth = units.size(),
-                                                   .start = start.from(0, column),
-                                                   .out = sums.from(0, column),
-                                                   .lookahead = lookahead},
+                                                  .panel = reinterpret_cast<const float*>(panel),
+                                                  .depth = units.size(),
+                                                  .start = start.from(0, column),
+                                                  .out = sums.from(0, column),
+                                                  .lookahead = lookahead},
                  tiling);
       }
       panel = next;
