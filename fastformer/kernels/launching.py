@@ -6,7 +6,8 @@ that Triton may specialise on. That is more than Triton looks at, so a hit is al
 
 import threading
 from collections.abc import Callable, Hashable, Sequence
-from operator import itemgetter
+from functools import reduce
+from operator import itemgetter, or_
 from typing import TYPE_CHECKING, Protocol
 
 import torch
@@ -74,9 +75,9 @@ class Launch:
     def __call__(self, *tensors: Pointer | None) -> None:
         """The caller has checked their device: given addresses, Triton does not ask the driver."""
         addresses = [t if t is None else t.data_ptr() for t in tensors]
-        key = tuple(
-            [t if t is None or a is None else (t.dtype, a % 16) for t, a in zip(tensors, addresses)]
-        )
+        key: tuple[object, ...] = tuple([t if t is None else t.dtype for t in tensors])
+        if reduce(or_, filter(None, addresses), 0) % 16:  # which is rare
+            key += tuple([address and address % 16 for address in addresses])
         if (launcher := self.binaries.get(key)) is not None:
             launcher(self.grid, self.in_order((*addresses, *self.scalars)))
         else:

@@ -27,10 +27,10 @@ from ...plan import (
     Rotate,
     Select,
 )
-from ...weights import Matrix, join, linears_of
+from ...weights import Linears, Matrix, join, linears_of
 from ..table import Backend, Frame, Implementation, run_ops
 from . import attention, checks, rows
-from .tape import Backward, Gradients, Run, Tape, play_back
+from .tape import Gradients, Run, Step, Tape, play_back
 
 TABLE = {
     # A block's weights have one dtype, so `cast` has nothing left to do.
@@ -60,7 +60,7 @@ def _forward(tape: Tape, block: Block, shape: torch.Size | None) -> tuple[Tensor
 class _LayerContext(Protocol):
     """What a layer's forward leaves for its backward."""
 
-    steps: list[tuple[Backward, int]]
+    steps: list[tuple[Step, int]]
     slots: range
     saved_tensors: tuple[Tensor | None, ...]
 
@@ -102,12 +102,17 @@ class FusedLayer(torch.autograd.Function):
 
 def _matrices(blocks: Sequence[Block], frame: Frame, cast: torch.dtype | None) -> dict[int, Matrix]:
     """Unless they are kept, they are made for each call, so any change to a weight is seen."""
-    kept, weights = frame.bound.matrices, frame.bound.weights
-    ops = [op for block in blocks for op in block.ops if type(op) is Project]
-    ops = [op for op in ops if op.number not in kept]
-    # A kernel that adds a bias reads it as it is stored.
-    made = join([linears_of(op, weights, not op.bias_may_wait) for op in ops], cast)
-    return {**kept, **{op.number: matrix for op, matrix in zip(ops, made)}}
+    matrices, weights = {**frame.bound.matrices}, frame.bound.weights
+    copied: dict[int, Linears] = {}
+    for op in [op for block in blocks for op in block.ops if type(op) is Project]:
+        if op.number not in matrices:
+            # A kernel that adds a bias reads it as it is stored.
+            linears = linears_of(op, weights, not op.bias_may_wait)
+            if cast is None and len(linears) == 1:
+                matrices[op.number] = linears[0]
+            else:
+                copied[op.number] = linears
+    return matrices | dict(zip(copied, join([*copied.values()], cast)))
 
 
 def run(blocks: Sequence[Block], frame: Frame) -> None:
@@ -118,7 +123,8 @@ def run(blocks: Sequence[Block], frame: Frame) -> None:
     stored, dtype = frame.bound.weights[blocks[0].slots.start].dtype, autocast_dtype(x) or x.dtype
     with below_autograd():
         matrices = _matrices(blocks, frame, None if dtype is stored else dtype)
-    tape = Tape(Run(x.device, dtype, stored), frame, matrices, checks.may_hand_off(x, dtype))
+    slots = range(blocks[0].slots.start, blocks[-1].slots.stop)
+    tape = Tape(Run(x.device, dtype, stored), frame, slots, matrices, checks.may_hand_off(x, dtype))
     hidden, memory = _as_matrix(frame.values[HIDDEN]), _as_matrix(frame.values[MEMORY])
     residual = x.flatten(0, -2).contiguous()
     if memory is not None:  # cast once for all layers, outside autograd

@@ -31,14 +31,18 @@ def rotate(op: Rotate, tape: Tape) -> None:
     if tables is None or tables.shape[-1] != op.head_dim:
         raise ValueError(f"the rotary tables do not fit heads of {op.head_dim}")
     _turn(run, op, tape.values[BRANCH], tables, backward=False)
-
-    def backward(grads: Gradients, tables: Tensor) -> None:
-        d_qkv = grads.need(BRANCH)
-        _turn(run, op, d_qkv, tables, backward=True)
-        grads.add(BRANCH, d_qkv)
-
     if tape.wanted[BRANCH]:
-        tape.record(backward, tables)
+        tape.record(_RotateStep(op, run), tables)
+
+
+class _RotateStep(NamedTuple):
+    op: Rotate
+    run: Run
+
+    def backward(self, grads: Gradients, tables: Tensor) -> None:
+        d_qkv = grads.need(BRANCH)
+        _turn(self.run, self.op, d_qkv, tables, backward=True)
+        grads.add(BRANCH, d_qkv)
 
 
 class _Geometry(NamedTuple):
@@ -195,19 +199,40 @@ def attend(op: Attend, tape: Tape) -> None:
 
     routing.note("attention", "triton")
     tape.values[BRANCH] = out = empty_matrix(shape.queries, inner, run.dtype)
-    stats = empty_matrix(shape.queries, 2 * op.heads, torch.float32)
+    stats = tape.statistics(shape.queries, 2 * op.heads)
     run.once(_forward_launch, shape)(out, stats, *_qkv(q, kv, inner), *masks, seed, distances)
     if not tape.training:
         return
 
     wants_q, wants_kv = tape.wanted[BRANCH], op.cross and tape.wanted[KEYS]
     wants_distances = trains(distances)
+    if wants_q or wants_kv or wants_distances:
+        tape.wanted[BRANCH] = True
+        step = _AttendStep(run, shape, wants_q, wants_kv, wants_distances)
+        tape.record(step, q, kv, out, stats, *masks, seed, distances)
+
+
+class _AttendStep(NamedTuple):
+    run: Run
+    shape: _Geometry
+    wants_q: bool
+    wants_kv: bool
+    wants_distances: bool
 
     def backward(
-        grads: Gradients, q: Tensor, kv: Tensor | None, out: Tensor, stats: Tensor, *rest: Tensor
+        self,
+        grads: Gradients,
+        q: Tensor,
+        kv: Tensor | None,
+        out: Tensor,
+        stats: Tensor,
+        *rest: Tensor,
     ) -> None:
-        dq, dkv = torch.empty_like(q), None if kv is None else torch.empty_like(kv)
-        launch = run.once(_backward_launches, shape)
+        """`rest` are the masks, the seed and the bias by distance."""
+        run, shape, wants_q, wants_kv, wants_distances = self
+        launch, inner = run.once(_backward_launches, shape), shape.heads * shape.head_dim
+        dq = empty_matrix(shape.queries, q.shape[1], run.dtype)
+        dkv = None if kv is None else empty_matrix(kv.shape[0], 2 * inner, run.dtype)
         sums = launch.distance_sums(rest[-1], shape.batch) if wants_distances else None
         filled, given = _qkv(dq, dkv, inner), (*_qkv(q, kv, inner), *rest)
         launch(filled[0], filled[1], filled[2], None, sums, out, stats, grads.need(BRANCH), *given)
@@ -215,7 +240,3 @@ def attend(op: Attend, tape: Tape) -> None:
         grads.values[KEYS] = dkv if wants_kv else None
         if sums is not None:
             grads.distances = sums.sum((0, 2))  # a layer has one self-attention
-
-    if wants_q or wants_kv or wants_distances:
-        tape.wanted[BRANCH] = True
-        tape.record(backward, q, kv, out, stats, *masks, seed, distances)

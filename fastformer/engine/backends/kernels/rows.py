@@ -1,4 +1,8 @@
-"""The ops that work row by row, each with what it saves and its backward."""
+"""The ops that work row by row. Each is followed by the record that its backward runs from."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -8,27 +12,19 @@ from .... import kernels
 from ....compat import empty_matrix, empty_vector
 from ....kernels import extension
 from ....ops import routing
-from ...plan import BRANCH, HIDDEN, MEMORY, RESIDUAL, Activate, AddNorm, Project, Select, Slot
+from ...plan import (
+    BRANCH,
+    HIDDEN,
+    MEMORY,
+    RESIDUAL,
+    Activate,
+    AddNorm,
+    Project,
+    Select,
+    Slot,
+    Value,
+)
 from .tape import Gradients, Run, Tape
-
-
-def _share_out(grads: Gradients, slots: list[Slot | None], whole: Tensor) -> None:
-    """The gradient of a joined weight or bias, to the Linears that it was joined from."""
-    count = len(slots)
-    shares = whole.split_with_sizes([whole.shape[0] // count] * count) if count > 1 else [whole]
-    for slot, share in zip(slots, shares):
-        if slot is not None:
-            grads.weights[slot] = share
-
-
-def _rows_of_gradient(
-    grads: Gradients, slot: Slot, shape: torch.Size, rows: tuple[int, int], run: Run
-) -> Tensor:
-    """Two Projects share a stacked weight, and each fills its own rows of the one gradient."""
-    whole = grads.weights.get(slot)
-    if whole is None:
-        whole = grads.weights[slot] = torch.empty(shape, dtype=run.stored, device=run.device)
-    return whole[rows[0] : rows[1]]
 
 
 def project(op: Project, tape: Tape) -> None:
@@ -39,50 +35,73 @@ def project(op: Project, tape: Tape) -> None:
     if not tape.training:
         return
 
-    weight_slots, bias_slots = map(list, zip(*op.linears))
-    wants_x, wants_weight = tape.wanted[op.x], any(map(tape.trains, weight_slots))
-    wants_bias = not op.bias_may_wait and any(map(tape.trains, bias_slots))
+    weight_slots, bias_slots = zip(*op.linears)
+    wants_x, wants_weight = tape.wanted[op.x], not tape.trained.isdisjoint(weight_slots)
+    wants_bias = not op.bias_may_wait and not tape.trained.isdisjoint(bias_slots)
     recomputed, tape.is_recomputed = tape.is_recomputed, False
     tape.wanted[out] = wants_x or wants_weight or wants_bias
-    shape = tape.weights[weight_slots[0]].shape
+    if tape.wanted[out]:
+        stacked_rows = 0 if op.rows is None else len(tape.weights[weight_slots[0]])
+        slots = weight_slots if wants_weight else (), bias_slots if wants_bias else ()
+        step = _ProjectStep(op, run, *slots, stacked_rows)
+        tape.record(
+            step, x if wants_weight and not recomputed else None, weight if wants_x else None
+        )
 
-    def backward(grads: Gradients, x: Tensor | None, weight: Tensor | None) -> None:
-        d_out = grads.need(out)
 
-        def differentiate_weight(x: Tensor) -> None:
-            if op.rows is None:
-                _share_out(grads, weight_slots, run.gradient(d_out.T, x))
-            else:
-                run.gradient(
-                    d_out.T, x, _rows_of_gradient(grads, weight_slots[0], shape, op.rows, run)
-                )
+class _ProjectStep(NamedTuple):
+    op: Project
+    run: Run
+    weight_slots: Sequence[Slot]  # empty if none of them trains
+    bias_slots: Sequence[Slot | None]  # likewise
+    stacked_rows: int  # of the whole weight, if the op uses only its `rows`
 
+    def backward(self, grads: Gradients, x: Tensor | None, weight: Tensor | None) -> None:
+        op, run, weight_slots, bias_slots, _ = self
+        d_out = grads.need(op.outs[0])
         if x is not None:
-            differentiate_weight(x)
-        elif wants_weight:
-            grads.awaiting_input = differentiate_weight
-        if wants_bias and op.rows is None:
+            self.differentiate_weight(grads, d_out, x)
+        elif weight_slots:
+            grads.awaiting_input = partial(self.differentiate_weight, grads, d_out)
+        if bias_slots and op.rows is None:
             _share_out(grads, bias_slots, d_out.sum(0, dtype=run.stored))
-        elif wants_bias and op.rows is not None:
-            share = _rows_of_gradient(grads, bias_slots[0], shape[:1], op.rows, run)
-            torch.sum(d_out, 0, dtype=run.stored, out=share)
+        elif bias_slots:
+            torch.sum(d_out, 0, dtype=run.stored, out=self._own_rows(grads, bias_slots[0]))
         if weight is not None:
             # Every layer adds to the memory's gradient, so that stays as wide as the parameters.
             grads.add(op.x, run.gradient(d_out, weight) if op.x == MEMORY else d_out.mm(weight))
 
-    if tape.wanted[out]:
-        saved_x = x if wants_weight and not recomputed else None
-        tape.record(backward, saved_x, weight if wants_x else None)
+    def differentiate_weight(self, grads: Gradients, d_out: Tensor, x: Tensor) -> None:
+        if self.op.rows is None:
+            _share_out(grads, self.weight_slots, self.run.gradient(d_out.T, x))
+        else:
+            self.run.gradient(d_out.T, x, self._own_rows(grads, self.weight_slots[0], x.shape[1]))
+
+    def _own_rows(self, grads: Gradients, slot: Slot | None, *width: int) -> Tensor:
+        """Two Projects share a stacked weight, and each fills its own rows of the one gradient."""
+        assert self.op.rows is not None
+        whole, run = grads.weights.get(slot), self.run
+        if whole is None:
+            whole = torch.empty(self.stacked_rows, *width, dtype=run.stored, device=run.device)
+            grads.weights[slot] = whole
+        return whole[slice(*self.op.rows)]
+
+
+def _share_out(grads: Gradients, slots: Sequence[Slot | None], whole: Tensor) -> None:
+    """The gradient of a joined weight or bias, to the Linears that it was joined from."""
+    if (count := len(slots)) == 1:
+        grads.weights[slots[0]] = whole
+    else:
+        grads.weights.update(zip(slots, whole.split_with_sizes([whole.shape[0] // count] * count)))
 
 
 def activate(op: Activate, tape: Tape) -> None:
     """Its result is a layer's widest tensor, so its backward kernel makes that again."""
     routing.note("bias_activation", "cuda")
     run, x, bias_slot = tape.run, tape.values[BRANCH], tape.waiting_bias
-    (rate, seed, places), bias = tape.frame.random.of(op.dropout), tape.weight(bias_slot)
+    (rate, seed, places), bias = tape.frame.random.of(op.dropout), tape.weights.get(bias_slot)
     rows, (count, width) = None if places is None else places.rows, x.shape
-    out_width = width // 2 if op.gated else width
-    tape.values[BRANCH] = out = empty_matrix(count, out_width, run.dtype)
+    tape.values[BRANCH] = out = empty_matrix(count, width // 2 if op.gated else width, run.dtype)
     if op.gated:
         extension.gated_activation(out, x, seed, op.function, rate, places=rows)
     else:
@@ -90,30 +109,41 @@ def activate(op: Activate, tape: Tape) -> None:
     if not tape.training:
         return
 
-    wants_x, wants_bias = tape.wanted[BRANCH], tape.trains(bias_slot)
+    wants_x, trained_bias = tape.wanted[BRANCH], bias_slot if bias_slot in tape.trained else None
+    if wants_x or trained_bias is not None:
+        tape.wanted[BRANCH], tape.is_recomputed = True, op.recomputable
+        tape.record(_ActivateStep(op, run, rate, wants_x, trained_bias), x, bias, seed, rows)
+
+
+class _ActivateStep(NamedTuple):
+    op: Activate
+    run: Run
+    rate: float
+    wants_x: bool
+    trained_bias: Slot | None
 
     def backward(
-        grads: Gradients, x: Tensor, bias: Tensor | None, seed: Tensor | None, rows: Tensor | None
+        self,
+        grads: Gradients,
+        x: Tensor,
+        bias: Tensor | None,
+        seed: Tensor | None,
+        rows: Tensor | None,
     ) -> None:
+        (op, run, rate, wants_x, trained_bias), (count, width) = self, x.shape
         d_out, dx = grads.need(BRANCH), empty_matrix(count, width, run.dtype)
         awaiting, grads.awaiting_input = grads.awaiting_input, None
-        out = None if awaiting is None else empty_matrix(count, out_width, run.dtype)
+        out = None if awaiting is None else empty_matrix(count, d_out.shape[1], run.dtype)
         if op.gated:
             extension.gated_activation(out, x, seed, op.function, rate, (d_out, dx), places=rows)
         else:
-            d_bias = empty_vector(width, run.stored) if wants_bias else None
-            filled = (d_out, dx, d_bias)
+            d_bias = None if trained_bias is None else empty_vector(width, run.stored)
+            filled, grads.weights[trained_bias] = (d_out, dx, d_bias), d_bias
             extension.bias_activation(out, x, bias, seed, op.function, rate, filled, places=rows)
-            if bias_slot is not None:
-                grads.weights[bias_slot] = d_bias
         if awaiting is not None and out is not None:
             awaiting(out)
         if wants_x:
             grads.add(BRANCH, dx)
-
-    if wants_x or wants_bias:
-        tape.wanted[BRANCH], tape.is_recomputed = True, op.recomputable
-        tape.record(backward, x, bias, seed, rows)
 
 
 def add_norm(op: AddNorm, tape: Tape) -> None:
@@ -122,7 +152,7 @@ def add_norm(op: AddNorm, tape: Tape) -> None:
     residual, (count, width) = values[RESIDUAL] if op.adds else None, x.shape
     weight_slot, bias_slot, eps = op.norm or (None, None, 0.0)
     slots = (weight_slot, bias_slot, tape.waiting_bias, op.scale)
-    weight, bias, x_bias, scale = map(tape.weight, slots)
+    weight, bias, x_bias, scale = map(tape.weights.get, slots)
     (rate, seed, places), tape.waiting_bias = tape.frame.random.of(op.dropout), None
     rows = None if places is None else places.rows
 
@@ -130,17 +160,16 @@ def add_norm(op: AddNorm, tape: Tape) -> None:
     y = y_copy = stats = total = None
     if op.norm is not None:
         full = run.stored if op.rms else run.normed
-        y = empty_matrix(count, width, run.dtype if op.for_matmul else full)
-        y_copy = None if op.pre_norm or y.dtype is full else empty_matrix(count, width, full)
-        stats = empty_matrix(count, 2, torch.float32)
+        y_dtype = run.dtype if op.for_matmul else full
+        y = empty_matrix(count, width, y_dtype)
+        y_copy = None if op.pre_norm or y_dtype is full else empty_matrix(count, width, full)
+        stats = tape.statistics(count, 2)
     sum_dtype = x.dtype if residual is None or residual.dtype is x.dtype else torch.float32
     only_norm = residual is None and seed is None
     if not only_norm and (tape.training or op.pre_norm or y is None):
         total = empty_matrix(count, width, sum_dtype)
-    strides = ((width, 1), None if residual is None else (width, 1))
-    matrix = kernels.layer_norm.Rows(run.device, count, width)
-    settings = (matrix, *strides, rate, eps, sum_dtype, op.rms)
-    launch = run.once(kernels.layer_norm.forward_launch, *settings)
+    shape = (run.device, count, width)
+    launch = run.once(_norm_launch, shape, op.adds, rate, eps, sum_dtype, op.rms)
     launch(y, y_copy, total, stats, x, residual, weight, bias, x_bias, scale, seed, rows)
     total = x if only_norm else total
     onward = total if y is None or op.pre_norm else y if y_copy is None else y_copy
@@ -152,18 +181,47 @@ def add_norm(op: AddNorm, tape: Tape) -> None:
     if not tape.training:
         return
 
-    vectors = tuple(map(tape.trains, slots))
+    vectors = tuple(map(tape.trained.__contains__, slots))
     _, _, wants_x_bias, wants_scale = vectors
     x_dtype = x.dtype if tape.wanted[op.x] else None
     residual_dtype = residual.dtype if residual is not None and tape.wanted[RESIDUAL] else None
     wants_total = bool(x_dtype or residual_dtype) or wants_x_bias or wants_scale
     tape.wanted[HIDDEN] = wants_total or True in vectors
     tape.wanted[RESIDUAL] = wants_total if op.pre_norm else tape.wanted[HIDDEN]
-    # Without dropout or a scale between them, one tensor is the gradient of both terms.
-    shared = seed is None and scale is None and residual_dtype is x_dtype
+    if tape.wanted[HIDDEN]:
+        step = _AddNormStep(op, run, shape, rate, slots, vectors, x_dtype, residual_dtype)
+        for_scale = (x, x_bias) if wants_scale else (None, None)
+        saved_total = None if y is None else total
+        tape.record(step, saved_total, stats, weight, seed, *for_scale, scale, rows)
 
-    def backward(grads: Gradients, total: Tensor | None, *saved: Tensor | None) -> None:
-        incoming = _incoming(op, grads)
+
+_Shape = tuple[torch.device, int, int]  # the fields of `kernels.layer_norm.Rows`
+
+
+def _norm_launch(
+    shape: _Shape, adds: bool, rate: float, eps: float, sum_dtype: torch.dtype, rms: bool
+) -> "kernels.launching.Launch":
+    matrix = kernels.layer_norm.Rows(*shape)
+    strides = (matrix.width, 1), (matrix.width, 1) if adds else None
+    return kernels.layer_norm.forward_launch(matrix, *strides, rate, eps, sum_dtype, rms)
+
+
+class _AddNormStep(NamedTuple):
+    op: AddNorm
+    run: Run
+    shape: _Shape
+    rate: float
+    slots: tuple[Slot | None, ...]  # of the norm's weight and bias, the branch's bias and the scale
+    vectors: tuple[bool, ...]  # whether each of those trains
+    x_dtype: torch.dtype | None  # of its gradient, or None if it needs none
+    residual_dtype: torch.dtype | None
+
+    def backward(self, grads: Gradients, total: Tensor | None, *saved: Tensor | None) -> None:
+        op, run, shape, rate, slots, vectors, x_dtype, residual_dtype = self
+        incoming, matrix = _incoming(op, grads), kernels.layer_norm.Rows(*shape)
+        _, count, width = shape
+        # Without dropout or a scale between them, one tensor is the gradient of both terms.
+        shared = op.dropout is None and op.scale is None and residual_dtype is x_dtype
         dx = None if x_dtype is None else empty_matrix(count, width, x_dtype)
         d_residual = None
         if residual_dtype is not None and not shared:
@@ -178,14 +236,9 @@ def add_norm(op: AddNorm, tape: Tape) -> None:
         if reduce is not None:
             sums = [empty_vector(width, run.stored) if wanted else None for wanted in vectors]
             reduce(partials, *sums)
-            grads.weights.update({slot: d for slot, d in zip(slots, sums) if slot is not None})
+            grads.weights.update(zip(slots, sums))
         grads.values[RESIDUAL] = dx if shared else d_residual
         grads.values[op.x] = dx
-
-    if tape.wanted[HIDDEN]:
-        for_scale = (x, x_bias) if wants_scale else (None, None)
-        saved_total = None if y is None else total
-        tape.record(backward, saved_total, stats, weight, seed, *for_scale, scale, rows)
 
 
 def _incoming(op: AddNorm, grads: Gradients) -> tuple[Tensor | None, ...]:
@@ -201,12 +254,16 @@ def select(op: Select, tape: Tape) -> None:
     assert rows is not None
     for value in op.values:
         tape.values[value] = tape.values[value].index_select(0, rows)
-    wanted = [value for value in op.values if tape.wanted[value]]
+    if wanted := [value for value in op.values if tape.wanted[value]]:
+        tape.record(_SelectStep(wanted, count), rows)
 
-    def backward(grads: Gradients, rows: Tensor) -> None:
-        for value in wanted:
+
+class _SelectStep(NamedTuple):
+    wanted: list[Value]
+    tokens: int  # before the selection
+
+    def backward(self, grads: Gradients, rows: Tensor) -> None:
+        for value in self.wanted:
             d_out = grads.need(value)
-            grads.add(value, d_out.new_zeros(count, d_out.shape[1]).index_copy_(0, rows, d_out))
-
-    if wanted:
-        tape.record(backward, rows)
+            d_all = d_out.new_zeros(self.tokens, d_out.shape[1])
+            grads.add(value, d_all.index_copy_(0, rows, d_out))

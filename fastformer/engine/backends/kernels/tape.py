@@ -7,11 +7,12 @@ whatever the layout, a launch is worked out once per section, and nothing is che
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
-from typing import TYPE_CHECKING, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, ParamSpec, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
+from ....compat import empty_matrix
 from ...plan import HIDDEN, RESIDUAL, VALUE_COUNT, Slot, Value
 from ...weights import Matrix
 from ..table import Frame
@@ -53,7 +54,8 @@ class Gradients:
 
     def __init__(self) -> None:
         self.values: list[Tensor | None] = [None] * VALUE_COUNT
-        self.weights: dict[Slot, Tensor | None] = {}
+        # By slot. What is written under None, for a bias that is not there, is never read.
+        self.weights: dict[Slot | None, Tensor | None] = {}
         self.distances: Tensor | None = None
         # A Project whose input was not saved waits here for the Activate that recomputes it.
         self.awaiting_input: Callable[[Tensor], None] | None = None
@@ -73,50 +75,68 @@ class Gradients:
         self.values[value] = gradient if earlier is None else earlier + gradient
 
 
-Backward = Callable[..., None]  # takes the `Gradients`, and then the tensors that were saved for it
+class Step(Protocol):
+    """What an op's backward needs, but for tensors. A closure would cost the host far more."""
+
+    @property
+    def backward(self) -> Callable[..., None]:
+        """Takes the `Gradients`, and then the tensors that were recorded with the step."""
 
 
 class Tape:
     """The values of a section, and in training what the present layer's backward needs.
 
-    A backward function must get every tensor through `record`, and none from its closure. Only
-    those go through autograd's hooks, on which checkpointing and offloading rely.
+    A `Step` must hold no tensor, and get each through `record`. Only those go through autograd's
+    hooks, on which checkpointing and offloading rely.
     """
 
     def __init__(
-        self, run: Run, frame: Frame, matrices: Mapping[int, Matrix], may_hand_off: bool
+        self,
+        run: Run,
+        frame: Frame,
+        slots: range,
+        matrices: Mapping[int, Matrix],
+        may_hand_off: bool,
     ) -> None:
         self.run, self.frame, self.matrices, self.may_hand_off = run, frame, matrices, may_hand_off
-        self.weights, self.training = frame.bound.weights, torch.is_grad_enabled()
+        self.training = torch.is_grad_enabled()
+        own = frame.bound.weights[slots.start : slots.stop]
+        self.weights: dict[Slot | None, Tensor] = dict(zip(slots, own))
+        self.trained: set[Slot | None] = set()
+        if self.training:
+            self.trained = {slot for slot, weight in self.weights.items() if weight.requires_grad}
         self.keys: dict[object, Keys] = {}  # for each kind of attention in the section
         self.values: dict[Value, Tensor] = {}
         self.wanted = [False] * VALUE_COUNT  # whether a value's gradient leads anywhere
         self.waiting_bias: Slot | None = None  # which the last Project left to the next op
         self.is_recomputed = False  # whether backward makes BRANCH again, so that it is not saved
-        self.steps: list[tuple[Backward, int]] = []
+        self.steps: list[tuple[Step, int]] = []
         self.saved: list[Tensor | None] = []
+        self.unread: dict[tuple[int, int], Tensor] = {}  # statistics in inference, by their shape
 
     def start_layer(self, hidden: Tensor | None, residual: Tensor) -> None:
         self.values[RESIDUAL] = residual
         if hidden is not None:
             self.values[HIDDEN] = hidden
 
-    def weight(self, slot: Slot | None) -> Tensor | None:
-        return None if slot is None else self.weights[slot]
+    def statistics(self, rows: int, width: int) -> Tensor:
+        """For what a kernel leaves to its backward. In inference, the layers share one."""
+        if self.training:
+            return empty_matrix(rows, width, torch.float32)
+        if (rows, width) not in self.unread:
+            self.unread[rows, width] = empty_matrix(rows, width, torch.float32)
+        return self.unread[rows, width]
 
-    def trains(self, slot: Slot | None) -> bool:
-        return slot is not None and self.weights[slot].requires_grad
-
-    def record(self, backward: Backward, *tensors: Tensor | None) -> None:
-        self.steps.append((backward, len(tensors)))
+    def record(self, step: Step, *tensors: Tensor | None) -> None:
+        self.steps.append((step, len(tensors)))
         self.saved += tensors
 
 
 def play_back(
-    steps: Sequence[tuple[Backward, int]], saved: list[Tensor | None], grads: Gradients
+    steps: Sequence[tuple[Step, int]], saved: list[Tensor | None], grads: Gradients
 ) -> None:
     """Each step's tensors leave `saved`, so that recomputed ones are freed as backward goes."""
-    for backward, count in reversed(steps):
+    for step, count in reversed(steps):
         first = len(saved) - count
         tensors, saved[first:] = saved[first:], ()
-        backward(grads, *tensors)
+        step.backward(grads, *tensors)
