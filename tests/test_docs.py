@@ -8,7 +8,8 @@ import pytest
 import torch
 
 import fastformer as ff
-from fastformer import compat
+from fastformer import native
+from fastformer.native.extension import ISA_VARIABLE
 from tests.harness.processes import ROOT
 
 pytestmark = pytest.mark.unsimulated
@@ -35,8 +36,10 @@ def test_the_snippets_run(page, tmp_path, monkeypatch, capsys):
 
 
 @pytest.mark.offline  # which keeps its download out of the checks on a GPU
-@pytest.mark.skipif(not compat.onednn_takes(torch.float32), reason="it shows oneDNN at work")
-def test_the_readmes_example_prints_what_it_shows(capsys):
+def test_the_readmes_example_prints_what_it_shows(capsys, monkeypatch):
+    if native.load_error() or "avx2" not in native.instruction_sets():
+        pytest.skip("it shows the native engine at work with AVX2")
+    monkeypatch.setenv(ISA_VARIABLE, "avx2")
     try:
         check_snippets(README, capsys)
     except OSError as error:

@@ -180,19 +180,19 @@ struct Tiling {
       : tiles(ceil_div(rows, most_rows)), height(rows / tiles), taller(rows % tiles) {}
 };
 
-template <typename Product, int kRows = Product::kMostRows>
-FASTFORMER_INLINE void run_tile(Product& product, Index first, Index height) {
+template <typename Tiled, int kRows = Tiled::kMostRows>
+FASTFORMER_INLINE void run_tile(Tiled& matmul, Index first, Index height) {
   if (height == kRows)
-    product.template tile<kRows>(first);
+    matmul.template tile<kRows>(first);
   else if constexpr (kRows > 1)
-    run_tile<Product, kRows - 1>(product, first, height);
+    run_tile<Tiled, kRows - 1>(matmul, first, height);
 }
 
-template <typename Product>
-[[gnu::noinline]] void multiply(Product product, const Tiling& tiling) {
+template <typename Tiled>
+[[gnu::noinline]] void multiply(Tiled matmul, const Tiling& tiling) {
   for (Index tile = 0, first = 0; tile < tiling.tiles; ++tile) {
     const Index height = tiling.height + (tile < tiling.taller);
-    run_tile(product, first, height);
+    run_tile(matmul, first, height);
     first += height;
   }
 }
