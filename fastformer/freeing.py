@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple, cast
 
+import torch
 from torch import Tensor, nn
 
 from . import native
@@ -75,6 +76,17 @@ def _replace(model: nn.Module, refs: set[tuple[nn.Module, str]]) -> None:
                 setattr(module, name, stand_in)
 
 
+def _leave_the_file(model: nn.Module) -> None:
+    """A loaded model's weights are views of one mapped file, and any one keeps all in memory."""
+    for x in (*model.parameters(), *model.buffers()):
+        if type(x) in (Tensor, nn.Parameter) and x.is_cpu and x.layout == torch.strided:
+            storage = x.untyped_storage()
+            is_borrowed = not storage.resizable() or storage.nbytes() > x.nbytes
+            if is_borrowed and not storage.is_shared():
+                with torch.inference_mode(x.is_inference()):
+                    x.data = x.data.clone()
+
+
 def free_originals(model: nn.Module, left: list[str]) -> None:
     """For a model that has just been frozen. `left` receives a sentence for a stack that stays."""
     packed = []
@@ -84,6 +96,7 @@ def free_originals(model: nn.Module, left: list[str]) -> None:
         else:
             packed.append(_pack(stack))
     _replace(model, {(ref.module, ref.name) for one in packed for ref in one.refs})
+    _leave_the_file(model)
     for copies, refs in packed:
         copies.watch([ref.read() for ref in refs])
     for module in model.modules():

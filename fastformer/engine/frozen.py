@@ -1,6 +1,5 @@
 """The weights of a frozen stack: joined, cast or packed once, and renewed when they change."""
 
-import threading
 import weakref
 from collections.abc import Hashable
 from contextlib import AbstractContextManager, nullcontext
@@ -11,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ..compat import dispatch_mode_obstacle, is_replica, replica_obstacle
+from ..locks import fork_safe_lock
 from ..native import load_error
 from ..ops import hand_offs, routing
 from ..ops.arguments import autocast_dtype
@@ -68,7 +68,7 @@ class FrozenWeights:
     """Pickles name this class, so it has to keep its name and its module."""
 
     def __init__(self, dtype: torch.dtype | None) -> None:
-        self.dtype, self.lock = dtype, threading.Lock()
+        self.dtype, self.lock = dtype, fork_safe_lock()
         self.copies: dict[str, _Kept] = {}
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -76,6 +76,13 @@ class FrozenWeights:
 
     def forget(self, *_: object) -> None:
         self.copies.clear()
+
+    @property
+    def has_freed_originals(self) -> bool:
+        kept = self.copies.get(_LAYERS)
+        return (
+            kept is not None and isinstance(kept.copies, PackedCopies) and bool(kept.copies.freed)
+        )
 
     def backend(self, x: Tensor) -> Backend | None:
         """The one that runs frozen models on the CPU."""
@@ -97,7 +104,7 @@ class FrozenWeights:
             kept = self.copies.get(name)
             if kept is not None and kept.kind == (dtype, pack) and kept.copies.refresh(originals):
                 return kept.copies
-            if kept is not None and isinstance(kept.copies, PackedCopies) and kept.copies.freed:
+            if name == _LAYERS and self.has_freed_originals:
                 refuse("a change to the layers, such as a hook, an adapter or a new weight,")
             del kept
             self.copies.pop(name, None)  # so that the old and the new are never both held
@@ -175,15 +182,21 @@ def weights_for(stack: "Stack", x: Tensor) -> FrozenWeights | None:
     if needs_dispatcher(x) or is_replica(stack.module):
         reason = "a dispatch mode or DataParallel has to see the original weights"
         reason = dispatch_mode_obstacle() or replica_obstacle() or reason
-    elif not x.is_cuda and (x.device.type != "cpu" or autocast_dtype(x) or not x.numel()):
-        reason = "the batch is empty, under the CPU's autocast, or on neither the CPU nor CUDA"
+    elif not x.is_cuda and (x.device.type != "cpu" or autocast_dtype(x)):
+        reason = "the batch is under the CPU's autocast, or on neither the CPU nor CUDA"
     elif routing.current_backend() != "auto" and not x.is_cuda:
         reason = f"the back end is {routing.current_backend()!r}"
     if reason:
         routing.note("weights", "unfrozen", reason, stack.module)
-        if x.numel():
-            stack.warn("freeze", reason)
+        refuse_without_originals(stack.state.frozen, reason)
+        stack.warn("freeze", reason)
     return None if reason else stack.state.frozen
+
+
+def refuse_without_originals(frozen: FrozenWeights | None, reason: str) -> None:
+    """For a call that has to run on them. A freed weight would raise too, without the reason."""
+    if frozen is not None and frozen.has_freed_originals:
+        refuse(f"this call ({reason})")
 
 
 class _NoBackward(torch.autograd.Function):

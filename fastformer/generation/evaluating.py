@@ -1,12 +1,13 @@
 """Turning dropout off for a search, while other threads may be using the model."""
 
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from torch import nn
 
-_lock = threading.Lock()
+from ..locks import fork_safe_lock
+
+_lock = fork_safe_lock()
 _holders: dict[nn.Module, tuple[int, list[nn.Module]]] = {}  # how many, and what was training
 
 

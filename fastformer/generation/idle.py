@@ -1,10 +1,10 @@
 """Searches that stay between calls, with their buffers and their graphs."""
 
-import threading
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 
 from ..graphs.buckets import rounded
+from ..locks import fork_safe_lock
 from .search import Search
 from .stepper import Stepper
 
@@ -18,7 +18,7 @@ class IdleSearches:
     """One that is in use is taken out, so that threads never share it."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = fork_safe_lock()
         self._idle: list[tuple[Hashable, int, Driver]] = []
 
     def __reduce__(self) -> tuple[object, ...]:

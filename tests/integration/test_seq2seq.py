@@ -62,6 +62,18 @@ def test_embeddings_in_place_of_ids_and_a_tuple_in_place_of_the_output(family):
     check_module(ours, stock, inputs | {"use_cache": False, "return_dict": False})
 
 
+@pytest.mark.parametrize("states", [False, True])
+def test_mbart_whose_config_asks_for_tuples(states):
+    """Its base model follows the config, whatever the head passes to it."""
+    ours, stock = pair("MBart")
+    inputs = batch("MBart") | {"output_hidden_states": states, "use_cache": False}
+    expected = ours(**inputs).to_tuple()
+    ours.config.return_dict = stock.config.return_dict = False
+    actual = ours(**inputs)
+    assert type(actual) is tuple and len(actual) == len(stock(**inputs))
+    torch.testing.assert_close(actual, expected)
+
+
 @two_families
 def test_the_output_layer_is_spared_the_padding_unless_someone_sees_it(family, monkeypatch):
     ours, stock = pair(family)

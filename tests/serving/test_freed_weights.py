@@ -3,8 +3,10 @@
 import copy
 import gc
 import pickle
+import sys
 import weakref
 from contextlib import nullcontext
+from pathlib import Path
 
 import pytest
 import torch
@@ -88,6 +90,32 @@ def test_the_originals_are_freed_at_once_but_for_one_that_an_embedding_shares():
         model(**encoders.INPUTS)
 
 
+@on_the_cpu
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_loaded_model_lets_go_of_its_mapped_file(tmp_path):
+    other_model().save_pretrained(tmp_path)
+    model = type(other_model()).from_pretrained(tmp_path)
+    expected = frozen(model)(**encoders.INPUTS).logits
+    ff.freeze(model, keep_weights=False)
+    assert str(tmp_path) not in Path("/proc/self/maps").read_text()
+    assert torch.equal(model(**encoders.INPUTS).logits, expected)
+
+
+@on_the_cpu
+@pytest.mark.parametrize("route", [nullcontext, without_the_native_engine])
+@pytest.mark.parametrize("dtype", [None, torch.int8, torch.bfloat16])
+def test_a_batch_with_no_tokens_does_not_need_the_originals(route, dtype):
+    with route():
+        model = frozen(encoders.build("Bert"), dtype, keep_weights=False)
+        states = model(encoders.IDS, torch.zeros_like(encoders.IDS)).last_hidden_state
+        assert states.shape[:2] == encoders.IDS.shape and states.isfinite().all()
+        stack = nn.TransformerEncoder(nn.TransformerEncoderLayer(16, 2, 32, batch_first=True), 1)
+        assert frozen(stack, dtype, keep_weights=False)(randn(0, 3, 16)).shape == (0, 3, 16)
+        model = frozen(seq2seq.build("Bart"), dtype, keep_weights=False)
+        unscored = torch.full_like(seq2seq.LABELS, -100)
+        assert model(**seq2seq.source("Bart"), labels=unscored).loss.isnan()  # as stock's is
+
+
 def with_a_hook(model):
     with model.bert.encoder.layer[0].output.dense.register_forward_hook(lambda *_: None):
         model(**encoders.INPUTS)
@@ -130,6 +158,15 @@ def test_what_needs_them_raises_and_the_model_goes_on_serving(need):
     with pytest.raises(RuntimeError, match=NAMES_THE_OPTION):
         NEEDS[need](model)
     assert torch.equal(model(**encoders.INPUTS).logits, before)
+
+
+@on_the_cpu
+@pytest.mark.parametrize(
+    "need, reason", [("autocast", "autocast"), ("the original forward", "output_hidden_states")]
+)
+def test_the_error_says_why_a_call_needs_them(need, reason):
+    with pytest.raises(RuntimeError, match=reason):
+        NEEDS[need](frozen(other_model(), keep_weights=False))
 
 
 @on_the_cpu

@@ -187,12 +187,14 @@ def test_memory_does_not_grow_with_the_shapes_seen(dtype):
 
 FORKED = """
 import os, signal, torch
+from fastformer.engine.state import state_of
 from tests.serving.checks import frozen
 from tests.integration import encoders
 torch.set_num_threads(2)
 model = frozen(encoders.build("Bert", "ForTokenClassification"), torch.int8, keep_weights=False)
 call = torch.no_grad()(lambda: model(**encoders.INPUTS).logits)
 expected = call()
+state_of(model.bert).frozen.lock.acquire()  # as by a thread that is in the middle of a call
 if os.fork() == 0:
     signal.alarm(60)
     os._exit(not torch.equal(call(), expected))

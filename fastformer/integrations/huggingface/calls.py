@@ -5,10 +5,12 @@ import sys
 from collections.abc import Callable, Collection, Sequence
 from functools import cache
 
+import torch
 from torch import Tensor, nn
 
 from ...compat import DynamicModule as Module
 from ...compat import constant_when_compiled
+from ...engine.frozen import refuse_without_originals
 from ...engine.layout import Layout
 from ...engine.state import state_of, view_graphs, warn_once
 from ...ops import routing
@@ -84,6 +86,8 @@ def note_fallback(model: Module, reason: str, has_padding: bool) -> None:
     """The call goes to the original `forward`. Warns of what that undoes."""
     routing.note("model", "transformers", reason, model)
     state = state_of(model)
+    if not torch.compiler.is_compiling():
+        refuse_without_originals(state.frozen, reason)
     asked = ["skip_padding"] * (has_padding and state.options.skip_padding)
     asked += ["graphs"] * (state.graphs is not None or view_graphs() is not None)
     if asked or state.frozen is not None:

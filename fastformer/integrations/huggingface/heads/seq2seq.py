@@ -83,6 +83,11 @@ def _decode(
     else:
         headless = getattr(sys.modules[head._stock_head.__module__], family.headless_class)
         output = headless.forward(head, **arguments)
+    if isinstance(output, tuple):  # mBART follows its config's `return_dict`, and not the call's
+        names = ["last_hidden_state", "encoder_last_hidden_state"]
+        if calls.option(head, arguments, "output_hidden_states"):
+            names = [names[0], "decoder_hidden_states", names[1], "encoder_hidden_states"]
+        output = zip(names, output)
     fields, scale = dict(output), family.output_scale(head)
     hidden = fields.pop("last_hidden_state")
     return hidden if scale == 1 else hidden * scale, fields
