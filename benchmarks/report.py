@@ -60,11 +60,33 @@ def table(cases: dict) -> list[str]:
     return [f"| {' | '.join(line)} |" for line in lines]
 
 
+def over_best_peer(entry: dict) -> float | None:
+    return entry["rows"].get("fastformer", {}).get("over_best_peer")
+
+
+def plot_ratios(cases: dict, title: str, path: Path) -> bool:
+    """One bar for each case that is judged against its best peer. They are too many for `plot`."""
+    ratios = {case: ratio for case, entry in cases.items() if (ratio := over_best_peer(entry))}
+    if not ratios:
+        return False
+    figure = Figure((10, 0.8 + 0.2 * len(ratios)), layout="constrained")
+    figure.suptitle(f"{title}: our time over the best peer's, shorter is better")
+    axes = figure.add_subplot()
+    colours = ["#0072b2" if ratio <= 1 else "#d55e00" for ratio in ratios.values()]
+    axes.bar_label(axes.barh([*ratios], [*ratios.values()], color=colours), fmt="%.2f", padding=3)
+    axes.axvline(1, color="#999999", linewidth=1, zorder=0)
+    axes.set(ylim=(len(ratios), -1), xticks=[0, 0.5, 1])
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(path, dpi=80)
+    return True
+
+
 def plot(groups: dict, device: str, path: Path) -> bool:
     timed = {
         f"{group}\n{case}": milliseconds(entry["rows"])
         for group, cases in groups.items()
         for case, entry in cases.items()
+        if not over_best_peer(entry)
     }
     timed = {title: times for title, times in timed.items() if len(times) > 1}
     if not timed:
@@ -122,7 +144,11 @@ def main() -> None:
         elif plot(groups, device, args.docs / f"{path.stem}.png"):
             lines += [f"![Times on {device}]({path.stem}.png)", ""]
         for group, cases in groups.items():
-            lines += [f"### {group}", "", *tables(cases)]
+            lines += [f"### {group}", ""]
+            image = re.sub(r"[^a-z0-9]+", "-", f"{path.stem} {group}".lower()) + ".png"
+            if plot_ratios(cases, group, args.docs / image):
+                lines += [f"![Our time over the best peer's]({image})", ""]
+            lines += tables(cases)
     (args.docs / "results.md").write_text("\n".join(lines))
 
 
