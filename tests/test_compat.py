@@ -54,6 +54,7 @@ def test_the_table_has_every_private_name_of_compat():
     harmless = {
         "_POOL_HANDLE",  # only a type checker reads it
         "_original_forward",  # without it, accelerate's wrapper counts as a hook
+        names.SHALLOW_COPY_QUERY,  # we recognise torch's call of it, and never call it ourselves
         *("_stock_head", "_now", "_Function", "_Tensor"),  # ours
     }
     assert words_in(ROOT.glob("fastformer/compat/*.py")) - {*names.TABLE, *paths} == harmless

@@ -329,7 +329,10 @@ for owner, name, value in removed:
         setattr(owner, name, value)
 layer = torch.nn.TransformerEncoderLayer(8, 2, 8, dropout=0.0, batch_first=True)
 stock, x = torch.nn.TransformerEncoder(layer, 1), torch.randn(2, 3, 8)
-torch.testing.assert_close(ff.freeze(copy.deepcopy(stock))(x), stock(x))
+actual, expected = ff.freeze(copy.deepcopy(stock))(x), stock(x)
+for owner, name, value in removed:  # `assert_close` imports parts of torch that need them
+    setattr(owner, name, value)
+torch.testing.assert_close(actual, expected)
 print(len(removed))
 """
 
