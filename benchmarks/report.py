@@ -104,7 +104,7 @@ def plot(groups: dict, device: str, path: Path) -> bool:
             [cell("", ms) for ms in times.values()],
             padding=3,
         )
-        axes.set_title(title, fontsize=9, loc="left")
+        axes.set_title(title, fontsize=9, loc="right")
         axes.set(xlim=(0, 1.2 * max(times.values())), xticks=[])
         axes.invert_yaxis()
         axes.spines[["top", "right", "bottom"]].set_visible(False)
