@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ..compat import is_replica, own_parameters
 from ..ops import routing
 from .backends import kernels, torch_ops
-from .backends.table import Backend, Bound, Section, choose, declines
+from .backends.table import NOTHING_PACKED, Backend, Bound, Section, choose, declines
 from .guard import Guard
 from .lower import Lowered, Variant, lower
 from .plan import Block, Plan
@@ -133,7 +133,8 @@ def _for_a_compiler(lowered: Lowered) -> Bound:
     """It has guards of its own, and has to see each op."""
     weights = [one.read() if isinstance(one, Weight) else one() for one in lowered.weights]
     sections = [Section((block,), None, None) for block in lowered.plan.blocks]
-    return Bound(None, lowered.plan, sections, weights, lowered.callables)
+    # Dynamo in torch 2.11 can trace this object as a global, but not as a field's default.
+    return Bound(None, lowered.plan, sections, weights, lowered.callables, packed=NOTHING_PACKED)
 
 
 def backend_for(x: Tensor) -> Backend | None:

@@ -55,7 +55,7 @@ def _connected(connection: SublayerConnection, branch: Branch) -> Sublayer:
 def _call_attention(attention: Attention, cross: bool, x: Tensor, context: Context) -> Tensor:
     """The context's arguments are the masks of self-attention and of cross-attention."""
     source = context.source(x, cross)
-    return attention(x, source, source, context.arguments[cross])
+    return attention(x, source, source, context.arguments[1 if cross else 0])
 
 
 def _attention(attention: Attention, cross: bool) -> Branch:

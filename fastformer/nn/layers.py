@@ -38,7 +38,8 @@ def keeps_blocks(layer: nn.Module) -> bool:
 def _call_attention(
     module: nn.Module, cross: bool, floats: bool, x: Tensor, context: Context
 ) -> Tensor:
-    source, masks = context.source(x, cross), given_masks(context)[cross]
+    own_masks, memory_masks = given_masks(context)
+    source, masks = context.source(x, cross), memory_masks if cross else own_masks
     return module(x, source, source, need_weights=False, **masks.keywords(ATTENTION, x, floats))[0]
 
 

@@ -128,7 +128,9 @@ def activation(function: Callable[..., Tensor]) -> str | Called:
 
 def may_be_float16(norm: Norm | Called) -> bool:
     """Whether the layer around this norm may compute in float16, where stock clamps its sums."""
-    return isinstance(norm, Called) or not norm.weight or norm.weight.read().dtype is torch.float16
+    if isinstance(norm, Called) or norm.weight is None:
+        return True
+    return norm.weight.read().dtype is torch.float16
 
 
 def attention(module: Module, linears: tuple[Module, ...], head_dim: int, width: int) -> Attention:

@@ -52,7 +52,9 @@ def _branch(block: Module, wrapper: Module, module_name: str) -> Attention | Fee
         return _feed_forward(inner)
     if inner.is_causal != (block.is_decoder and cross is None):
         return None
-    return None if cross and cross.has_relative_attention_bias else _attention(inner, bool(cross))
+    if cross is not None and cross.has_relative_attention_bias:
+        return None
+    return _attention(inner, cross is not None)
 
 
 def _describe_layer(block: Module, module_name: str) -> tuple[Sublayer, ...] | None:
