@@ -74,6 +74,16 @@ def test_mbart_whose_config_asks_for_tuples(states):
     torch.testing.assert_close(actual, expected)
 
 
+def test_mbarts_tuple_keeps_the_attention_maps():
+    ours, stock = pair("MBart", attn_implementation="eager", return_dict=False)
+    inputs = batch("MBart") | {"output_attentions": True, "use_cache": False}
+    actual, expected = [*ours(**inputs)], [*stock(**inputs)]
+    logits, encoder_states = 1, 4
+    actual[logits], expected[logits] = actual[logits][REAL], expected[logits][REAL]
+    expected[encoder_states] = expected[encoder_states] * inputs["attention_mask"][..., None]
+    torch.testing.assert_close(actual, expected)
+
+
 @two_families
 def test_the_output_layer_is_spared_the_padding_unless_someone_sees_it(family, monkeypatch):
     ours, stock = pair(family)

@@ -87,6 +87,7 @@ class Seq2Seq(NamedTuple):
     final_dropout: str | None = None
     position_bias: DescribeBias = lambda stack: None
     masks_source: bool = True  # or else the decoder and the encoder attend to all of it
+    heeds_return_dict: bool = True  # or else the base model follows its config, and not the call
 
 
 # By the name of the Python module that holds a family's classes.

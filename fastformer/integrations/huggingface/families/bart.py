@@ -41,6 +41,7 @@ MBART = BART._replace(
     describe_layer=partial(bart_like.describe_layer, norm_first=True),
     shift=lambda head, labels: bart_like.shift_tokens(head, labels, head.config.pad_token_id),
     final_norm=bart_like.final_norm,
+    heeds_return_dict=False,
 )
 register("bart", BART)
 register("mbart", MBART)

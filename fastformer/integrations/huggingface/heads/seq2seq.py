@@ -56,6 +56,8 @@ def _scoring_obstacle(
     for name in _LEFT_TO_STOCK:
         if arguments.get(name, False) is not False:
             return f"{name} was given"
+    if not (family.heeds_return_dict or head.config.return_dict):
+        return "the config's return_dict=False leaves the base model's outputs without names"
     if not scored.numel() or scored.shape[1] > vars(head).get("max_target_positions", math.inf):
         return "the labels are empty or too long"
     return fusable.foreign_reason([fusable.linear(getattr(head, family.output_layer))])
@@ -83,11 +85,6 @@ def _decode(
     else:
         headless = getattr(sys.modules[head._stock_head.__module__], family.headless_class)
         output = headless.forward(head, **arguments)
-    if isinstance(output, tuple):  # mBART follows its config's `return_dict`, and not the call's
-        names = ["last_hidden_state", "encoder_last_hidden_state"]
-        if calls.option(head, arguments, "output_hidden_states"):
-            names = [names[0], "decoder_hidden_states", names[1], "encoder_hidden_states"]
-        output = zip(names, output)
     fields, scale = dict(output), family.output_scale(head)
     hidden = fields.pop("last_hidden_state")
     return hidden if scale == 1 else hidden * scale, fields
