@@ -7,7 +7,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from .results import FOLDER, SIMULATOR
+from .results import FOLDER, SIMULATOR, file_stem
 
 HEADER = """# Results
 
@@ -145,7 +145,7 @@ def main() -> None:
             lines += [f"![Times on {device}]({path.stem}.png)", ""]
         for group, cases in groups.items():
             lines += [f"### {group}", ""]
-            image = re.sub(r"[^a-z0-9]+", "-", f"{path.stem} {group}".lower()) + ".png"
+            image = file_stem(f"{path.stem} {group}") + ".png"
             if plot_ratios(cases, group, args.docs / image):
                 lines += [f"![Our time over the best peer's]({image})", ""]
             lines += tables(cases)

@@ -20,6 +20,10 @@ SIMULATOR = "simulator"  # the name of its file
 DEVICE_TIMES = {"wall_ms", "gpu_ms", "share_of_matrix_rate", "share_of_copy_rate"}
 
 
+def file_stem(title: str) -> str:
+    return re.sub(r"[^a-z0-9]+", "-", title.lower())
+
+
 def _commit() -> str:
     if commit := os.environ.get("COMMIT"):  # for a copy of the tree that has no history
         return commit
@@ -52,7 +56,7 @@ class Results:
     def __init__(self, folder: Path) -> None:
         self.environment = environment()
         name = SIMULATOR if SIMULATED else self.environment["device"] if ON_GPU else "cpu"
-        self.path = folder / f"{re.sub(r'[^a-z0-9]+', '-', name.lower())}.json"
+        self.path = folder / f"{file_stem(name)}.json"
 
     def add(self, group: str, case: str, implementation: str, row: dict) -> None:
         """Saved at once, so that a run which is cut short keeps what it measured."""
