@@ -55,6 +55,7 @@ def _connected(connection: SublayerConnection, branch: Branch) -> Sublayer:
 def _call_attention(attention: Attention, cross: bool, x: Tensor, context: Context) -> Tensor:
     """The context's arguments are the masks of self-attention and of cross-attention."""
     source = context.source(x, cross)
+    # Dynamo in torch 2.11 cannot index a tuple with a bool.
     return attention(x, source, source, context.arguments[1 if cross else 0])
 
 

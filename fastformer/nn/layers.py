@@ -38,6 +38,7 @@ def keeps_blocks(layer: nn.Module) -> bool:
 def _call_attention(
     module: nn.Module, cross: bool, floats: bool, x: Tensor, context: Context
 ) -> Tensor:
+    # Dynamo in torch 2.11 cannot index a tuple with a bool.
     own_masks, memory_masks = given_masks(context)
     source, masks = context.source(x, cross), memory_masks if cross else own_masks
     return module(x, source, source, need_weights=False, **masks.keywords(ATTENTION, x, floats))[0]
