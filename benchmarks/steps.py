@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+from contextlib import contextmanager
 from unittest import mock
 
 import torch
@@ -219,15 +220,38 @@ def bart_search(name, tokens, layers=6, **options):
     return search
 
 
-def reserved_mib(build, count):
-    """The allocator's peak over `count` steps from a fresh start, captures included."""
+@contextmanager
+def fresh_allocator():
+    """A block in which every new tensor has to reserve memory, whatever ran before.
+
+    One live tensor keeps its whole segment from being released, so the segments' gaps are filled.
+    """
     gc.collect()
     torch.cuda.empty_cache()
+    stream = torch.cuda.current_stream()
+    gaps = [
+        (block["size"], segment["segment_type"])
+        for segment in torch.cuda.memory_snapshot()
+        if (segment["device"], segment["stream"]) == (stream.device_index, stream.cuda_stream)
+        and segment["segment_pool_id"] == (0, 0)
+        for block in segment["blocks"]
+        if block["state"] == "inactive"
+    ]
+    # The allocator would serve a small request from its small segments alone.
+    sizes = [size for size, kind in gaps if (kind == "large") == (size > 2**20)]
+    plugs = [torch.empty(size, dtype=torch.uint8, device="cuda") for size in sorted(sizes)]
     torch.cuda.reset_peak_memory_stats()
-    before, step = torch.cuda.memory_reserved(), build()
-    for _ in range(count):
-        step()
-    return (torch.cuda.max_memory_reserved() - before) / 2**20
+    yield
+    plugs.clear()
+
+
+def reserved_mib(build, count):
+    """The allocator's peak over `count` steps from a fresh start, captures included."""
+    with fresh_allocator():
+        before, step = torch.cuda.memory_reserved(), build()
+        for _ in range(count):
+            step()
+        return (torch.cuda.max_memory_reserved() - before) / 2**20
 
 
 def moved_by_the_loss(function, tokens, words):
