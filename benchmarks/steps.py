@@ -18,7 +18,9 @@ WORDS = 8000
 
 
 def _prepared(model, name):
-    if name.startswith("fastformer"):
+    if name.startswith("fastformer, frozen"):
+        ff.freeze(model, **{"graphs": False} if "no graphs" in name else {})
+    elif name.startswith("fastformer"):
         options = {option: option in name for option in ("skip_padding", "graphs", "fused_loss")}
         ff.accelerate(model, **options)
     return model
@@ -48,15 +50,34 @@ def _bert(head, name, layers, device="cuda"):
         return _prepared(getattr(transformers, head)(config), name)
 
 
-def fine_tuning(name, count, layers=12):
+def fine_tuning(name, count, layers=12, checkpoints=False):
     """BERT with fused AdamW under autocast, over `count` batches of 32 with SST-2's lengths."""
     model = _bert("BertForSequenceClassification", name, layers)
+    if checkpoints:
+        model.gradient_checkpointing_enable()
     batches = [
         {key: batch[key].cuda() for key in ("input_ids", "attention_mask")}
         | {"labels": batch["next_sentence_label"].cuda()}
         for batch in lengths.bert_batches("sst2", 32, count)
     ]
     return _training(model, lambda batch: model(**batch).loss, batches)
+
+
+def triplets(name, count, layers=12):
+    """The same for an embedder: three forward passes, mean pooling, and one backward pass."""
+    model = _bert("BertModel", name, layers)
+    sides = iter(lengths.bert_batches("sst2", 32, 3 * count))
+    batches = [
+        [(side["input_ids"].cuda(), side["attention_mask"].cuda()) for side in triplet]
+        for triplet in zip(sides, sides, sides)
+    ]
+
+    def embed(ids, mask):
+        return (model(ids, mask)[0] * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
+
+    return _training(
+        model, lambda batch: F.triplet_margin_loss(*itertools.starmap(embed, batch)), batches
+    )
 
 
 def masked_lm(name, count, layers=12):
@@ -126,6 +147,13 @@ def inference(name, count, layers=12, head="BertModel", length=128, device="cuda
     return torch.inference_mode()(lambda: model(ids, mask))
 
 
+def served_bert(name, layers=12):
+    """In bf16, loaded as a server would, so that nothing else is left in the allocator's cache."""
+    return _prepared(
+        _bert("BertModel", "stock", layers, "meta").bfloat16().to_empty(device="cuda"), name
+    )
+
+
 class _Translator(nn.Module):
     def __init__(self, layers):
         super().__init__()
@@ -191,9 +219,6 @@ def bart_search(name, tokens, layers=6, **options):
     Without values a score is whatever its memory held before. Where that would likely change the
     work, the search still pays for reading it, and then goes on regardless.
     """
-    # Not at the top: an earlier commit imports this file too, and its inner names may differ.
-    from fastformer.generation.search import Search
-
     with torch.device("cuda"):
         model = _prepared(bart_base(layers).bfloat16().eval(), name)
     src = lengths.translation_batches(16, 1, WORDS)[0][0].cuda()
@@ -208,16 +233,22 @@ def bart_search(name, tokens, layers=6, **options):
         model._beam_search_has_unfinished_sequences = goes_on
         return lambda: model.generate(src, **options)
 
-    run, finite = Search.run, torch.zeros(len(src), 1).cuda()  # a small copy does carry its values
-
-    def run_to_finite_scores(*arguments):  # after a NaN, the loop of transformers would start over
-        return run(*arguments)._replace(scores=finite)
+    patch = finite_scores()
 
     def search():
-        with mock.patch.object(Search, "run", run_to_finite_scores):
+        with patch:
             return model.generate(src, **options)
 
     return search
+
+
+def finite_scores():
+    """For searches without values. After a NaN, the loop of transformers would start over."""
+    # Not at the top: an earlier commit imports this file too, and its inner names may differ.
+    from fastformer.generation.search import Search
+
+    run, finite = Search.run, torch.zeros(1, 1).cuda()  # a small copy does carry its values
+    return mock.patch.object(Search, "run", lambda *given: run(*given)._replace(scores=finite))
 
 
 @contextmanager

@@ -3,6 +3,8 @@
 Target: at most 1.25 times what the same model reserves without them.
 """
 
+from functools import partial
+
 import pytest
 
 from tests import simulator
@@ -13,6 +15,10 @@ pytestmark = pytest.mark.simulator
 CASES = {
     "BERT-base fine-tuning, batch 32, SST-2 lengths": steps.fine_tuning,
     "BERT-base masked LM, batch 64, WikiText lengths": steps.masked_lm,
+    "BERT-base on triplets, batch 32, SST-2 lengths": steps.triplets,
+    "BERT-base with activation checkpointing, batch 32, SST-2 lengths": partial(
+        steps.fine_tuning, checkpoints=True
+    ),
 }
 
 

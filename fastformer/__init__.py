@@ -4,6 +4,7 @@ from . import _old_names, functional, models, nn  # noqa: F401
 from .api import accelerate, freeze, restore
 from .diagnostics.explanation import explain
 from .graphs import graphed
+from .graphs.warming import warm_up
 from .ops.routing import backend
 
 __version__ = "0.1.0"
@@ -17,4 +18,5 @@ __all__ = [
     "models",
     "nn",
     "restore",
+    "warm_up",
 ]

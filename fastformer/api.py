@@ -11,7 +11,7 @@ from .compat import float32_modules, has_been_reported, onednn_obstacle, onednn_
 from .engine.stack import stacks_of
 from .engine.state import freeze_stack, state_of
 from .freeing import free_originals, refuse_if_freed
-from .graphs import give_graphs
+from .graphs import give_graphs, set_serving_graphs
 from .integrations import Asked, convert, convert_back, huggingface, whole_or_not_at_all
 from .models import BertModel, EncoderDecoder
 
@@ -96,7 +96,9 @@ def _without_the_native_engine(dtype: torch.dtype | None) -> list[str]:
     return left
 
 
-def freeze(model: Model, dtype: torch.dtype | None = None, keep_weights: bool = True) -> Model:
+def freeze(
+    model: Model, dtype: torch.dtype | None = None, keep_weights: bool = True, graphs: bool = True
+) -> Model:
     """Prepare a model for serving, in place, and return it.
 
     It is accelerated, skips padding, and is put in eval mode. Its first call lays out a copy of its
@@ -110,6 +112,7 @@ def freeze(model: Model, dtype: torch.dtype | None = None, keep_weights: bool = 
             `torch.float16` serve any device, and `torch.int8` the CPU. Outputs keep their dtype.
         keep_weights: On the CPU, False packs the layers' weights at once and frees the originals.
             Restoring, saving, copying and moving the model then raise an error.
+        graphs: False never captures a CUDA graph, not for a search either.
 
     Example:
         >>> model = fastformer.freeze(torch.nn.Transformer(), torch.int8)
@@ -133,7 +136,7 @@ def freeze(model: Model, dtype: torch.dtype | None = None, keep_weights: bool = 
         convert(model, Asked(skip_padding=True, fused_loss=False), left)
         for stack in (stacks := stacks_of(model)):
             freeze_stack(stack, dtype)
-            give_graphs(stack)
+            set_serving_graphs(stack, graphs)
         model.eval()
     if not stacks:
         left.insert(0, f"fastformer found no stack of layers to freeze in {type(model).__name__}")

@@ -128,24 +128,25 @@ def test_the_constant_mark_is_dynamos():
 
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_both_runs_of_a_checkpoint_are_seen_and_inference_is_not(reentrant):
-    seen = []
+    seen, outside = [], compat.recomputation_scope()
 
     def work(x):
-        seen.append(compat.may_be_recomputed())
+        seen.append((compat.recomputation_scope() != outside, compat.in_checkpoint()))
+        assert not compat.offloads_activations()
         return x.sin()
 
     x = torch.ones(1, requires_grad=True)
     torch.utils.checkpoint.checkpoint(work, x, use_reentrant=reentrant).backward()
     for mode in (torch.no_grad, torch.inference_mode):
         mode()(work)(x)
-    assert seen == [True, True, False, False]
+    assert seen == [(True, not reentrant)] * 2 + [(False, False)] * 2
 
 
 def test_modes_and_transforms_are_seen():
     blocks = {
         compat.in_dispatch_mode: FlopCounterMode(display=False),
         compat.in_forward_mode: forward_ad.dual_level(),
-        compat.may_be_recomputed: torch.autograd.graph.save_on_cpu(),
+        compat.offloads_activations: torch.autograd.graph.save_on_cpu(),
     }
     for active, block in blocks.items():
         with block:

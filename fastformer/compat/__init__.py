@@ -21,12 +21,15 @@ from .torch_hooks import (
     remove_load_hooks,
 )
 from .torch_modes import (
+    backward_pass_id,
     dispatch_mode_obstacle,
+    in_checkpoint,
     in_dispatch_mode,
     in_forward_mode,
     in_func_transform,
     is_tracer_tensor,
-    may_be_recomputed,
+    offloads_activations,
+    recomputation_scope,
     unseen_recomputation,
     unseen_transforms,
     values_obstacle,
@@ -49,7 +52,13 @@ from .torch_onednn import (
     onednn_pack,
     onednn_takes,
 )
-from .torch_pools import PoolHandle, allocating_from, graph_obstacle, stop_allocating_from
+from .torch_pools import (
+    PoolHandle,
+    allocating_from,
+    graph_obstacle,
+    release_pool,
+    stop_allocating_from,
+)
 from .torch_shortcuts import (
     below_autograd,
     below_autograd_obstacle,
@@ -94,6 +103,7 @@ __all__ = [
     "PoolHandle",
     "allocating_from",
     "attention_obstacle",
+    "backward_pass_id",
     "below_autograd",
     "below_autograd_obstacle",
     "changes_loop",
@@ -116,6 +126,7 @@ __all__ = [
     "has_hooks",
     "has_own_forward",
     "hooks_obstacle",
+    "in_checkpoint",
     "in_dispatch_mode",
     "in_forward_mode",
     "in_func_transform",
@@ -127,9 +138,9 @@ __all__ = [
     "is_watched",
     "loop_obstacle",
     "masks_obstacle",
-    "may_be_recomputed",
     "missing_features",
     "mpnet_buckets",
+    "offloads_activations",
     "onednn_int8_linear",
     "onednn_linear",
     "onednn_obstacle",
@@ -139,6 +150,8 @@ __all__ = [
     "overrides_blocks",
     "own_parameters",
     "parts_packed_sequences",
+    "recomputation_scope",
+    "release_pool",
     "remove_load_hooks",
     "replica",
     "replica_obstacle",

@@ -52,23 +52,52 @@ def unseen_transforms() -> str | None:
     return first_missing("_are_functorch_transforms_active", "_current_level")
 
 
-def may_be_recomputed() -> bool:
-    """As in either kind of activation checkpointing, the first time or the second.
+def _packing_hook() -> object:
+    """What takes the tensors that are saved for backward, if anything does."""
+    try:
+        hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    except AttributeError:
+        unseen_recomputation()
+        return object()
+    return None if hooks is None else hooks[0]
 
-    The reentrant kind runs inside an autograd Function, which alone turns forward mode off, and
-    then inside the backward pass. The other kind hooks the saved tensors, as `save_on_cpu` does.
+
+def _is_a_checkpoints(hook: object) -> bool:
+    return getattr(hook, "__module__", None) == "torch.utils.checkpoint"
+
+
+def in_checkpoint() -> bool:
+    """In the first run or the second of the kind with `use_reentrant=False`."""
+    return _is_a_checkpoints(_packing_hook())
+
+
+def offloads_activations() -> bool:
+    """Whether anything but a checkpoint takes the saved tensors, as `save_on_cpu` does."""
+    hook = _packing_hook()
+    return hook is not None and not _is_a_checkpoints(hook)
+
+
+def recomputation_scope() -> object:
+    """A value that changes where either run of either kind of checkpoint begins.
+
+    The reentrant kind runs inside an autograd Function, which turns forward mode off, and then
+    inside the backward pass. The other kind hooks the saved tensors.
     """
     try:
         in_function = not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
-        hooked = torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
-        return in_function or hooked or torch._C._current_graph_task_id() != -1
+        return in_function, _packing_hook(), torch._C._current_graph_task_id()
     except AttributeError:
         unseen_recomputation()
-        return True
+        return object()
+
+
+def backward_pass_id() -> int:
+    """Each call of `backward` has its own. `graph_obstacle` probes for it."""
+    return torch._C._current_graph_task_id()
 
 
 def unseen_recomputation() -> str | None:
-    """Why `may_be_recomputed` is always true, if it is."""
+    """Why checkpoints cannot be told from other code, if they cannot."""
     return first_missing(
         "_is_fwd_grad_enabled", "_top_saved_tensors_default_hooks", "_current_graph_task_id"
     )

@@ -16,13 +16,17 @@ else:
 
 
 def graph_obstacle() -> str | None:
-    """Why no graph can be captured. A capture needs the pools, and a `replica` of what it calls."""
-    return first_missing(*names.POOL_FUNCTIONS, "_modules", "_parameters")
+    """Why no graph can be captured.
+
+    A graph needs the pools, a `replica` of what it calls, `version_of` and `backward_pass_id`.
+    """
+    needed = ("_modules", "_parameters", "_version", "_current_graph_task_id")
+    return first_missing(*names.POOL_FUNCTIONS, *needed)
 
 
 @contextmanager
 def allocating_from(pool: PoolHandle, release: bool = False) -> Iterator[None]:
-    """This thread's memory comes from a graph pool. Without `release`, that lives for good."""
+    """This thread's memory comes from a graph pool. Without `release`, that is kept alive."""
     device = torch.cuda.current_device()
     torch._C._cuda_beginAllocateCurrentThreadToPool(device, pool)
     try:
@@ -31,6 +35,11 @@ def allocating_from(pool: PoolHandle, release: bool = False) -> Iterator[None]:
         stop_allocating_from(pool)
         if release:
             torch._C._cuda_releasePool(device, pool)
+
+
+def release_pool(pool: PoolHandle, device: torch.device) -> None:
+    """One that `allocating_from` has kept."""
+    torch._C._cuda_releasePool(device.index, pool)
 
 
 def stop_allocating_from(pool: PoolHandle) -> None:

@@ -6,6 +6,8 @@ from typing import NamedTuple
 from torch import nn
 
 from ..compat import has_own_forward, missing_features
+from ..engine.ledger import Ledger
+from ..engine.state import state_of
 from ..graphs import unwrapped
 from ..integrations import huggingface, torch_nn
 from ..kernels import tuned
@@ -37,6 +39,18 @@ def _owner(function: object) -> nn.Module | None:
     return None if function is None else unwrapped(function)
 
 
+def _account(name: str, ledger: Ledger) -> list[Step]:
+    """How a stack's calls have gone since it got its graphs."""
+    eager = ledger.eager.copy()
+    if not (ledger.captures or ledger.replays or eager):
+        return []
+    mib = sum(holder.reserved_bytes() for holder in ledger.holders()) / 2**20
+    counts = f"captures: {ledger.captures}, replays: {ledger.replays}, eager calls: {eager.total()}"
+    lines = [f"{counts}, memory held: {mib:.0f} MiB"]
+    lines += [f"{count} eager, since {reason}" for reason, count in eager.most_common()]
+    return [Step(name, "graphs", "so far", line) for line in lines]
+
+
 def explain(model: Callable[..., object], /, *args: object, **kwargs: object) -> Explanation:
     """Call a model once, and list each step's (module, op, path, reason). It prints as a table.
 
@@ -45,6 +59,7 @@ def explain(model: Callable[..., object], /, *args: object, **kwargs: object) ->
     Other steps say whether the batch was "packed" or "padded", a layer "unfused", a graph
     "replayed" or "eager", the weights "frozen" or "unfrozen", and the kernels "tuned".
     A feature is "unavailable" if it needs a private name that another library no longer has.
+    Last come each stack's captures, replays and eager calls "so far", and its graphs' memory.
 
     Args:
         model: A module, a method such as `model.generate`, or a function.
@@ -80,5 +95,6 @@ def explain(model: Callable[..., object], /, *args: object, **kwargs: object) ->
             steps.append(Step(name, type(module).__name__, path, reason))
     if any(step.path in ("triton", "cuda") or hand_offs.TUNED in step.reason for step in steps):
         steps += [Step("", "tuning", "tuned", f"by {table}") for table in tuned.paths_in_use()]
+    steps += [step for name, one in modules for step in _account(name, state_of(one).ledger)]
     steps += [Step("", feature, "unavailable", reason) for feature, reason in missing_features()]
     return steps

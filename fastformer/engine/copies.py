@@ -126,6 +126,8 @@ class DeviceCopies:
     def __init__(self, originals: Originals, dtype: torch.dtype | None) -> None:
         groups, tensors = originals.groups(), originals.tensors()
         self.projects, self.identity = originals.projects(), identity(tensors)
+        self.addresses, self.slots = [*map(Tensor.data_ptr, tensors)], originals.slots()
+        self.sections = originals.sections  # for which those slots hold
         self.matrices: dict[int, Matrix] = {}
         # For each stream, the versions that it has seen and its kernels that look for other writes.
         self.watches: dict[int, tuple[list[int], list[kernels.renewal.Renewal]]] = {}
@@ -136,10 +138,19 @@ class DeviceCopies:
                 self.refresh(originals)
             torch.cuda.current_stream(device).synchronize()  # other threads have other streams
 
+    def invalidate(self) -> None:
+        """Have the next call copy every weight."""
+        self.watches = {stream: ([], renewals) for stream, (_, renewals) in self.watches.items()}
+
     def refresh(self, originals: Originals) -> bool:
         """Whether they could be brought up to date."""
-        tensors = originals.tensors()
-        if (originals.projects(), identity(tensors)) != (self.projects, self.identity):
+        if originals.sections is None or originals.sections is not self.sections:
+            forms = originals.projects(), identity(originals.tensors())
+            if forms != (self.projects, self.identity):
+                return False
+            self.sections, self.slots = originals.sections, originals.slots()
+        tensors = [originals.weights[slot] for slot in self.slots]
+        if [*map(Tensor.data_ptr, tensors)] != self.addresses:
             return False
         if not tensors:
             return True

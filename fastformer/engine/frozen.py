@@ -35,6 +35,16 @@ def _can_copy(linears: Linears) -> bool:
     return lasting and can_join(linears) and linears[0].weight.dtype in routing.KERNEL_DTYPES
 
 
+def _worth_copying(bound: Bound, dtype: torch.dtype | None) -> list[Project]:
+    """On a GPU, those whose weights have to be joined or cast."""
+    copied = []
+    for op in [op for op in bound.plan.ops if type(op) is Project]:
+        whole = linears_of(op._replace(rows=None) if op.rows else op, bound.weights)
+        if needs_copy(whole, dtype) and _can_copy(whole):
+            copied.append(op)
+    return copied
+
+
 def cpu_backend(dtype: torch.dtype) -> Backend:
     """For a whole frozen model whose matmuls are in `dtype`."""
     handed_off = any(rule.dtype == dtype for rule in hand_offs.CPU_RULES)
@@ -75,7 +85,12 @@ class FrozenWeights:
         return FrozenWeights, (self.dtype,)
 
     def forget(self, *_: object) -> None:
-        self.copies.clear()
+        """For when weights were loaded. On a GPU the copies stay where graphs read them."""
+        for name, kept in [*self.copies.items()]:
+            if isinstance(kept.copies, DeviceCopies):
+                kept.copies.invalidate()
+            else:
+                self.copies.pop(name, None)
 
     @property
     def has_freed_originals(self) -> bool:
@@ -139,12 +154,8 @@ class FrozenWeights:
             packed = self._current(_LAYERS, packed_originals(bound), x).matrices
             assert isinstance(packed, PackedWeights)
             return bound._replace(packed=packed)
-        dtype, copied = self._dtype_for(x), []
-        for op in [op for op in bound.plan.ops if type(op) is Project]:
-            whole = linears_of(op._replace(rows=None) if op.rows else op, bound.weights)
-            if needs_copy(whole, dtype) and _can_copy(whole):
-                copied.append(op)
-        copies = self._current(_LAYERS, Originals(copied, bound.weights), x)
+        copied = bound.remember(_worth_copying, self._dtype_for(x))
+        copies = self._current(_LAYERS, Originals(copied, bound.weights, bound.sections), x)
         assert isinstance(copies, DeviceCopies)
         routing.note("weights", "frozen", module=bound.module)
         return bound._replace(matrices=copies.matrices)

@@ -14,9 +14,10 @@ call, has its model described again each time.
 """
 
 import gc
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from itertools import chain, compress
 from operator import attrgetter, is_
+from typing import TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -24,7 +25,20 @@ from torch import Tensor, nn
 from ..compat import global_hooks, tensor_tables
 from ..native.extension import values_are_identical
 
+_Result = TypeVar("_Result")
 _form_of = attrgetter("dtype", "device", "shape")
+Memo = dict[Hashable, object]  # what has been worked out since a guard was made
+
+
+def remembered(
+    memo: Memo | None, function: Callable[..., _Result], subject: object, *args: Hashable
+) -> _Result:
+    """`function(subject, *args)`. Like the guard, its result may hold no parameter or root."""
+    if memo is None:
+        return function(subject, *args)
+    if (function, args) not in memo:
+        memo[function, args] = function(subject, *args)
+    return cast(_Result, memo[function, args])
 
 
 def _is_plain(parameter: Tensor | None) -> bool:
@@ -75,9 +89,16 @@ class _Contents:
 
 
 class Guard:
-    def __init__(self, root: nn.Module, own_attribute: str) -> None:
-        """`own_attribute` is that of the root under which this guard will be kept."""
-        modules = [*root.modules()]
+    def __init__(
+        self, root: nn.Module, own_attribute: str, without: nn.Module | None = None
+    ) -> None:
+        """`own_attribute` is that of the root under which this guard will be kept.
+
+        `without` is a part of the root that has a guard of its own.
+        """
+        modules = [
+            module for _, module in root.named_modules(None if without is None else {without})
+        ]
         self.own_attribute, self.inner = own_attribute, modules[1:]
         self.root_values, self.classes = self._values_of(root), [*map(type, modules)]
 

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..compat import may_be_recomputed
+from ..compat import offloads_activations
 from ..ops import routing
 from ..ops.attention import PackedSequences, Visibility
 from ..ops.attention_functions import visibility
@@ -257,7 +257,7 @@ def _mask_obstacle(batches: Sequence[Batch]) -> str | None:
 
 def _for_a_graph(stack: "Stack", x: Tensor) -> bool:
     """A CUDA graph holds a packed stack, so for one a batch is packed even if nothing is saved."""
-    return x.is_cuda and stack.graphs is not None and not may_be_recomputed()
+    return x.is_cuda and stack.graphs is not None and not offloads_activations()
 
 
 def _always_packs(stack: "Stack", x: Tensor, batches: Sequence[Batch]) -> bool:

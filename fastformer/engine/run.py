@@ -7,6 +7,7 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
+from ..compat import unseen_recomputation
 from ..ops import routing
 from ..ops.library import trains
 from . import frozen, fusable
@@ -14,12 +15,16 @@ from .backends.table import Bound
 from .context import Context, Memory, Request
 from .execute import draw, execute
 from .layout import Batch, Layout, lay_out
+from .ledger import retry_without_graphs
 from .spec import Layer
 from .stack import Stack, backend_for, prepare
-from .state import warn_once
+from .state import in_view, note_eager, warn_once
 
 _Module = TypeVar("_Module", bound=nn.Module)
 _EVERYTHING = Request()
+_INSIDE_A_VIEW = (
+    "a graphed view does not reach into the model's own checkpoint: use accelerate(graphs=True)"
+)
 
 
 class Pass(NamedTuple):
@@ -76,16 +81,27 @@ def _replay_or_run(
     if graphs is not None and not x.is_cuda and not stack.is_frozen:
         routing.note("graph", "uncaptured", "the tensors are not on a GPU", stack.module)
         stack.warn("graphs", "the tensors are not on a GPU")
+    elif graphs is None and in_view():
+        reason = unseen_recomputation() or _INSIDE_A_VIEW
+        stack.warn("graphs", reason)
+        note_eager(stack.module, reason)
     if graphs is None or not x.is_cuda:
         return run_passes([*earlier, _pass(stack, x, context, copies)])
     # A graph has fixed sizes, so it computes all rows, and the request's are chosen afterwards.
     whole = bind(stack, x, request._replace(rows=None), copies)
     last = Pass(stack, whole, x, context, draw(whole, x))
-    if (out := graphs.replay([*earlier, last])) is not None:
-        return out if request.rows is None else out.index_select(0, request.rows)
-    if request.rows is not None:
-        last = last._replace(bound=bind(stack, x, request, copies))
-    return run_passes([*earlier, last])
+    lists = [one for one in (request.states, request.maps) if one is not None]
+    counts = [*map(len, lists)]
+
+    def run() -> Tensor:
+        if (out := graphs.replay([*earlier, last])) is not None:
+            return out if request.rows is None else out.index_select(0, request.rows)
+        for recorded, count in zip(lists, counts):
+            del recorded[count:]  # what a first try added before it ran out of memory
+        bound = whole if request.rows is None else bind(stack, x, request, copies)
+        return run_passes([*earlier, last._replace(bound=bound)])
+
+    return retry_without_graphs(run)
 
 
 def run_stack(

@@ -12,7 +12,7 @@ from ..compat import is_replica, own_parameters
 from ..ops import routing
 from .backends import kernels, torch_ops
 from .backends.table import NOTHING_PACKED, Backend, Bound, Section, choose, declines
-from .guard import Guard
+from .guard import Guard, Memo, remembered
 from .lower import Lowered, Variant, lower
 from .plan import Block, Plan
 from .spec import StackSpec, Weight
@@ -28,6 +28,7 @@ from .state import (
 )
 
 _Module = TypeVar("_Module", bound=nn.Module)
+_Result = TypeVar("_Result")
 
 
 def _is_parameter(weight: Weight) -> bool:
@@ -72,12 +73,14 @@ class _Program:
                 self.readers.append(weight.read)
                 self.has_only_parameters = False
         self.sections: dict[str | None, list[Section]] = {}  # by the name of the preferred back end
+        self.memo: Memo = {}
 
 
 class Description(NamedTuple):
     guard: Guard
     spec: StackSpec | str  # a string is the reason why the module cannot run on the engine
     programs: dict[Variant, _Program]
+    memo: Memo
 
 
 class Stack(NamedTuple):
@@ -88,6 +91,7 @@ class Stack(NamedTuple):
     state: StackState
     programs: dict[Variant, _Program] | None  # None where nothing may be kept
     variant: Variant = Variant()  # what the caller has settled before it makes its request
+    memo: Memo | None = None
 
     @property
     def graphs(self) -> Graphs | None:
@@ -100,6 +104,10 @@ class Stack(NamedTuple):
     def is_frozen(self) -> bool:
         """Never for a compiler, which has to see the original weights."""
         return not torch.compiler.is_compiling() and self.state.frozen is not None
+
+    def remember(self, function: Callable[["Stack"], _Result]) -> _Result:
+        """`function(self)`, which is called again only once the guard has failed."""
+        return remembered(self.memo, function, self)
 
     def warn(self, feature: str, reason: str) -> None:
         warn_once(self.state.warned, feature, reason)
@@ -126,7 +134,8 @@ class Stack(NamedTuple):
             sections = _sections(program.plan, weights, backend)
             if program.has_only_parameters:
                 program.sections[name] = sections
-        return Bound(self.module, program.plan, sections, weights, program.callables)
+        plan, callables = program.plan, program.callables
+        return Bound(self.module, plan, sections, weights, callables, memo=program.memo)
 
 
 def _for_a_compiler(lowered: Lowered) -> Bound:
@@ -176,7 +185,7 @@ def prepare(module: _Module, describe: Callable[[_Module], StackSpec | str]) -> 
     found = state.description  # read once, since another thread may replace it
     if found is None or not found.guard.holds(module):
         # The guard comes first, so that a change made meanwhile is seen by the next call.
-        found = state.description = Description(Guard(module, ATTRIBUTE), describe(module), {})
+        found = state.description = Description(Guard(module, ATTRIBUTE), describe(module), {}, {})
     if isinstance(found.spec, str):
         return found.spec
-    return Stack(module, found.spec, state, found.programs)
+    return Stack(module, found.spec, state, found.programs, memo=found.memo)

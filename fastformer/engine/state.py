@@ -2,7 +2,7 @@
 
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Protocol
@@ -10,20 +10,28 @@ from typing import TYPE_CHECKING, Protocol
 import torch
 from torch import Tensor, nn
 
-from ..compat import constant_when_compiled, has_been_reported, remove_load_hooks
+from ..compat import (
+    constant_when_compiled,
+    has_been_reported,
+    recomputation_scope,
+    remove_load_hooks,
+)
+from ..ops import routing
 from .frozen import FrozenWeights
+from .ledger import Ledger
 
 if TYPE_CHECKING:
     from .run import Pass
     from .stack import Description
 
 ATTRIBUTE = "_fastformer"
+_MOSTLY_EAGER = "mostly eager"  # stands among a stack's warnings once that one has been given
 
 
 class Graphs(Protocol):
     """Where CUDA graphs plug into the engine, which knows nothing else about them."""
 
-    def replay(self, passes: "list[Pass]") -> Tensor | None:
+    def replay(self, passes: "Sequence[Pass]") -> Tensor | None:
         """The last pass's whole output, or None if the passes have to run eagerly."""
 
 
@@ -53,6 +61,7 @@ class StackState:
         self.options, self.graphs, self.frozen = options, graphs, frozen
         self.description: Description | None = None  # with its guard and its plans
         self.warned: set[str] = set()
+        self.ledger = Ledger()
 
     def __reduce__(self) -> tuple[object, ...]:
         """A copy keeps the options alone. Graphs and frozen weights copy as empty ones."""
@@ -90,7 +99,12 @@ def freeze_stack(module: nn.Module, dtype: torch.dtype | None) -> None:
 
 
 def thaw_stack(module: nn.Module) -> None:
-    if (state := state_of(module)).frozen is not None:
+    """This also frees the stack's graphs, which may read the frozen weights."""
+    if (state := state_of(module)) is _NO_STATE:
+        return
+    state.ledger.release()
+    state.ledger = Ledger()
+    if state.frozen is not None:
         remove_load_hooks(module, state.frozen)
         state.frozen = None
 
@@ -125,22 +139,49 @@ def warn_of_padding(state: StackState, reason: str) -> None:
         warn_once(state.warned, "skip_padding", reason)
 
 
+def count_eager(state: StackState, reason: str) -> None:
+    """For a call that might have replayed a graph. Warns once if that is how most calls go."""
+    state.ledger.count_eager(reason)
+    if _MOSTLY_EAGER in state.warned or (usual := state.ledger.reason_of_most_calls()) is None:
+        return
+    if not any(usual in message for message in [*state.warned]):  # or else the user knows
+        state.warned.add(_MOSTLY_EAGER)
+        warn_once(state.warned, "most calls", usual, "run eagerly and not as CUDA graphs")
+
+
+def note_eager(module: nn.Module, reason: str) -> None:
+    routing.note("graph", "eager", reason, module)
+    count_eager(state_of(module), reason)
+
+
 class _Thread(threading.local):
     graphs: Graphs | None = None
+    scope: object = None  # in which the view was called
 
 
 _thread = _Thread()
 
 
 def view_graphs() -> Graphs | None:
-    """Those of the `graphed` view that this thread is calling, which serve all its stacks."""
-    return None if torch.compiler.is_compiling() else _thread.graphs
+    """Those of the `graphed` view that this thread is calling, which serve all its stacks.
+
+    They do not serve one under a checkpoint inside the model. Its second run will come after the
+    view's call has ended, and both runs have to take the same route.
+    """
+    if not in_view():
+        return None
+    return _thread.graphs if _thread.scope == recomputation_scope() else None
+
+
+def in_view() -> bool:
+    return not torch.compiler.is_compiling() and _thread.graphs is not None
 
 
 @contextmanager
 def using_graphs(graphs: Graphs) -> Iterator[None]:
-    previous, _thread.graphs = _thread.graphs, graphs
+    previous = _thread.graphs, _thread.scope
+    _thread.graphs, _thread.scope = graphs, recomputation_scope()
     try:
         yield
     finally:
-        _thread.graphs = previous
+        _thread.graphs, _thread.scope = previous

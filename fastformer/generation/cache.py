@@ -1,6 +1,7 @@
 """The keys and values of a search, each written once."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ from ..engine.execute import distances
 from ..engine.freed import FreedWeight
 from ..engine.layout import Layout
 from ..engine.plan import KEYS, VALUES, Attend, Call, Project, Rotate, reads_memory
+from ..graphs.buffers import Buffers
 from ..ops.attention import Visibility, attend
 from ..ops.decoding import cached_attention
 from ..ops.routing import is_ordinary
@@ -47,16 +49,25 @@ def _project_memory(bound: Bound, memory: Tensor) -> Iterator[tuple[Attend, Tens
             yield op, torch_ops.side_by_side((frame.take(KEYS), frame.take(VALUES)))
 
 
+class Room(NamedTuple):
+    """The sizes of a cache that serves one batch after another, and the memory that it lies in."""
+
+    sequences: int  # those beyond a batch's own are filler, and attend to no source
+    length: int  # of a source
+    buffers: Buffers
+
+
 class KeyValueCache:
     """`origins` says which row holds each position of a beam's past, so beams move no keys.
 
-    Given the `capacity` of a source, every tensor stays where it is from one batch to the next.
+    Given a `room`, every tensor stays where it is from one batch to the next.
     """
 
-    def __init__(self, sequences: int, beams: int, like: Tensor, capacity: int | None) -> None:
-        self.beams, self.capacity = beams, capacity
-        self.origins = like.new_zeros((sequences * beams, 0), dtype=torch.int32)
-        self.step = like.new_zeros(1, dtype=torch.int64)
+    def __init__(self, beams: int, memory: Tensor, room: Room | None) -> None:
+        self.beams, self.room, self.sequences = beams, room, len(memory)
+        rows = beams * (len(memory) if room is None else room.sequences)
+        self.origins = memory.new_zeros((rows, 0), dtype=torch.int32)
+        self.step = memory.new_zeros(1, dtype=torch.int64)
         self.padding: Tensor | None = None
         self.distances: Tensor | None = None
         self.source_length = 0
@@ -74,32 +85,36 @@ class KeyValueCache:
         self.origins.copy_(self._own_rows(len(self.origins)))
         if (bias := distances(bound)) is not None:
             self.distances = bias if self.distances is None else self.distances.copy_(bias)
-        (sequences, length, _), before = memory.shape, self.source_length
-        self.source_length = length
-        for op, new in _project_memory(bound, memory):
-            if self.capacity is None:
-                self.source[op.number] = new
-                continue
-            if op.number not in self.source:
-                self.source[op.number] = new.new_zeros(sequences, self.capacity, new.shape[2])
-            self.source[op.number][:, :length] = new
-            if length < before:  # a NaN left there would survive its weight of zero
-                self.source[op.number][:, length:before].zero_()
-        if self.capacity is None:
+        (self.sequences, self.source_length, _), room = memory.shape, self.room
+        if room is None:
+            self.source = {op.number: new for op, new in _project_memory(bound, memory)}
             self.padding = padding
             return
+        used = slice(self.sequences), slice(self.source_length)
+        for op, new in _project_memory(bound, memory):
+            if op.number not in self.source:
+                shape = (room.sequences, room.length, new.shape[2])
+                self.source[op.number] = room.buffers.get(("source", op.number), shape, new.dtype)
+            # A NaN that was left in the unused part would survive its weight of zero.
+            self.source[op.number].zero_()[used] = new
         if self.padding is None:
-            self.padding = memory.new_empty(sequences, self.capacity, dtype=torch.bool)
-        used = self.padding.fill_(True)[:, :length]
-        used.zero_() if padding is None else used.copy_(padding)
+            self.padding = memory.new_empty(room.sequences, room.length, dtype=torch.bool)
+        own = self.padding.fill_(True)[used]
+        own.zero_() if padding is None else own.copy_(padding)
+
+    def _empty_past(self, number: int, shape: tuple[int, ...], like: Tensor) -> Tensor:
+        if self.room is None:
+            return like.new_empty(shape)
+        return self.room.buffers.get(("past", number), shape, like.dtype)
 
     def reserve(self, positions: int) -> None:
         rows, used = self.origins.shape
         added = self._own_rows(rows).expand(-1, positions - used)
         self.origins = torch.cat([self.origins, added], 1)
         for key in self.past:  # one at a time, so that only one is ever there twice
-            old = self.past[key]
-            self.past[key] = old.new_empty((rows, positions, *old.shape[2:]))
+            # In a room, the new one may lie in the same memory.
+            old = self.past[key] if self.room is None else self.past[key].clone()
+            self.past[key] = self._empty_past(key, (rows, positions, *old.shape[2:]), old)
             self.past[key][:, :used] = old
 
     def select(self, sequences: Tensor) -> None:
@@ -112,7 +127,8 @@ class KeyValueCache:
 
     def past_of(self, op: Attend, like: Tensor) -> Tensor:
         if op.number not in self.past:
-            self.past[op.number] = like.new_empty(*self.origins.shape, 2, op.kv_heads, op.head_dim)
+            shape = (*self.origins.shape, 2, op.kv_heads, op.head_dim)
+            self.past[op.number] = self._empty_past(op.number, shape, like)
         return self.past[op.number]
 
     def attend(self, op: Attend, projected: Projected) -> Tensor:
@@ -135,17 +151,18 @@ class KeyValueCache:
         self.origins[:, :length] = self._own_rows(len(self.origins)) // self.beams * self.beams
 
     def reorder(self, parents: Tensor, length: int) -> None:
-        self.origins[:, :length] = self.origins[:, :length].index_select(0, parents)
+        self.origins[: len(parents), :length] = self.origins[:, :length].index_select(0, parents)
 
     def contents(self, length: int) -> Iterator[tuple[bool, Tensor, Tensor]]:
         """Each attention's kind, and copies of its (rows, heads, positions, dim) K and V."""
         positions = torch.arange(length, device=self.origins.device)
         for op in self.attentions:
             if op.cross:
-                both = self.source[op.number][:, : self.source_length]
+                both = self.source[op.number][: self.sequences, : self.source_length]
                 both = both.unflatten(2, (2, op.heads, -1)).repeat_interleave(self.beams, 0)
             else:
-                both = self.past[op.number][self.origins[:, :length], positions]
+                origins = self.origins[: self.sequences * self.beams, :length]
+                both = self.past[op.number][origins, positions]
             keys, values = both.permute(2, 0, 3, 1, 4)
             yield op.cross, keys, values
 

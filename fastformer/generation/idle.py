@@ -1,45 +1,239 @@
-"""Searches that stay between calls, with their buffers and their graphs."""
+"""Searches that stay between calls, with their caches and their graphs."""
 
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+import threading
+import weakref
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import NamedTuple
 
+import torch
+from torch import Tensor, nn
+
+from ..engine.ledger import Ledger, release_with
+from ..engine.stack import Stack
+from ..engine.state import count_eager
+from ..engine.weights import Matrix
+from ..graphs.admission import Admission
 from ..graphs.buckets import rounded
-from ..locks import fork_safe_lock
+from ..graphs.buffers import Buffers
+from ..graphs.fingerprint import Fingerprint, fingerprint, summarize
+from ..ops import routing
+from ..ops.arguments import autocast_dtype
+from .cache import Room
+from .options import Options
+from .replayed import ANY_STEP, StepGraphs
 from .search import Search
+from .step import CachedDecoder, DecoderIO, JoinedWeights, StepWeights
 from .stepper import Stepper
 
 Driver = Search | Stepper
 
-_MOST_IDLE = 2  # such as a full batch's and the last batch's
+_MOST_DRIVERS = 32  # in a workspace
+_MOST_WORKSPACES = 8  # each thread that searches at the same time needs one
+_BUDGET = 128
 _LEAST_CAPACITY = 64
+_MOST_WARM_POSITIONS = 1024
+
+
+class Decoding(NamedTuple):
+    """One search, or with no `options` the steps of someone else's loop."""
+
+    stack: Stack
+    weights: StepWeights
+    io: DecoderIO
+    memory: Tensor
+    padding: Tensor | None
+    beams: int
+    options: Options | None
+    most_positions: int
+    # What `io` and the output layer call. None if the search may not be kept for another call.
+    modules: Sequence[nn.Module] | None
+    settings: Hashable = None  # all else that `io` depends on
+
+    def driver(self, joined: JoinedWeights, room: Room | None, graphs: StepGraphs | None) -> Driver:
+        decoder = CachedDecoder(joined, self.io, self.memory, self.beams, room)
+        like = self.memory if room is None else self.memory.new_empty(room.sequences, 0)
+        if self.options is None:
+            return Stepper(decoder, like, graphs)
+        return Search(decoder, self.options, like, graphs)
+
+
+class _Key(NamedTuple):
+    sequences: int
+    beams: int
+    options: Options | None
+
+
+class _Workspace:
+    """Drivers on the same weights, which run one at a time, and so share their caches' memory."""
+
+    def __init__(self, kind: Hashable, state: Fingerprint, decoding: Decoding) -> None:
+        self.kind, self.addresses = kind, state.addresses
+        self.joined = JoinedWeights(decoding.weights, decoding.memory)
+        self.buffers, self.most_rows = Buffers(decoding.memory.device), 0
+        self.drivers: dict[_Key, tuple[Room, Driver]] = {}
+
+    def take(self, key: _Key, length: int, any_larger: bool) -> tuple[_Key, Room, Driver] | None:
+        """The driver for this key, or with `any_larger` the smallest that holds its sequences."""
+        alike = [own for own in self.drivers if own._replace(sequences=key.sequences) == key]
+        for own in sorted(alike, key=lambda own: own.sequences):
+            fits = own.sequences >= key.sequences if any_larger else own == key
+            if fits and self.drivers[own][0].length >= length:
+                return own, *self.drivers.pop(own)
+        return None
+
+    def admits(self, key: _Key, admission: Admission) -> bool:
+        """Whether a new driver for this key can be kept. If so, room is made for it."""
+        self.drivers.pop(key, None)  # its room for the source is too small
+        if key.sequences * key.beams > self.most_rows:  # the others would keep the old buffers
+            self.drivers, self.most_rows = {}, key.sequences * key.beams
+        if len(self.drivers) < _MOST_DRIVERS:
+            return True
+        rarest = admission.to_evict(key, self.drivers)
+        return rarest is not None and self.drivers.pop(rarest) is not None
+
+
+def _baked_in(decoding: Decoding) -> tuple[Hashable, Fingerprint] | str:
+    """All that a graph of the step depends on, but for its key. Or else why there can be none."""
+    (bound, output, _), memory = decoding.weights, decoding.memory
+    modules = summarize(decoding.modules or ())
+    state = modules if isinstance(modules, str) else fingerprint([bound], [modules])
+    if isinstance(state, str):
+        return state
+    tensors = [*(output if isinstance(output, Matrix) else ()), decoding.io.logits_bias]
+    others = [x.data_ptr() for x in tensors if x is not None]
+    modes = (
+        autocast_dtype(memory),
+        routing.current_backend(),
+        torch.backends.cuda.matmul.fp32_precision,
+        torch.is_inference_mode_enabled(),
+        torch.cuda.current_stream(memory.device),
+    )
+    own = (decoding.io.output_scale, decoding.settings, memory.shape[2], memory.dtype)
+    return (state.settings, state.addresses, *others, *own, modes), state
 
 
 class IdleSearches:
-    """One that is in use is taken out, so that threads never share it."""
+    """A ledger's `Holder`. A workspace that is in use is taken out, so threads never share it.
+
+    Old pickles name this class, so it has to keep its name and its module.
+    """
 
     def __init__(self) -> None:
-        self._lock = fork_safe_lock()
-        self._idle: list[tuple[Hashable, int, Driver]] = []
+        self._lock, self._admission = threading.RLock(), Admission(_BUDGET)
+        self.release()
 
-    def __reduce__(self) -> tuple[object, ...]:
-        return IdleSearches, ()  # a copy of the model captures its own graphs
-
-    def clear(self) -> None:
+    def release(self) -> None:
         with self._lock:
-            self._idle = []
+            self._idle: list[_Workspace] = []
+            self._graphs: dict[torch.cuda.Stream, StepGraphs] = {}
+            self._watchers: list[object] = []
+            self._watched: tuple[int, ...] = ()
+
+    def reserved_bytes(self) -> int:
+        pools = [one.pool for one in [*self._graphs.values()] if one.pool is not None]
+        kept = sum(one.buffers.nbytes + one.joined.nbytes for one in self._idle)
+        return kept + sum(pool.reserved_bytes() for pool in pools)
+
+    def _step_graphs(self, ledger: Ledger, state: Fingerprint, device: torch.device) -> StepGraphs:
+        if state.addresses != self._watched:  # the weights have moved, and those graphs are dead
+            self._idle, self._watched = [], state.addresses
+            self._watchers = release_with(state.parameters, self)
+        stream = torch.cuda.current_stream(device)
+        if stream not in self._graphs:
+            self._graphs[stream] = StepGraphs(device, ledger, self._admission)
+            ledger.add(self)
+        return self._graphs[stream]
 
     @contextmanager
-    def borrowed(
-        self, key: Hashable, length: int, build: Callable[[int], Driver]
+    def _kept(
+        self, decoding: Decoding, kind: Hashable, state: Fingerprint, graphs: StepGraphs
     ) -> Iterator[Driver]:
-        """One with room for a source of `length`, or else `build(capacity)`. An error drops it."""
+        """An error drops the workspace."""
+        (sequences, length, _), phase = decoding.memory.shape, graphs.ledger.phase
+        key = _Key(rounded(sequences), decoding.beams, decoding.options)
         with self._lock:
-            index = next((i for i, entry in enumerate(self._idle) if entry[0] == key), None)
-            _, capacity, found = (None, 0, None) if index is None else self._idle.pop(index)
-            if capacity < length:  # make room before the new one takes any
-                found, self._idle = None, self._idle[1 - _MOST_IDLE :]
-        if found is None:
-            found = build(capacity := max(rounded(length), _LEAST_CAPACITY))
-        yield found
+            space = next((one for one in self._idle if one.kind == kind), None)
+            self._idle = [one for one in self._idle if one is not space]
+        if space is None:
+            space = _Workspace(kind, state, decoding)
+        else:
+            space.joined.renew()
         with self._lock:
-            self._idle = [*self._idle, (key, capacity, found)][-_MOST_IDLE:]
+            self._admission.count(key)
+            found = space.take(key, length, any_larger=phase == "warm")
+            keeps = found is not None or (phase != "warm" and space.admits(key, self._admission))
+        if found is not None:
+            key, room, driver = found
+        elif keeps:
+            room = Room(key.sequences, max(rounded(length), _LEAST_CAPACITY), space.buffers)
+            driver = decoding.driver(space.joined, room, graphs)
+        else:
+            driver = decoding.driver(space.joined, None, graphs)
+        outgrown = space.buffers.outgrown
+        if phase == "warming":  # or a longer sequence would later need another graph
+            driver.reserve(min(decoding.most_positions, _MOST_WARM_POSITIONS))
+        yield driver
+        if space.buffers.outgrown != outgrown:
+            space.drivers.clear()
+        if keeps:
+            space.drivers[key] = room, driver
+        with self._lock:
+            if space.addresses == self._watched:  # or else it has been released meanwhile
+                self._idle = [*self._idle, space][-_MOST_WORKSPACES:]
+
+    @contextmanager
+    def driver(self, decoding: Decoding) -> Iterator[Driver]:
+        memory, stack = decoding.memory, decoding.stack
+        if isinstance(baked_in := _baked_in(decoding), str):
+            routing.note("search", "eager", baked_in, stack.module)
+            count_eager(stack.state, baked_in)
+            yield _plain_driver(decoding, None)
+            return
+        kind, state = baked_in
+        with self._lock:
+            graphs = self._step_graphs(stack.state.ledger, state, memory.device)
+            graphs.make_room(rounded(len(memory)) * decoding.beams)
+            self._admission.count(ANY_STEP)
+        borrowed: AbstractContextManager[Driver] = self._kept(decoding, kind, state, graphs)
+        if decoding.modules is None:
+            borrowed = nullcontext(_plain_driver(decoding, graphs))
+        with borrowed as driver:
+            driver.replayed.start()
+            yield driver
+        replayed = driver.replayed
+        self._admission.earn(replayed.steps)  # a capture pays for itself within a long search
+        if replayed.refusal is not None:
+            count_eager(stack.state, replayed.refusal)
+        elif replayed.graph is not None:
+            stack.state.ledger.count_replay()
+
+
+def _plain_driver(decoding: Decoding, graphs: StepGraphs | None) -> Driver:
+    """For one call, at its own sizes."""
+    return decoding.driver(JoinedWeights(decoding.weights, decoding.memory), None, graphs)
+
+
+# By the whole model. A search refers to the decoder, so kept on that it would form a cycle.
+_searches: weakref.WeakKeyDictionary[nn.Module, IdleSearches] = weakref.WeakKeyDictionary()
+
+
+def release_searches(model: nn.Module) -> None:
+    if (searches := _searches.get(model)) is not None:
+        searches.release()
+
+
+@contextmanager
+def running(model: nn.Module, decoding: Decoding) -> Iterator[Driver]:
+    """A driver that has taken in the memory. On a GPU it may be one that `model` has kept."""
+    stack, memory = decoding.stack, decoding.memory
+    borrowed: AbstractContextManager[Driver]
+    is_refused = stack.is_frozen and stack.graphs is None  # by `freeze(graphs=False)`
+    if memory.is_cuda and len(memory) and decoding.io.capturable and not is_refused:
+        borrowed = _searches.setdefault(model, IdleSearches()).driver(decoding)
+    else:
+        borrowed = nullcontext(_plain_driver(decoding, None))
+    with borrowed as driver:
+        assert isinstance(driver.decoder, CachedDecoder)
+        driver.decoder.start(memory, decoding.padding)
+        yield driver

@@ -16,7 +16,7 @@ from ..ops.decoding import beam_topk
 from ..ops.host import upload
 from ..reference.search import BANNED, BANNED_FIRST, ENDS, Beams
 from .options import Options
-from .replayed import Replayed
+from .replayed import Replayed, StepGraphs
 from .sampling import draw
 
 _FIRST_POSITIONS = 16  # torch's attention pays for the unused ones too
@@ -25,7 +25,6 @@ _STEPS_PER_CHECK = 4  # on a GPU, how often the host asks whether every sequence
 
 
 class StepDecoder(Protocol):
-    capturable: bool
     known: bool  # whether none of it is the user's code, which may count rows or steps
 
     def reserve(self, positions: int) -> Tensor | None:
@@ -55,10 +54,21 @@ def room_for(needed: int, present: int, device: torch.device) -> int:
     return positions
 
 
-class Search:
-    """On a GPU it can be run again on other sequences of the same number, with the same graph."""
+def with_filler(ids: Tensor, rows: int) -> Tensor:
+    """The first row is repeated, since its ids are sure to be valid."""
+    return ids if len(ids) == rows else torch.cat([ids, ids[:1].expand(rows - len(ids), -1)])
 
-    def __init__(self, decoder: StepDecoder, options: Options, memory: Tensor) -> None:
+
+class Search:
+    """On a GPU it can be run again with the same graph, on as many sequences or fewer."""
+
+    def __init__(
+        self,
+        decoder: StepDecoder,
+        options: Options,
+        memory: Tensor,
+        graphs: StepGraphs | None = None,
+    ) -> None:
         self.decoder, self.options, self.rules = decoder, options, options.rules()
         batch, beams = len(memory), int(options.beams)
         # The exact bound needs only the best. Transformers' two rules go by a full list.
@@ -76,15 +86,15 @@ class Search:
             searching=ids.new_zeros(batch, dtype=torch.bool),
         )
         self.device, self.positions = memory.device, 0
-        self.replayed = Replayed(self.device, decoder.capturable)
+        self.most_positions = options.prompt_length - 1 + int(options.max_new_tokens)
+        self.replayed = Replayed(graphs)
         self.uniform = floats.new_zeros(batch, 1)
         self.flags: Tensor | None = None  # of each token, once the logits show how many there are
         self.prefix: Tensor | None = None  # the new tokens that are forced
 
     def _grow(self, needed: int) -> None:
         options, state = self.options, self.state
-        most = options.prompt_length - 1 + int(options.max_new_tokens)
-        positions = min(room_for(needed, self.positions, self.device), most)
+        positions = min(room_for(needed, self.positions, self.device), self.most_positions)
         added, self.positions = (0, positions - self.positions), positions
         tokens, finished = (
             F.pad(x, added, value=options.pad_id) for x in (state.tokens, state.finished)
@@ -96,10 +106,14 @@ class Search:
         self.origins = self.decoder.reserve(positions)
         self.replayed.forget()
 
-    def _start(self, prompt: Tensor) -> None:
+    def reserve(self, positions: int) -> None:
+        if min(positions, self.most_positions) > self.positions:
+            self._grow(positions)
+
+    def _start(self, prompt: Tensor, sequences: int) -> None:
+        """Rows beyond so many `sequences` are filler, and count as finished."""
         length = prompt.shape[1]
-        if length > self.positions:
-            self._grow(length)
+        self.reserve(length)
         state = self.state
         state.step.fill_(length - 1)
         state.latest.view_as(state.scores).copy_(prompt[:, -1:])
@@ -110,6 +124,8 @@ class Search:
         state.finished_scores.fill_(-torch.inf)
         state.finished_lengths.zero_()
         state.searching.fill_(True)
+        if sequences < len(prompt):
+            state.searching[sequences:].fill_(False)
 
     def _token_flags(self, vocab_size: int) -> Tensor:
         options, flags = self.options, torch.zeros(vocab_size, dtype=torch.uint8, device="cpu")
@@ -174,8 +190,9 @@ class Search:
     ) -> Found:
         """A `prompt` of several tokens needs a decoder with `prefill`."""
         options, decoder, self.prefix = self.options, self.decoder, prefix
-        self._start(prompt)
-        on_cpu, present = self.device.type == "cpu", torch.arange(len(prompt), device="cpu")
+        sequences, prompt = len(prompt), with_filler(prompt, len(self.uniform))
+        self._start(prompt, sequences)
+        on_cpu, present = self.device.type == "cpu", torch.arange(sequences, device="cpu")
         interval = _STEPS_PER_CHECK if self.device.type == "cuda" and decoder.known else 1
         parts, places = [], []
         for made in range(options.max_new_tokens if len(prompt) else 0):
@@ -192,14 +209,15 @@ class Search:
             if options.sampling is not None:
                 # For all sequences, so that none depends on when the others finish.
                 device = self.device if generator is None else generator.device
-                drawn = torch.rand(len(prompt), 1, generator=generator, device=device)
-                self.uniform.copy_(drawn[present] if on_cpu else upload(drawn, self.device))
+                drawn = torch.rand(sequences, 1, generator=generator, device=device)
+                drawn = drawn[present] if on_cpu else upload(drawn, self.device)
+                self.uniform[: len(drawn)].copy_(drawn)
             if made == 0 and length > 1:
                 self.choose(decoder.prefill(prompt))  # type: ignore[attr-defined]
                 continue
             decoder.feed(self.state.tokens.flatten(0, 1)[:, :length], self.state.step)
             self.replayed(self.advance, self.positions - length + 2 > _STEPS_PER_CHECK)
-        return self._gathered([*parts, self._part(slice(None))], [*places, present])
+        return self._gathered([*parts, self._part(slice(sequences))], [*places, present])
 
     def _gathered(self, parts: list[tuple[Tensor, Tensor, Tensor]], places: list[Tensor]) -> Found:
         tokens, scores, lengths = zip(*parts)

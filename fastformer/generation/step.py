@@ -19,7 +19,7 @@ from ..engine.stack import Stack
 from ..engine.weights import Matrix
 from ..ops.arguments import autocast_dtype
 from ..ops.vocabulary import project
-from .cache import KeyValueCache
+from .cache import KeyValueCache, Room
 from .native_step import NativeStep
 
 Function = Callable[[Tensor], Tensor]
@@ -71,7 +71,6 @@ def is_known(root: object) -> bool:
 
 
 def _joined(given: StepWeights, like: Tensor) -> tuple[StepWeights, weights.Shares]:
-    """With Q, K and V joined and in autocast's dtype once for all steps, and how to renew them."""
     (bound, output, autocast), dtype = given, autocast_dtype(like)
     ops = [op for op in bound.plan.ops if isinstance(op, Project)]
     kept = {*bound.matrices, *bound.packed}
@@ -93,24 +92,35 @@ def _joined(given: StepWeights, like: Tensor) -> tuple[StepWeights, weights.Shar
     return joined, weights.shares(made, [*groups.values()])
 
 
+class JoinedWeights:
+    """With Q, K and V joined, and in autocast's dtype, once for all steps."""
+
+    def __init__(self, given: StepWeights, like: Tensor) -> None:
+        self.given = given
+        with given.autocast():
+            self.weights, self._shares = _joined(given, like)
+
+    def renew(self) -> None:
+        """For another search, since the originals may have changed."""
+        weights.refill(self._shares)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(copy.nbytes for copies, _ in self._shares.values() for copy in copies)
+
+
 class CachedDecoder:
-    """With a `capacity` for the source, it can be started again, and its tensors never move."""
+    """With a `room`, it can be started again on another batch, and its tensors never move."""
 
     def __init__(
-        self, given: StepWeights, io: DecoderIO, memory: Tensor, beams: int, capacity: int | None
+        self, joined: JoinedWeights, io: DecoderIO, memory: Tensor, beams: int, room: Room | None
     ) -> None:
-        self.io, self.capturable, self.known = io, io.capturable, io.known
-        with given.autocast():
-            self.weights, self.shares = _joined(given, memory)
-        self.cache = KeyValueCache(len(memory), beams, memory, capacity)
+        self.io, self.known, self.weights = io, io.known, joined.weights
+        self.cache = KeyValueCache(beams, memory, room)
         self.x: Tensor | None = None
-        self.is_fresh = True
-        self.native = NativeStep.of(given.bound, given.output, io.output_scale, memory)
+        self.native = NativeStep.of(*joined.given[:2], io.output_scale, memory)
 
     def start(self, memory: Tensor, padding: Tensor | None) -> None:
-        if not self.is_fresh:
-            weights.refill(self.shares)
-        self.is_fresh = False
         with self.weights.autocast():
             self.cache.start(self.weights.bound, memory, padding)
 
@@ -156,7 +166,7 @@ class CachedDecoder:
 class UncachedDecoder:
     """For a decoder that can only be called whole: each step runs it on all tokens so far."""
 
-    capturable = known = False
+    known = False
 
     def __init__(
         self,

@@ -81,6 +81,11 @@ def give_graphs(stack: nn.Module) -> None:
         own_state(stack).graphs = GraphCache(MAX_GRAPHS)
 
 
+def set_serving_graphs(stack: nn.Module, wanted: bool) -> None:
+    """A frozen stack's, which their memory bounds, and not their number."""
+    own_state(stack).graphs = GraphCache(None) if wanted else None
+
+
 def graphed(model: Model, *, max_graphs: int = MAX_GRAPHS) -> Model:
     """A view of a model in which its Transformer stacks replay as CUDA graphs, both ways.
 
@@ -90,7 +95,8 @@ def graphed(model: Model, *, max_graphs: int = MAX_GRAPHS) -> Model:
 
     Args:
         model: One of `fastformer.models`, or any module that holds accelerated stacks.
-        max_graphs: A batch that would need more graphs than this runs eagerly.
+        max_graphs: With so many graphs, a new bucket runs eagerly until it proves more frequent
+            than one of theirs.
 
     Example:
         >>> fast = fastformer.graphed(fastformer.models.make_model(100, 100, layers=1))

@@ -4,6 +4,7 @@ import math
 
 _PER_DOUBLING = 5  # steps of 15%, so about 7% of a batch is filler
 _MULTIPLE = 8
+SMALL_BATCH = 256  # up to so many tokens a GPU mostly waits for the weights, so filler is cheap
 
 
 def bucket(tokens: int) -> int:
@@ -12,6 +13,11 @@ def bucket(tokens: int) -> int:
     while (size := math.ceil(2 ** (step / _PER_DOUBLING) / _MULTIPLE) * _MULTIPLE) < tokens:
         step += 1
     return size
+
+
+def coarse_bucket(tokens: int) -> int:
+    """For serving, where small batches come in every size."""
+    return max(rounded(tokens), 16) if tokens <= SMALL_BATCH else bucket(tokens)
 
 
 def rounded(count: int) -> int:

@@ -1,231 +1,217 @@
-"""Choosing, building and replaying the graph for a call, or running it eagerly."""
+"""Finding or capturing the graph for a call, and replaying it."""
 
 import threading
-import weakref
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Hashable, Sequence
+from functools import cache
 
 import torch
 from torch import Tensor
 
 from .. import compat
-from ..engine.plan import Activate, Attend
+from ..engine.ledger import Ledger, memory_obstacle
 from ..engine.run import Pass
+from ..engine.state import note_eager
 from ..ops import routing
 from ..ops.arguments import autocast_dtype
-from ..ops.attention import MAX_HEAD_DIM
-from ..ops.layer_norm import MAX_WIDTH
-from ..ops.library import first_order
-from .buckets import bucket, rounded
-from .capture import CaptureError, Pool
+from .admission import Admission
+from .autograd import EagerActivations, ReplayedActivations, attach
+from .capture import CaptureError
+from .eager import run_eagerly
 from .fingerprint import Fingerprint, fingerprint
-from .program import Capacity, Operand, Program, operands_of
+from .inputs import capacities_for
+from .job import Job, Operand
+from .lanes import MOST_LANES, Key, Lane, Lanes
+from .obstacles import drops_in_torch, obstacle
+from .program import Program, Trained
+from .sink import Sink
 
-_BUILDS_PER_GRAPH = 8  # past this, something changes on every call and capturing is a loss
-
-
-class _Arena:
-    """The graphs of one stack on one stream. Only one of them holds live activations at a time."""
-
-    def __init__(self) -> None:
-        self.programs: dict[Hashable, Program] = {}
-        self.pool: Pool | None = None
-        self.addresses: tuple[int, ...] = ()
-        self.most_tokens: dict[bool, int] = {}  # of any batch so far, in training and outside it
-        self.failures: dict[Hashable, str] = {}
-        self.replays = 0
-        self.awaiting_backward: Callable[[], object] = lambda: None
-
-    def clear(self) -> None:
-        self.programs, self.pool = {}, None
-
-    def pool_for(self, tokens: int, training: bool, device: torch.device) -> Pool:
-        """Small tensors fit the blocks of large ones and not the reverse, so growing starts afresh.
-
-        Evaluation needs far less than training, and is no reason to capture that again.
-        """
-        most = self.most_tokens.get(training, tokens)
-        if tokens > most and (training or True not in self.most_tokens):
-            self.clear()
-        self.most_tokens[training] = max(tokens, most)
-        if self.pool is None:
-            torch.cuda.empty_cache()  # a pool can use neither a dead pool's memory nor the cache's
-            self.pool = Pool(device)
-        return self.pool
+AFTER_WARM_UP = "warm_up did not meet such a call"
+_CAPTURES_PER_GRAPH = 8  # the budget, since a pool that grows loses its graphs
+# Where memory is the bound:
+_SHARE_OF_MEMORY = 1 / 16  # of the GPU's
+_BYTES_PER_GRAPH = 2**21  # an allowance for what the driver keeps, which torch does not see
+_BUDGET = 512
 
 
-class _Ticket:
-    """Alive for as long as a replay's backward pass can still come."""
+@cache
+def _total_memory(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).total_memory
 
 
-class _Replay(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, lock: object, arena: _Arena, key: Hashable, passes: list[Pass], *tensors: Tensor
-    ) -> Tensor:
-        """`tensors` are the passes' inputs, and then their parameters."""
-        inputs, ctx.ticket = tensors[: len(operands_of(passes))], _Ticket()
-        ctx.lock, ctx.arena, ctx.key, ctx.replay = lock, arena, key, arena.replays
-        ctx.rows, arena.awaiting_backward = [len(x) for x in inputs], weakref.ref(ctx.ticket)
-        ctx.save_for_backward(*tensors[len(inputs) :])
-        return arena.programs[key].run(passes)
-
-    @staticmethod
-    @first_order
-    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        _ = ctx.saved_tensors  # raises if a weight was changed in place since forward
-        with ctx.lock:
-            if ctx.replay != ctx.arena.replays:
-                raise RuntimeError(
-                    "a later call has reused this graph's activations: with graphs, a repeated "
-                    "backward (retain_graph=True) must come before the next forward"
-                )
-            ctx.ticket = None
-            return None, None, None, None, *ctx.arena.programs[ctx.key].gradients(d_out, ctx.rows)
-
-
-def _capacities(passes: Sequence[Pass], operands: Sequence[Operand]) -> tuple[Capacity, ...]:
-    """The kernels never ask for the longest sequence. The reference pads every sequence to it."""
-    ops = [op for one in passes for op in one.bound.plan.ops if type(op) is Attend]
-    pads = routing.obstacle(operands[0].x) or any(op.head_dim > MAX_HEAD_DIM for op in ops)
-    capacities = []
-    for x, layout in operands:
-        assert layout.starts is not None
-        tokens, sequences = bucket(len(x)), rounded(len(layout.starts) - 1)
-        capacities.append(Capacity(tokens, sequences, rounded(layout.longest) if pads else tokens))
-    return tuple(capacities)
-
-
-def _kind(operand: Operand) -> Hashable:
+def _form(operand: Operand) -> Hashable:
     """All that a graph bakes in of an input, but for its sizes."""
     (x, layout), tables = operand, operand.layout.rotary
     masks = (layout.keys.padding is None, layout.keys.causal, layout.places is None)
     return x.dtype, x.shape[1:], masks, None if tables is None else (tables.dtype, tables.shape[1:])
 
 
-@contextmanager
-def _kept(buffers: Sequence[Tensor]) -> Iterator[None]:
-    """A rehearsal must not count as a step, as it would for a spectral norm."""
-    before = [buffer.clone() for buffer in buffers]
-    try:
-        yield
-    finally:
-        for buffer, values in zip(buffers, before):
-            buffer.data.copy_(values)
+class _Call:
+    """A job that a graph can stand in for."""
+
+    def __init__(self, job: Job, state: Fingerprint) -> None:
+        self.job, self.state, self.trained, trains = job, state, None, None
+        if torch.is_grad_enabled():
+            inputs = tuple([operand.x.requires_grad for operand in job.operands])
+            trains = (*inputs, *[one.requires_grad for one in state.parameters])
+            parameters = {id(one): one for one in state.parameters if one.requires_grad}
+            self.trained = Trained(inputs, [*parameters.values()]) if any(trains) else None
+        precision = torch.backends.cuda.matmul.fp32_precision
+        modes = (routing.current_backend(), autocast_dtype(job.like), precision)
+        self.settings: Hashable = (state.settings, modes)
+        if job.ends is not None:
+            # Their addresses are part of the key, so that calls with and without ends share lanes.
+            ends = fingerprint((), job.ends.modules)
+            assert isinstance(ends, Fingerprint)
+            self.settings = (self.settings, ends.settings, ends.addresses, job.ends.settings)
+        kind = (self.settings, self.trained and trains, *map(_form, job.operands))
+        self.key = Key(kind, capacities_for(job))
+
+    @property
+    def ledger(self) -> Ledger:
+        return self.job.passes[-1].stack.state.ledger
 
 
-def _obstacle(passes: Sequence[Pass]) -> str | None:
-    stack, _, x, context, _ = passes[-1]
-    if compat.may_be_recomputed() or compat.in_dispatch_mode():
-        unseen = compat.unseen_recomputation() or compat.dispatch_mode_obstacle()
-        return unseen or "activation checkpointing, offloading or a dispatch mode is on"
-    if context.layout.starts is None:
-        unseen = compat.hooks_obstacle() or compat.unseen_transforms()
-        return unseen or "the batch is not packed"
-    if compat.is_replica(stack.module):
-        return compat.replica_obstacle() or "DataParallel makes its replicas anew for each call"
-    if context.request.states is not None:
-        return "hidden states were asked for"
-    if any(one.stack.variant.skipped is not None for one in passes):
-        return "layer drop chooses other layers for each call"
-    if not all(one.stack.spec.layers for one in passes):
-        return "the stack has no layers"
-    if context.layout.places is not None and not _drops_on_kernels(passes, x):
-        return "torch's dropout has to draw for the padded batch, whose size a graph does not fix"
-    return None
-
-
-def _drops_on_kernels(passes: Sequence[Pass], x: Tensor) -> bool:
-    if not routing.has_all_kernels(x) or x.shape[-1] > MAX_WIDTH:
-        return False
-    ops = [op for one in passes for op in one.bound.plan.ops if type(op) in (Attend, Activate)]
-    beyond = [op for op in ops if getattr(op, "head_dim", 0) > MAX_HEAD_DIM]
-    beyond += [op for op in ops if getattr(op, "custom", None) is not None]
-    return all(getattr(op, "dropout", None) is None for op in beyond)
+def _call_for(job: Job) -> _Call | str:
+    state = obstacle(job) or fingerprint([one.bound for one in job.passes])
+    if isinstance(state, str):
+        return state
+    call = _Call(job, state)
+    return (call.trained and routing.triton_obstacle(job.like)) or call
 
 
 class GraphCache:
-    """A stack's graphs, or a view's. Threads take turns at starting a replay."""
+    """A stack's graphs, or a view's. Threads take turns at starting a replay.
 
-    def __init__(self, max_graphs: int) -> None:
-        self.max_graphs, self.builds, self.lock = max_graphs, 0, threading.RLock()
-        self.arenas: dict[Hashable, _Arena] = {}
+    Pickles name this class, so it has to keep its name and its module.
+    """
+
+    def __init__(self, max_graphs: int | None) -> None:
+        """Without `max_graphs`, their memory is the bound. A key counts once for all its lanes."""
+        self.max_graphs, self.lock = max_graphs, threading.RLock()
+        self.admission = Admission(_CAPTURES_PER_GRAPH * max_graphs if max_graphs else _BUDGET)
+        self.places: dict[Hashable, Lanes] = {}  # by the stacks and the stream
 
     def __len__(self) -> int:
-        return sum(len(arena.programs) for arena in self.arenas.values())
+        with self.lock:
+            return sum(len(lanes.held()) for lanes in self.places.values())
 
     def __reduce__(self) -> tuple[object, ...]:
         return GraphCache, (self.max_graphs,)  # a copy of the model captures its own graphs
 
-    def replay(self, passes: list[Pass]) -> Tensor | None:
-        stack = passes[-1].stack
-        result: Fingerprint | Tensor | str
-        result = _obstacle(passes) or fingerprint([one.bound for one in passes])
-        if isinstance(result, Fingerprint):
-            with self.lock:
-                result = self._replay(passes, result)
-        if isinstance(result, str):
-            routing.note("graph", "eager", result, stack.module)
+    def replay(self, passes: Sequence[Pass]) -> Tensor | None:
+        results = self.run(Job(passes, passes[-1].x))
+        return None if results is None else results[0]
+
+    def run(self, job: Job) -> list[Tensor] | None:
+        """The job's results, or None if the caller is to run it as it would without graphs."""
+        stack = job.passes[-1].stack
+        if isinstance(call := _call_for(job), str):
             if not stack.is_frozen:  # `freeze` captures graphs unasked
-                stack.warn("graphs", result)
+                stack.warn("graphs", call)
+            note_eager(stack.module, call)
             return None
-        routing.note("graph", "replayed", module=stack.module)
-        return result
+        with self.lock:
+            results = self._replay(call)
+        if not isinstance(results, str):
+            routing.note("graph", "replayed", module=stack.module)
+            call.ledger.count_replay()
+            return results
+        note_eager(stack.module, results)
+        if call.trained is not None and compat.in_checkpoint():
+            activations = EagerActivations(job, call.trained)
+            sink, inputs = (
+                Sink(call.trained.parameters, job.like.device),
+                call.trained.inputs_of(job),
+            )
+            return [attach(activations.out.detach(), activations, sink, inputs)]
+        return run_eagerly(job.on(job.operands, job.seeds, {})) if drops_in_torch(job) else None
 
-    def _replay(self, passes: Sequence[Pass], state: Fingerprint) -> Tensor | str:
-        """The result, or why there is no graph for this call."""
-        operands = operands_of(passes)
-        x, inputs = operands[0].x, [operand.x for operand in operands]
-        if not all(len(rows) for rows in inputs):
-            return "the batch has no tokens"
-        training = torch.is_grad_enabled() and any(
-            t.requires_grad for t in (*inputs, *state.parameters)
-        )
-        if training and (reason := routing.triton_obstacle(x)):
+    def _lanes_for(self, call: _Call) -> Lanes:
+        stacks, device = [one.stack for one in call.job.passes], call.job.like.device
+        place = (*[id(one.state) for one in stacks], device, compat.current_stream(device.index))
+        if place not in self.places:
+            self.places[place] = Lanes(device, self.lock)
+        lanes = self.places[place]
+        if lanes.addresses != call.state.addresses:
+            lanes.move_to(call.state.addresses, call.state.parameters)
+            for stack in stacks:
+                stack.state.ledger.add(lanes)
+            # If the weights move with every call, no key may count as one that recurs.
+            for key in [key for key in self.admission.demand if key[0] is lanes]:  # type: ignore[index]
+                del self.admission.demand[key]
+        return lanes
+
+    def _replay(self, call: _Call) -> list[Tensor] | str:
+        """The results, or why there is no graph just now."""
+        lanes, key, is_warm = self._lanes_for(call), call.key, call.ledger.phase == "warm"
+        self.admission.count((lanes, key))
+        if not is_warm:
+            lanes.count_call()
+        if (lane := lanes.free_lane()) is None:
+            return f"{MOST_LANES} earlier calls still wait for their backward pass"
+        lane.recent_tokens = max(lane.recent_tokens, key.tokens)
+        program: Program | str | None = lane.programs.get(key)
+        if program is None and is_warm:
+            program = lane.larger_program(key) or AFTER_WARM_UP
+        elif program is None:
+            program = self._refusal(call, lanes) or self._capture(call, lanes, lane)
+        if isinstance(program, str):
+            return program
+        results = program.run(call.job)
+        if call.trained is None:
+            return results
+        activations = ReplayedActivations(program, call.job, call.trained, call.state.parameters)
+        sink = lanes.sink_for(call.trained.parameters)
+        lane.occupy(activations, sink)
+        return [attach(results[0], activations, sink, call.trained.inputs_of(call.job))]
+
+    def _refusal(self, call: _Call, lanes: Lanes) -> str | None:
+        """Why this call gets no new graph. If it gets one, room is made for that."""
+        admission, entry = self.admission, (lanes, call.key)
+        failure = admission.recent_failure(call.settings) or admission.recent_failure(entry)
+        if reason := memory_obstacle() or failure or compat.graph_obstacle():
             return reason
-        place = (*[id(one.stack.module) for one in passes], torch.cuda.current_stream(x.device))
-        arena = self.arenas.setdefault(place, _Arena())
-        if arena.awaiting_backward() is not None:
-            return "an earlier call still needs the graphs' memory for its backward pass"
-        if arena.addresses != state.addresses:
-            arena.clear()
-            arena.addresses = state.addresses
-
-        input_grads = tuple(rows.requires_grad for rows in inputs) if training else None
-        precision = torch.backends.cuda.matmul.fp32_precision
-        settings = (state.settings, routing.current_backend(), autocast_dtype(x), precision)
-        capacities = _capacities(passes, operands)
-        key = (settings, input_grads, tuple(map(_kind, operands)), capacities)
-        if (program := arena.programs.get(key)) is None:
-            if reason := arena.failures.get(settings) or arena.failures.get(key) or self._full():
-                return reason
-            if reason := compat.graph_obstacle():
-                return reason
-            self.builds += 1
-            arena.replays += 1
-            tokens = sum(capacity.tokens for capacity in capacities)
-            try:
-                with torch.inference_mode(False), torch.no_grad(), _kept(state.buffers):
-                    program = Program(
-                        arena.pool_for(tokens, training, x.device), passes, capacities
-                    )
-                    program.capture(passes, state, input_grads)
-            except Exception as error:  # if the call itself is at fault, the eager run says so
-                arena.clear()
-                too_large = isinstance(error.__cause__, torch.OutOfMemoryError)
-                at_any_size = isinstance(error, CaptureError) and not too_large
-                reason = f"its capture failed: {error}".splitlines()[0]
-                return arena.failures.setdefault(settings if at_any_size else key, reason)
-            arena.programs[key] = program
-        arena.replays += 1
-        if not training:
-            return program.run(passes)
-        return _Replay.apply(self.lock, arena, key, passes, *inputs, *state.parameters)
-
-    def _full(self) -> str | None:
-        if len(self) >= self.max_graphs:
-            return f"all {self.max_graphs} graphs are taken"
-        if self.builds >= _BUILDS_PER_GRAPH * self.max_graphs:
-            return f"{self.builds} graphs have been captured, so something keeps changing"
+        if lanes.too_many_tokens is not None and call.key.tokens >= lanes.too_many_tokens:
+            return "a graph for so large a batch would hold too much memory"
+        if call.ledger.phase != "warming" and (reason := admission.budget_obstacle(entry)):
+            return reason
+        held = [(own, key) for own in self.places.values() for key in own.held()]
+        if entry in held or not self._is_full(len(held), lanes.device):
+            return None
+        if (rarest := admission.to_evict(entry, held)) is None:
+            return "there is no room for another graph, and such a call is not frequent enough"
+        rarest[0].evict(rarest[1])
         return None
+
+    def _spare_bytes(self, device: torch.device) -> float:
+        reserved = [one.reserved_bytes() for one in self.places.values() if one.device == device]
+        return _SHARE_OF_MEMORY * _total_memory(device) - sum(reserved)
+
+    def _is_full(self, graphs: int, device: torch.device) -> bool:
+        if self.max_graphs is not None:
+            return graphs >= self.max_graphs
+        return graphs * _BYTES_PER_GRAPH >= self._spare_bytes(device)
+
+    def _capture(self, call: _Call, lanes: Lanes, lane: Lane) -> Program | str:
+        key, entry = call.key, (lanes, call.key)
+        self.admission.spend(1 / len(lanes.lanes))  # each lane has to capture for itself
+        try:
+            with torch.inference_mode(False), torch.no_grad():
+                pool = lane.pool_for(key.tokens, training=call.trained is not None)
+                program = Program(call.job, key.capacities, pool, lane.buffers)
+                program.capture(call.job, call.trained, call.state.buffers)
+        except Exception as error:  # if the call itself is at fault, the eager run says so
+            lane.clear()
+            reason = f"its capture failed: {error}".splitlines()[0]
+            self.admission.fail(call.settings if isinstance(error, CaptureError) else entry, reason)
+            if isinstance(error, torch.OutOfMemoryError):
+                raise
+            return reason
+        self.admission.succeed(call.settings)
+        self.admission.succeed(entry)
+        call.ledger.captures += 1
+        lane.programs[key], lane.reserved = program, pool.reserved_bytes()
+        if self.max_graphs is None and self._spare_bytes(lanes.device) < 0:
+            lanes.too_many_tokens = key.tokens  # the program serves this one call
+            lanes.lanes[lanes.lanes.index(lane)] = Lane(lanes.device)
+        return program

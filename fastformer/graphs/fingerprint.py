@@ -1,69 +1,129 @@
-"""Everything about some bound plans that a captured graph would bake in."""
+"""Everything about some bound plans and modules that a captured graph would bake in.
 
-from collections.abc import Hashable, Mapping, Sequence
+Most of it changes only when a guard fails, and so is worked out once for each plan. A call reads
+just what no guard watches: the tensors' addresses, and which of them train.
+"""
+
+import weakref
+from collections.abc import Hashable, Iterable, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from ..compat import has_hooks, replica
+from ..compat import has_hooks, tensor_tables
 from ..engine.backends.table import Bound
 from ..engine.plan import Call
+from ..locks import fork_safe_lock
 
 _BOOKKEEPING = vars(nn.Module()).keys()
+_COMPUTED = "a weight is computed anew for each call"
+
+
+class Token:
+    """Stands for a long tuple of settings, and is far quicker to hash and to compare."""
+
+
+_tokens: weakref.WeakValueDictionary[Hashable, Token] = weakref.WeakValueDictionary()
+_lock = fork_safe_lock()
+
+
+def _token(settings: Hashable) -> Token:
+    """Equal settings get the same one, so a graph outlasts a switch to `eval()` and back."""
+    with _lock:
+        return _tokens.setdefault(settings, Token())
+
+
+def _forms(tensors: Iterable[Tensor]) -> Hashable:
+    return tuple([(x.dtype, x.shape, x.stride()) for x in tensors])
+
+
+def _tensors_in(tables: Iterable[Iterable[Tensor | None]]) -> list[Tensor]:
+    return [x for table in tables for x in table if x is not None]
+
+
+class Modules(NamedTuple):
+    """Some modules that a graph calls. It holds for as long as a guard on them does."""
+
+    settings: Token
+    # Live views of the modules' own tables, so a tensor that is replaced shows here.
+    parameter_tables: list[Iterable[Tensor | None]]
+    buffer_tables: list[Iterable[Tensor | None]]
+
+
+def summarize(roots: Iterable[nn.Module]) -> Modules | str:
+    """Returns a reason if no graph can stand in for them."""
+    settings: list[object] = []
+    parameter_tables: list[Iterable[Tensor | None]] = []
+    buffer_tables: list[Iterable[Tensor | None]] = []
+    for path, module in [one for root in roots for one in root.named_modules()]:
+        if has_hooks(module):
+            return "a module has hooks, which a replay would skip"
+        # Any attribute may matter: an adapter is switched through one.
+        own = [value for name, value in vars(module).items() if name not in _BOOKKEEPING]
+        plain_tensors = [value for value in own if isinstance(value, Tensor)]
+        others = [value for value in own if not isinstance(value, Tensor)]
+        settings += path, type(module), module.training, repr(others)
+        parameters, buffers = tensor_tables(module)
+        parameter_tables += [parameters.values()] if parameters else []
+        buffer_tables += [[*plain_tensors]] if plain_tensors else []
+        buffer_tables += [buffers.values()] if buffers else []
+    if not all(isinstance(x, nn.Parameter) for x in _tensors_in(parameter_tables)):
+        return _COMPUTED
+    settings += [_forms(_tensors_in(parameter_tables + buffer_tables))]
+    return Modules(_token(tuple(settings)), parameter_tables, buffer_tables)
+
+
+class _Summary(NamedTuple):
+    """Of a bound plan."""
+
+    settings: Token
+    called: Modules
+
+
+def _parameters(bound: Bound) -> Sequence[Tensor]:
+    """The buckets of a position bias have a slot too, and are no parameter."""
+    if bound.plan.position_bias is None:
+        return bound.weights
+    buckets = bound.plan.position_bias[1]
+    return [*bound.weights[:buckets], *bound.weights[buckets + 1 :]]
+
+
+def _summary(bound: Bound) -> _Summary | str:
+    calls = [op for op in bound.plan.ops if type(op) is Call]
+    if any(op.takes_context for op in calls):
+        return "a layer is sharded"
+    if not all(isinstance(x, nn.Parameter) for x in _parameters(bound)):
+        return _COMPUTED
+    called = summarize(one for one in bound.callables if isinstance(one, nn.Module))
+    if isinstance(called, str):
+        return called
+    functions = [one for one in bound.callables if not isinstance(one, nn.Module)]
+    settings = (bound.plan, _forms(bound.weights), called.settings, *functions)
+    return _Summary(_token(settings), called)
 
 
 class Fingerprint(NamedTuple):
     addresses: tuple[int, ...]  # a graph whose tensors have moved is dead
     settings: Hashable  # a graph with other settings may be wanted again, as after `train()`
-    parameters: list[Tensor]
+    parameters: list[Tensor]  # one that is used twice comes twice
     buffers: list[Tensor]  # of the modules that are called
-    calls_modules: bool
 
 
-def _state(module: nn.Module) -> str:
-    """Any attribute may matter in a module that is called: an adapter is switched through one."""
-    own = [value for name, value in vars(module).items() if name not in _BOOKKEEPING]
-    return repr([value.data_ptr() if isinstance(value, Tensor) else value for value in own])
-
-
-def fingerprint(bounds: Sequence[Bound], *other_modules: nn.Module) -> Fingerprint | str:
+def fingerprint(bounds: Sequence[Bound], others: Sequence[Modules] = ()) -> Fingerprint | str:
     """Returns a reason if no graph can stand in for them."""
-    settings: list[object] = [*other_modules]
-    called, tensors, constants = [*other_modules], [], []
+    settings, called = [one.settings for one in others], [*others]
+    parameters: list[Tensor] = []
+    constants: list[Tensor] = []
     for bound in bounds:
-        for block in bound.plan.blocks:
-            first = block.ops[0]
-            if block.checkpoint is not None or (type(first) is Call and first.takes_context):
-                return "a layer is sharded or checkpointed"
-        buckets = bound.plan.position_bias and bound.plan.position_bias[1]
-        tensors += [weight for slot, weight in enumerate(bound.weights) if slot != buckets]
-        constants += [x for matrix in bound.matrices.values() for x in matrix if x is not None]
-        constants += [] if buckets is None else [bound.weights[buckets]]
-        settings += bound.plan, *bound.callables
-        called += [one for one in bound.callables if isinstance(one, nn.Module)]
-    buffers: list[Tensor] = []
-    for module in (module for root in called for module in root.modules()):
-        if has_hooks(module):
-            return "a module has hooks, which a replay would skip"
-        settings += type(module), module.training, _state(module)
-        tensors += module.parameters(recurse=False)
-        buffers += module.buffers(recurse=False)
-    if not all(isinstance(tensor, nn.Parameter) for tensor in tensors):
-        return "a weight is computed anew for each call"
-    parameters = [*{id(tensor): tensor for tensor in tensors}.values()]
-    settings += [(x.requires_grad, x.dtype, x.shape, x.stride()) for x in parameters]
-    addresses = tuple(map(Tensor.data_ptr, tensors + buffers + constants))
-    return Fingerprint(addresses, tuple(settings), parameters, buffers, bool(called))
-
-
-def with_tensors(bound: Bound, replacements: Mapping[int, Tensor]) -> Bound:
-    """With tensors replaced, by their ids. The model itself is never touched."""
-    if not replacements:
-        return bound
-    return bound._replace(
-        weights=[replacements.get(id(weight), weight) for weight in bound.weights],
-        callables=[
-            replica(one, replacements) if isinstance(one, nn.Module) else one
-            for one in bound.callables
-        ],
-    )
+        if isinstance(summary := bound.remember(_summary), str):
+            return summary
+        settings.append(summary.settings)
+        called.append(summary.called)
+        parameters += _parameters(bound)
+        constants += _tensors_in(bound.matrices.values())
+        constants += [bound.weights[slot] for slot in bound.plan.position_bias or ()]
+    parameters += _tensors_in(chain(*[one.parameter_tables for one in called]))
+    buffers = _tensors_in(chain(*[one.buffer_tables for one in called]))
+    addresses = tuple(map(Tensor.data_ptr, parameters + buffers + constants))
+    return Fingerprint(addresses, tuple(settings), parameters, buffers)

@@ -1,169 +1,150 @@
-"""A packed stack at fixed sizes: its static buffers, and its forward and backward graphs."""
+"""A job at fixed sizes, as a forward graph and, for training, a backward graph."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..engine.context import Context, Memory
-from ..engine.layout import Layout
-from ..engine.run import Pass, run_passes
-from .capture import Pool
-from .fingerprint import Fingerprint, with_tensors
-from .gradients import Delivery
+from .buffers import Buffers
+from .capture import Graph, Pool
+from .gradients import Delivery, Leaves, Received
+from .inputs import Capacity, StaticInputs, fill
+from .job import Job, Operand
+from .obstacles import drops_in_torch
 
 
-class Capacity(NamedTuple):
-    """What a graph holds of one input."""
+class Trained(NamedTuple):
+    """What a call's backward pass has to give a gradient to."""
 
-    tokens: int
-    sequences: int
-    longest: int
+    inputs: tuple[bool, ...]  # for each operand
+    parameters: Sequence[Tensor]
 
-
-class Operand(NamedTuple):
-    x: Tensor
-    layout: Layout
+    def inputs_of(self, job: Job) -> list[Tensor]:
+        return [operand.x for operand, trains in zip(job.operands, self.inputs) if trains]
 
 
-def operands_of(passes: Sequence[Pass]) -> list[Operand]:
-    """The last pass's input, and then any memory, which is also an earlier pass's input."""
-    _, _, x, context, _ = passes[-1]
-    memory = [] if context.memory is None else [Operand(context.memory.x, context.memory.layout)]
-    return [Operand(x, context.layout), *memory]
+def on_fresh_leaves(
+    job: Job, operands: Sequence[Operand], seeds: Sequence[Tensor | None], trained: Trained
+) -> tuple[Job, Leaves]:
+    """The job apart from the caller's autograd graph, and what trains in it.
+
+    The real parameters' accumulators are tied to the caller's stream, which would break a capture.
+    And their hooks belong to the real backward pass.
+    """
+    operands = [
+        Operand(x.detach().requires_grad_(trains), layout)
+        for (x, layout), trains in zip(operands, trained.inputs)
+    ]
+    leaves = {id(real): real.detach().requires_grad_() for real in trained.parameters}
+    apart = job.on(operands, seeds, leaves)
+    return apart, Leaves(trained.inputs_of(apart), [*leaves.values()])
 
 
-def _static(layout: Layout, capacity: Capacity) -> Layout:
-    """The same kind of layout in buffers of its own, which `Program.load` fills."""
-    assert layout.starts is not None
-    (tokens, sequences, longest), padding = capacity, layout.keys.padding
-    tables, places = layout.rotary, layout.places
-    return Layout(
-        sequences,
-        longest,
-        keys=layout.keys._replace(
-            padding=None if padding is None else padding.new_zeros(1, tokens)
-        ),
-        starts=layout.starts.new_zeros(sequences + 1),
-        longest=longest,
-        static=True,
-        rotary=None if tables is None else tables.new_empty(tokens, *tables.shape[1:]),
-        places=None if places is None else places._replace(rows=places.rows.new_zeros(tokens)),
-    )
+def keeping_activations() -> torch.autograd.graph.saved_tensors_hooks:
+    """A block whose saved tensors a checkpoint around it neither counts nor drops."""
+    return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
 
 
-def _fill(buffer: Tensor, rows: Tensor) -> None:
-    """Filler rows are zeros. Stale ones could be NaN, which a zero gradient would not cancel."""
-    buffer[: len(rows)].copy_(rows)
-    if len(rows) < len(buffer):
-        buffer[len(rows) :].zero_()
-
-
-class _Forward(NamedTuple):
-    out: Tensor
-    inputs: list[Tensor]
-    weights: list[Tensor]
+@contextmanager
+def _leaving_no_trace(job: Job, buffers: Sequence[Tensor]) -> Iterator[None]:
+    """A rehearsal must neither use up random numbers, nor count as a step for a spectral norm."""
+    before = [buffer.clone() for buffer in buffers]
+    # Setting the generator back would undo other threads' draws too, so it is done only if need be.
+    generator = torch.cuda.default_generators[job.like.device.index]
+    offset = generator.get_offset() if drops_in_torch(job) else None
+    try:
+        yield
+    finally:
+        if offset is not None:
+            generator.set_offset(offset)
+        for buffer, values in zip(buffers, before):
+            buffer.data.copy_(values)
 
 
 class Program:
-    """Rows past the last sequence belong to none, so they change no real row and no gradient."""
+    """It keeps no memory of its own. Other programs overwrite its buffers between two uses."""
 
-    def __init__(self, pool: Pool, passes: Sequence[Pass], capacities: Sequence[Capacity]) -> None:
-        """The buffers lie in the pool, where other programs overwrite them between two uses."""
-        self.pool, sized = pool, [*zip(operands_of(passes), capacities)]
-        with pool.memory():
-            self.inputs = [x.new_empty(size.tokens, *x.shape[1:]) for (x, _), size in sized]
-            self.layouts = [_static(layout, size) for (_, layout), size in sized]
-            self.seeds = [None if one.seeds is None else one.seeds.clone() for one in passes]
-        self.load(passes)
-
-    def load(self, passes: Sequence[Pass]) -> None:
-        for buffer, static, (x, layout) in zip(self.inputs, self.layouts, operands_of(passes)):
-            assert static.starts is not None and layout.starts is not None
-            _fill(buffer, x.detach())
-            static.starts.fill_(len(x))[: len(layout.starts)].copy_(layout.starts)
-            if static.keys.padding is not None and layout.keys.padding is not None:
-                _fill(static.keys.padding[0], layout.keys.padding[0])
-            if static.rotary is not None and layout.rotary is not None:
-                _fill(static.rotary, layout.rotary)
-            if static.places is not None and layout.places is not None:
-                static.places.rows[: len(x)].copy_(layout.places.rows)
-        # Seeds are drawn outside the graph, so a replay drops what an eager call would.
-        for seeds, one in zip(self.seeds, passes):
-            if seeds is not None and one.seeds is not None:
-                seeds.copy_(one.seeds)
-
-    def _run(
-        self, passes: Sequence[Pass], inputs: Sequence[Tensor], fresh: Mapping[int, Tensor]
-    ) -> Tensor:
-        """The passes on this program's buffers, with `fresh` tensors for the parameters."""
-        memory = Memory(inputs[1], self.layouts[1]) if len(inputs) > 1 else None
-        places = [
-            (inputs[-1], Context(self.layouts[-1])),
-            (inputs[0], Context(self.layouts[0], memory)),
-        ]
-        return run_passes(
-            [
-                Pass(one.stack, with_tensors(one.bound, fresh), x, context, seeds)
-                for one, (x, context), seeds in zip(passes, places[-len(passes) :], self.seeds)
-            ]
-        )
-
-    def capture(
-        self, passes: Sequence[Pass], state: Fingerprint, input_grads: Sequence[bool] | None
+    def __init__(
+        self, job: Job, capacities: Sequence[Capacity], pool: Pool, buffers: Buffers
     ) -> None:
-        """Rehearse on the loaded batch, and then capture. `input_grads=None` is inference."""
-        training, low = input_grads is not None, torch.get_autocast_dtype("cuda")
-        autocast = ("cuda", low, torch.is_autocast_enabled("cuda"), False)
-        made: list[_Forward] = []  # the latest, which holds its activations
+        self.pool, self.buffers = pool, buffers
+        with pool.memory():
+            self.inputs = StaticInputs(job, capacities, buffers)
+        self.results: list[Tensor] = []
+        self.forward: Graph
+        self.backward: Graph
+        self.calls_modules = any(
+            isinstance(one, torch.nn.Module) for each in job.passes for one in each.bound.callables
+        )
+        # A backward pass frees the activations as it goes, and to repeat it we run forward again.
+        # Where that might give other values, they are retained instead.
+        self.retains = self.calls_modules or drops_in_torch(job)
+
+    def _keep(self, results: Sequence[Tensor]) -> None:
+        if not self.results:
+            self.results = [
+                self.buffers.get(("result", index), result.shape, result.dtype)
+                for index, result in enumerate(results)
+            ]
+        for buffer, result in zip(self.results, results):
+            buffer.copy_(result.detach())
+
+    def capture(self, job: Job, trained: Trained | None, module_buffers: Sequence[Tensor]) -> None:
+        """Rehearse on the job's own batch, and then capture."""
+        low, enabled = torch.get_autocast_dtype("cuda"), torch.is_autocast_enabled("cuda")
+        self.inputs.load(job)
+        # What autocast caches would be freed long before the graph is.
+        autocast = torch.autocast("cuda", low, enabled, cache_enabled=False)
+        with _leaving_no_trace(job, module_buffers), autocast:
+            static = job.on(self.inputs.operands, self.inputs.seeds, {})
+            if self.calls_modules:  # what they set up on a first call must not lie in the pool
+                static.run()
+            if trained is None:
+                self._capture_inference(static)
+            else:
+                with torch.enable_grad(), keeping_activations():
+                    self._capture_training(job, trained)
+
+    def _capture_inference(self, static: Job) -> None:
+        with self.pool.memory():  # what the rehearsal leaves cached there then serves the capture
+            self._keep(static.run())
+        self.forward = self.pool.capture(lambda: self._keep(static.run()))
+
+    def _capture_training(self, job: Job, trained: Trained) -> None:
+        pending: list[tuple[Tensor, Leaves]] = []  # an output holds its activations
 
         def forward() -> None:
-            # Fresh leaves. The real parameters' accumulators are tied to the caller's stream, which
-            # would break the capture, and their hooks belong to the real backward pass.
-            weights = [_leaf(p) if training and p.requires_grad else p for p in state.parameters]
-            wanted = input_grads or [False] * len(self.inputs)
-            inputs = [_leaf(x) if needed else x for x, needed in zip(self.inputs, wanted)]
-            fresh = {id(real): leaf for real, leaf in zip(state.parameters, weights)}
-            with torch.set_grad_enabled(training), torch.autocast(*autocast):
-                out = self._run(passes, inputs, fresh)
-            made[:] = [_Forward(out, inputs, weights)]
+            apart, leaves = on_fresh_leaves(job, self.inputs.operands, self.inputs.seeds, trained)
+            (out,) = apart.run()
+            self._keep([out])
+            pending.append((out, leaves))
 
-        def backward(first: bool = False) -> None:
+        def backward(rehearsing: bool = False) -> None:
+            (out, leaves), d_out = pending.pop(), self.results[0]  # its gradient takes its place
             with torch.autocast("cuda", enabled=False):
-                out, inputs, weights = made[0]
-                self.delivery.differentiate(out, self.d_out, inputs, weights, first)
+                self.delivery.differentiate(out, d_out, leaves, self.retains, rehearsing)
 
-        if state.calls_modules:  # what they set up on a first call must not lie in the pool
-            with torch.autocast(*autocast):
-                self._run(passes, self.inputs, {})
-        # What the rehearsal leaves cached in the pool then serves the capture.
         with self.pool.memory():
             forward()
-            if training:
-                self.delivery = Delivery(len(state.parameters), self.pool.device)
-                self.d_out = torch.zeros_like(made[0].out)
-                backward(first=True)
-            made.clear()
-        self.forward: Callable[[], None] = self.pool.capture(forward)
-        self.out = made[0].out.detach()
-        if training:
-            self.backward = self.pool.capture(backward)
-            self.d_inputs = [x.grad for x in made[0].inputs]
-        made.clear()  # this returns the activations to the pool, for the next capture
+            self.delivery = Delivery(pending[0][1], self.pool.device)
+            backward(rehearsing=True)
+        self.forward = self.pool.capture(forward)
+        self.backward = self.pool.capture(backward)
 
-    def run(self, passes: Sequence[Pass]) -> Tensor:
-        self.load(passes)
+    def run(self, job: Job) -> list[Tensor]:
+        self.inputs.load(job)
         self.forward()
-        return self.out[: len(passes[-1].x)].clone()
+        return [result.clone() for result in job.without_filler(self.results)]
 
-    def gradients(self, d_out: Tensor, rows: Sequence[int]) -> list[Tensor | None]:
-        """Of the inputs, and then of the parameters."""
-        _fill(self.d_out, d_out)
-        d_weights = self.delivery.receive()
+    def gradients(
+        self, d_out: Tensor, earlier: Received | None, is_repeated: bool
+    ) -> tuple[Received, Received]:
+        """For the last run, as `Delivery.receive` gives them. The inputs' have filler rows."""
+        if is_repeated and not self.retains:
+            self.forward()
+        fill(self.results[0], d_out)
+        grads = self.delivery.receive(earlier)
         self.backward()
-        return [d if d is None else d[:n].clone() for d, n in zip(self.d_inputs, rows)] + d_weights
-
-
-def _leaf(x: Tensor) -> Tensor:
-    return x.detach().requires_grad_()
+        return grads

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
@@ -14,15 +14,16 @@ from .. import nn as drop_ins
 from ..engine import fusable, old_pickles
 from ..engine.context import Memory, Request
 from ..engine.layout import Batch, Layout, lay_out, up_to_the_last
+from ..engine.ledger import retry_without_graphs
 from ..engine.lower import Variant
 from ..engine.run import run_padded, run_stack
 from ..engine.stack import Stack, Stacks
 from ..generation.cache import uncached_reason
 from ..generation.evaluating import in_eval_mode
+from ..generation.idle import Decoding, Driver, release_searches, running
 from ..generation.options import Options, Sampling, check_integer
-from ..generation.search import Search, StepDecoder
+from ..generation.search import Found, Search
 from ..generation.step import (
-    CachedDecoder,
     DecoderIO,
     Function,
     StepWeights,
@@ -124,6 +125,11 @@ class EncoderDecoder(nn.Module):
     def _stacks(self) -> Stacks:
         modules = [one for one in (self.encoder, self.decoder) if isinstance(one, nn.Module)]
         return {one: partial(stack_calls.as_stack, one) for one in modules}
+
+    def train(self, mode: bool = True) -> "EncoderDecoder":
+        if mode:
+            release_searches(self)
+        return super().train(mode)
 
     def _device(self, ids: Tensor) -> torch.device:
         return next(self.parameters(), ids).device
@@ -277,23 +283,31 @@ class EncoderDecoder(nn.Module):
 
         return DecoderIO(all_ids, needs_all_ids=True)
 
-    def _step_decoder(
-        self, stack: Stack, memory: Tensor, source: Batch, options: Options
-    ) -> StepDecoder:
+    def _search(
+        self, stack: Stack, memory: Tensor, source: Batch, options: Options, may_keep: bool
+    ) -> AbstractContextManager[Driver]:
         assert source.padding is not None
         padding, plain = upload(source.padding, memory.device), stack.bind(stack.variant, None)
         if reason := stack.spec.padded_reason or uncached_reason(plain):
             routing.note("search", "uncached", reason, self)
-            return UncachedDecoder(self.decode, self._head(), memory, padding, options.beams)
+            decoder = UncachedDecoder(self.decode, self._head(), memory, padding, options.beams)
+            return nullcontext(Search(decoder, options, memory))
         routing.note("search", "cached", module=self)
         io = self._decoder_io(options.max_new_tokens)
         capturable = all(map(is_known, [self._head(), *plain.callables]))
         known = capturable and not io.needs_all_ids and is_known(self.tgt_embed)
-        weights = StepWeights.of(stack, self._head(), memory)
-        io = io._replace(capturable=capturable, known=known)
-        decoder = CachedDecoder(weights, io, memory, options.beams, capacity=None)
-        decoder.start(memory, padding)
-        return decoder
+        decoding = Decoding(
+            stack,
+            StepWeights.of(stack, self._head(), memory),
+            io._replace(capturable=capturable, known=known),
+            memory,
+            padding,
+            options.beams,
+            options,
+            most_positions=options.max_new_tokens,
+            modules=[self._head(), self.tgt_embed] if known and may_keep else None,
+        )
+        return running(self, decoding)
 
     @torch.no_grad()
     def generate(
@@ -375,10 +389,17 @@ class EncoderDecoder(nn.Module):
         with nullcontext() if known else in_eval_mode(self):
             embed = partial(_without_dropout, self.src_embed)
             memory, source = self._encode(encoder, embed, src, src_mask)
-            steps = self._step_decoder(decoder, memory, source, options)
             start = memory.new_full((len(memory), 1), bos_id, dtype=torch.int64)
             prefix = None if prefix is None else upload(prefix, memory.device)
-            tokens, scores = Search(steps, options, memory).run(start, prefix, generator)
+            # A graph reads a prefix at one address, and training needs the memory.
+            may_keep = prefix is None and not self.training
+
+            def find() -> Found:
+                with self._search(decoder, memory, source, options, may_keep) as search:
+                    assert isinstance(search, Search)
+                    return search.run(start, prefix, generator)
+
+            tokens, scores = retry_without_graphs(find)
         if scores.isnan().any():
             raise FloatingPointError("the model's output holds NaN, so no search is possible")
         tokens = tokens[..., 1:]

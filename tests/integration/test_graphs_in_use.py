@@ -310,7 +310,7 @@ def test_evaluating_under_data_parallel_captures_nothing():
     model = ff.accelerate(build("Bert", "Model"), graphs=True)
     with torch.no_grad():
         nn.DataParallel(model, [0, 1])(IDS, MASK)
-    assert not state_of(model).graphs.arenas
+    assert not state_of(model).graphs.places
 
 
 def test_a_capture_changes_no_dropout_and_a_transposed_weight_is_seen():
@@ -329,9 +329,7 @@ def test_a_capture_changes_no_dropout_and_a_transposed_weight_is_seen():
 def test_a_batch_too_large_for_a_graph_runs_eagerly_and_smaller_ones_do_not():
     model = encoder()
     graphs, large = ff.graphed(model), batch(30, 3)
-    with mock.patch(
-        "fastformer.graphs.program.run_passes", side_effect=torch.OutOfMemoryError("full")
-    ):
+    with mock.patch("fastformer.graphs.job.run_passes", side_effect=torch.OutOfMemoryError("full")):
         torch.testing.assert_close(graphs(**large), model(**large))
     assert [paths(graphs, **inputs) for inputs in (large, batch(5, 3))] == [["eager"], ["replayed"]]
 

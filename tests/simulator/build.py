@@ -19,6 +19,7 @@ ROOT = HERE.parents[1]
 _USER_CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
 _CHOSEN_CACHE = os.environ.get("SIMULATED_GPU_CACHE")
 CACHE = Path(_CHOSEN_CACHE).resolve() if _CHOSEN_CACHE else _USER_CACHE / "fastformer/simulator"
+_TORCH_LIBRARIES = ("-lc10", "-lc10_cuda", "-ltorch_cpu", "-ltorch_cuda")
 
 
 class Step(NamedTuple):
@@ -30,6 +31,7 @@ class Libraries(NamedTuple):
     driver: Path  # stands in for CUDA's libraries
     torch_values: Path
     extension: Path
+    nvml: Path
 
 
 def _step(name: str, command: list[str | Path], inputs: Iterable[Path], *facts: str) -> Step:
@@ -76,7 +78,7 @@ def plan() -> tuple[list[Step], list[Step]]:
     with_cuda = [*cxx, "-isystem", cuda / "include"]
 
     interface = [HERE / "cuda/device.h", HERE / "ptx/ptx.h"]
-    torch_source = HERE / "cuda/torch_values.cpp"
+    torch_source, nvml_source = HERE / "cuda/torch_values.cpp", HERE / "cuda/nvml_api.cpp"
     command = [*with_cuda, "-O1", "-isystem", torch / "include"]
     values = [_compile(torch_source, command, interface, *tools, torch_version())]
 
@@ -88,8 +90,9 @@ def plan() -> tuple[list[Step], list[Step]]:
     ]
     driver += [
         _compile(source, [*with_cuda, "-O2"], interface, *tools)
-        for source in sorted({*HERE.glob("cuda/*.cpp")} - {torch_source})
+        for source in sorted({*HERE.glob("cuda/*.cpp")} - {torch_source, nvml_source})
     ]
+    nvml = [_compile(nvml_source, cxx, [], *tools)]
 
     # The shipped extension holds its own CUDA runtime, which would bypass the simulator. This one
     # has the same PTX, uncompressed, and leaves the runtime's symbols to the preloaded driver.
@@ -109,10 +112,11 @@ def plan() -> tuple[list[Step], list[Step]]:
 
     links = [
         _link("libcuda.so.1", driver, "-Wl,-soname,libcuda.so.1", "-Wl,-Bsymbolic-functions"),
-        _link("torch_values.so", values, "-L", torch / "lib", "-lc10", "-lc10_cuda", "-ltorch_cpu"),
+        _link("torch_values.so", values, "-L", torch / "lib", *_TORCH_LIBRARIES),
         _link("_C.so", extension),
+        _link("libnvidia-ml.so.1", nvml),
     ]
-    return [*values, *extension, *driver], links
+    return [*values, *extension, *driver, *nvml], links
 
 
 def build() -> Libraries:

@@ -11,6 +11,7 @@ STRICT = {
     "SIMULATED_GPU_RACES": "1",
     "SIMULATED_GPU_ORDER": "reverse",
 }
+_ALLOCATOR_SETTINGS = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
 
 
 def _prepended(name: str, *paths: object) -> str:
@@ -31,6 +32,8 @@ def environment(**settings: str) -> dict[str, str]:
     variables = {"TORCHINDUCTOR_COMPILE_THREADS": "1", **os.environ, **settings}
     # Triton's key does not say whether a binary holds machine code, so each kind has its folder.
     compiled = CACHE / ("assembled" if variables.get("SIMULATED_GPU_ASSEMBLE") == "1" else "ptx")
+    if any("expandable_segments" in variables.get(name, "") for name in _ALLOCATOR_SETTINGS):
+        variables["LD_LIBRARY_PATH"] = _prepended("LD_LIBRARY_PATH", libraries.nvml.parent)
     return variables | {
         "LD_PRELOAD": _prepended("LD_PRELOAD", libraries.driver),
         # ROOT makes a worktree import its own package, whichever one is installed.

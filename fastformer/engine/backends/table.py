@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from types import MappingProxyType
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from ...ops import routing
 from ...reference.dropout import Places
 from ..context import Context, Projected
+from ..guard import Memo, remembered
 from ..plan import (
     BRANCH,
     KEYS,
@@ -28,6 +29,8 @@ from ..plan import (
     reads_memory,
 )
 from ..weights import Matrix
+
+_Result = TypeVar("_Result")
 
 
 class PackedMatrix(Protocol):
@@ -99,6 +102,11 @@ class Bound(NamedTuple):
     # By `Project.number`, copies that outlast the call, as a frozen model's and a search's do.
     matrices: Mapping[int, Matrix] = MappingProxyType({})
     packed: PackedWeights = NOTHING_PACKED
+    memo: Memo | None = None  # None where nothing may be kept
+
+    def remember(self, function: Callable[..., _Result], *args: Hashable) -> _Result:
+        """`function(self, *args)`, which is called again only once the stack's guard has failed."""
+        return remembered(self.memo, function, self, *args)
 
 
 class Randomness(NamedTuple):

@@ -4,6 +4,7 @@ import inspect
 import sys
 from collections.abc import Callable, Collection, Sequence
 from functools import cache
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -12,10 +13,12 @@ from ...compat import DynamicModule as Module
 from ...compat import constant_when_compiled
 from ...engine.frozen import refuse_without_originals
 from ...engine.layout import Layout
-from ...engine.state import state_of, view_graphs, warn_once
+from ...engine.ledger import retry_without_graphs
+from ...engine.state import count_eager, state_of, view_graphs, warn_once
 from ...ops import routing
 from .family import Arguments
 
+_Result = TypeVar("_Result")
 # What transformers' flash attention is handed and reads, without naming it in a signature.
 _FLASH_OPTIONS = {"deterministic", "target_dtype", "use_top_left_mask", "sliding_window", "s_aux"}
 
@@ -82,6 +85,14 @@ def uncovered_argument(
     return None
 
 
+def with_retry(model: nn.Module, work: Callable[[], _Result]) -> _Result:
+    """`work()`, once more without graphs if the GPU runs out of memory.
+
+    In training only a stack is tried again, which has its seeds. The embeddings would drop anew.
+    """
+    return work() if torch.compiler.is_compiling() or model.training else retry_without_graphs(work)
+
+
 def note_fallback(model: Module, reason: str, has_padding: bool) -> None:
     """The call goes to the original `forward`. Warns of what that undoes."""
     routing.note("model", "transformers", reason, model)
@@ -93,6 +104,8 @@ def note_fallback(model: Module, reason: str, has_padding: bool) -> None:
     if asked or state.frozen is not None:
         feature = "freeze" if state.frozen is not None else " or ".join(asked)
         warn_once(state.warned, feature, f"the original forward runs: {reason}")
+    if "graphs" in asked and not torch.compiler.is_compiling() and model.device.type == "cuda":
+        count_eager(state, f"the original forward runs: {reason}")
 
 
 def zero_padding(output: Module, layout: Layout) -> None:

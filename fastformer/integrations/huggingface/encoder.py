@@ -22,10 +22,12 @@ from ...engine.run import run_stack
 from ...engine.spec import StackSpec, attentions
 from ...engine.stack import Stack, Stacks, prepare
 from ...engine.state import state_of
+from ...graphs.ends import run_with_ends
 from ...ops import routing
 from ...ops.host import download, read_obstacle, upload
 from . import calls, packed_batches
 from .calls import option
+from .ends import Embeddable, embeddable
 from .family import ENCODERS, Arguments, Family, are_stock
 from .layers import describe_layers, model_obstacle
 from .reads import IGNORE, READS, HeadReads, Scored
@@ -171,13 +173,39 @@ def _scored(stack: Stack, x: Tensor, layout: Layout, labels: Tensor) -> Scored:
     return Scored(hidden, labels.flatten()[positions], pooled)
 
 
+def _note_read_padding(stack: Stack, arguments: Arguments, head: HeadReads) -> None:
+    options = stack.state.options
+    is_read = options.skip_padding and options.padding_is_read and not head.unseen()
+    if is_read and "attention_mask" in arguments:
+        routing.note("packing", "padded", "the task head reads the padded positions", stack.module)
+        stack.warn_of_padding("the task head reads the padded positions")
+
+
+def _encode_in_one_graph(
+    stack: Stack, family: Family, call: Embeddable, arguments: Arguments, head: HeadReads
+) -> dict[str, object] | Tensor:
+    _note_read_padding(stack, arguments, head)
+    layout, _ = _lay_out(stack, call.like, arguments, head, None)
+    if family.rotary is not None:
+        tables = family.rotary(stack.module, call.like, arguments.get("position_ids"))  # type: ignore[arg-type]
+        layout = layout.with_rotary(tables)
+    first, *pooled = run_with_ends(stack, layout.pack(call.ids), call.like, layout, call.ends)
+    if head.classifier is not None:
+        return first
+    last = first if head.first_only else layout.output(first)
+    return dict(zip(("last_hidden_state", "pooler_output"), (last, *pooled)))
+
+
 def _encode(
     model: Module, stack: Stack, arguments: Arguments, head: HeadReads
-) -> dict[str, object] | Scored:
-    """The fields of the output."""
-    family, options = _family(model), stack.state.options
+) -> dict[str, object] | Scored | Tensor:
+    """The fields of the output, or what the head can do with in their place."""
+    family = _family(model)
     states: list[Tensor] | None = [] if option(model, arguments, "output_hidden_states") else None
     maps: list[Tensor] | None = [] if option(model, arguments, "output_attentions") else None
+    call = embeddable(stack, family, arguments, head) if states is None and maps is None else None
+    if call is not None:
+        return _encode_in_one_graph(stack, family, call, arguments, head)
     request, x = Request(None, states, maps), family.embed(model, arguments)
     pooler, obstacle = children(model).get("pooler"), request.obstacle()
     if pooler is not None and not are_stock(model._stock_model.__module__, pooler):
@@ -186,10 +214,7 @@ def _encode(
         head = HeadReads(read=head.read)
     elif head.labels is not None and (read_obstacle(x) or head.labels.shape != x.shape[:2]):
         head = head._replace(labels=None)
-    is_read = options.skip_padding and options.padding_is_read and not head.unseen()
-    if is_read and "attention_mask" in arguments:
-        routing.note("packing", "padded", "the task head reads the padded positions", model)
-        stack.warn_of_padding("the task head reads the padded positions")
+    _note_read_padding(stack, arguments, head)
     layout, labels = _lay_out(stack, x, arguments, head, obstacle)
     if family.rotary is not None:
         layout = layout.with_rotary(family.rotary(model, x, arguments.get("position_ids")))
@@ -242,9 +267,10 @@ def base_mixin(original: type[nn.Module]) -> type:
         arguments = calls.without_nones(given)
         if isinstance(stack := _stack_for(self, arguments), str):
             output = _fall_back(self, given, head, stack)
-        elif isinstance(fields := _encode(self, stack, arguments, head), Scored):
-            return fields
         else:
+            fields = calls.with_retry(self, lambda: _encode(self, stack, arguments, head))
+            if not isinstance(fields, dict):
+                return fields
             output = output_class(**fields)
         if option(self, arguments, "return_dict", True):
             return output

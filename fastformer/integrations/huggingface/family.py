@@ -4,12 +4,14 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ...compat import DynamicModule as Module
-from ...compat import has_hooks, is_unpatched
+from ...compat import children, has_hooks, is_unpatched
 from ...engine import fusable
+from ...engine.row_wise import works_row_by_row
 from ...engine.spec import Attention, Called, Norm, PositionBias, Sublayer
+from .reads import IGNORE
 
 Arguments = dict[str, Any]  # of a call of `forward`, by name
 # Takes a layer, and the name of its class's Python module. None if a part is not as stock has it.
@@ -56,6 +58,8 @@ class Family(NamedTuple):
     position_bias: DescribeBias = lambda stack: None
     # Takes the model, the embeddings and any position_ids. Gives (batch or 1, length, tables, dim).
     rotary: Callable[[Module, Tensor, Tensor | None], Tensor] | None = None
+    # Takes the model and its ids. Gives the position_ids that its embeddings would use, if any.
+    positions: Callable[[Module, Tensor], Tensor | None] = lambda model, ids: None
     # Why the model cannot be fused at all. It is asked on every call, so it may look beyond it.
     obstacle: Callable[[Module], str | None] = lambda model: None
     # Which positions a first-token head is set to read after all: "first", "real" or "all".
@@ -118,6 +122,24 @@ def are_stock(module_name: str, *modules: object) -> bool:
     kinds = [type(module) for module in modules]
     stock = all(kind.__module__ == module_name and is_unpatched(kind) for kind in kinds)
     return stock and not any(has_hooks(module) for module in modules)
+
+
+def sees_only_rows(module: Module, module_name: str) -> bool:
+    """Whether a part of a model can be passed over, or be given a choice of rows, unnoticed."""
+    if works_row_by_row(module) or fusable.is_fusable(module, *fusable.LAYER_NORMS):
+        return True
+    if fusable.is_fusable(module, nn.Embedding):
+        return module.max_norm is None  # which would rewrite the rows that it looks up
+    if fusable.is_fusable(module, nn.CrossEntropyLoss):  # DistilBERT's
+        settings = (module.ignore_index, module.reduction, module.label_smoothing)
+        return module.weight is None and settings == (IGNORE, "mean", 0.0)
+    inside = [child for child in children(module).values() if child is not None]
+    return are_stock(module_name, module) and all(sees_only_rows(x, module_name) for x in inside)
+
+
+def counted_positions(model: Module, ids: Tensor) -> Tensor:
+    """BERT's `Family.positions`."""
+    return model.embeddings.position_ids[:, : ids.shape[1]]
 
 
 def activation(function: Callable[..., Tensor]) -> str | Called:

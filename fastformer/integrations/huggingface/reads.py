@@ -1,12 +1,24 @@
 """What a task head tells its base model that it will read, and what it may get back."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from torch import Tensor
 
+from ...graphs.fingerprint import Modules
+
 # The keyword under which a head passes its request. The base model's `forward` takes it out.
 READS = "fastformer_head_reads"
 IGNORE = -100
+
+
+class Classifier(NamedTuple):
+    """All that a head does with its base model's output, for the base model's graph to hold."""
+
+    # Takes the (batch, 1, width) states of position 0, and then any pooler's output.
+    logits: Callable[..., Tensor]
+    modules: Modules
+    kind: type
 
 
 class HeadReads(NamedTuple):
@@ -16,6 +28,7 @@ class HeadReads(NamedTuple):
     read: Tensor | None = None  # the positions that are read, even where they are padding
     masks_padding: bool = False  # whether no one sees any other padding
     labels: Tensor | None = None  # (batch, length), if the head can do with `Scored` alone
+    classifier: Classifier | None = None  # if the head can do with its logits alone
 
     def unseen(self) -> bool:
         """Whether padding may be skipped without being asked."""

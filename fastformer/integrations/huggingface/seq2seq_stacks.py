@@ -1,6 +1,6 @@
 """The `forward` of an encoder-decoder's two stacks, for any family."""
 
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
 import torch
@@ -204,7 +204,9 @@ def stack_mixin(original: type[nn.Module]) -> type:
             output = _fall_back(self, given, reads, stack)
         else:
             output_class = decoder_output if self._decodes else encoder_output
-            output = output_class(**_run(self, stack, arguments, reads))
+            output = output_class(
+                **calls.with_retry(self, partial(_run, self, stack, arguments, reads))
+            )
         return output if option(self, arguments, "return_dict", True) else output.to_tuple()
 
     def decodes(self: Module) -> bool:

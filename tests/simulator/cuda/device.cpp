@@ -1,5 +1,6 @@
 #include "device.h"
 
+#include <dlfcn.h>
 #include <sys/mman.h>
 
 #include <atomic>
@@ -24,7 +25,7 @@ struct Graph {
   cudaStreamCaptureMode mode;
   std::thread::id thread;
   cudaStream_t origin;
-  bool open = true, broken = false;
+  bool open = true, broken = false, destroyed = false;
   std::vector<std::function<void()>> work;
   std::vector<std::string> launches;
   std::set<cudaStream_t> unjoined;
@@ -45,6 +46,8 @@ auto& lock = *new std::recursive_mutex;
 auto& allocations = *new std::map<uintptr_t, Allocation>;
 auto& captures = *new std::set<Graph*>;
 auto& streams = *new std::set<Stream*>;
+// Graphs whose last replay a GPU might still be running, with the streams that come after it.
+auto& running = *new std::map<Graph*, std::set<cudaStream_t>>;
 auto& log = *new std::string;
 std::atomic<bool> tracing;
 std::atomic<int64_t> device_ns;
@@ -155,6 +158,16 @@ DeviceTime::~DeviceTime() {
   if (!--device_time_depth) device_ns += now(CLOCK_THREAD_CPUTIME_ID) - start;
 }
 
+void attach_to_torch() {
+  static bool tried = false;
+  const char* library = getenv("SIMULATED_GPU_TORCH");
+  if (std::exchange(tried, true) || !library) return;
+  if (!dlopen(library, RTLD_NOW)) {
+    fprintf(stderr, "simulated GPU: %s\n", dlerror());
+    abort();
+  }
+}
+
 cudaError_t allocate(void** address, size_t bytes, int owner) {
   if (auto error = forbid_during_capture("an allocation")) return error;
   *address = nullptr;
@@ -180,6 +193,34 @@ cudaError_t release(void* address) {
     return address ? fail(cudaErrorInvalidValue, "bad free") : cudaSuccess;
   munmap(address, found->second.bytes + GAP);
   allocations.erase(found);
+  running.clear();  // cudaFree waits for the device
+  return cudaSuccess;
+}
+
+cudaError_t map(void* address, size_t bytes) {
+  mprotect(address, bytes, PROT_READ | PROT_WRITE);
+  std::lock_guard guard(lock);
+  // Neighbouring pieces become one allocation, since a tensor may span them.
+  uintptr_t begin = uintptr_t(address), end = begin + bytes, first, last;
+  int owner;
+  if (find(end, &first, &last, &owner) && allocations.erase(first)) end = last;
+  if (find(begin - 1, &first, &last, &owner)) begin = first;
+  allocations[begin] = {end - begin, current_device};
+  return cudaSuccess;
+}
+
+cudaError_t unmap(void* address, size_t bytes) {
+  std::lock_guard guard(lock);
+  for (auto& [graph, _] : running)
+    if (graph->destroyed)
+      return fail(cudaErrorIllegalAddress, "memory is unmapped while a dead graph may still run");
+  uintptr_t begin = uintptr_t(address), end = begin + bytes, first, last;
+  int owner;
+  if (!find(begin, &first, &last, &owner)) return fail(cudaErrorInvalidValue, "bad unmap");
+  allocations.erase(first);
+  if (first < begin) allocations[first] = {begin - first, owner};
+  if (end < last) allocations[end] = {last - end, owner};
+  madvise(address, bytes, MADV_DONTNEED);
   return cudaSuccess;
 }
 
@@ -214,7 +255,8 @@ cudaError_t launch_opaque(cudaStream_t stream) {
 }
 
 cudaError_t launch(const ptx::Kernel* kernel, const std::string& name, ptx::Dim grid,
-                   ptx::Dim block, size_t shared, cudaStream_t stream, void** parameters) {
+                   ptx::Dim block, size_t shared, cudaStream_t stream, void** parameters,
+                   const bool* unloaded) {
   if (!grid.x || !grid.y || !grid.z || grid.x > INT32_MAX || grid.y > 65535 || grid.z > 65535 ||
       !(block.x * block.y * block.z) || block.x * block.y * block.z > 1024)
     return fail(cudaErrorInvalidConfiguration, name + " has an impossible grid or block");
@@ -227,6 +269,7 @@ cudaError_t launch(const ptx::Kernel* kernel, const std::string& name, ptx::Dim 
   for (size_t size : kernel->parameter_sizes())
     values.emplace_back(static_cast<char*>(parameters[values.size()]), size);
   return submit(stream, [=, captured = capture_of(stream) != nullptr] {
+    if (unloaded && *unloaded) throw ptx::Fault(name + " is launched after its module's unloading");
     std::vector<const void*> pointers;
     for (auto& value : values) pointers.push_back(value.data());
     auto counts = kernel->launch(grid, block, shared, pointers.data(), reachable);
@@ -271,7 +314,21 @@ cudaError_t wait(const char* call, cudaStream_t stream) {
     return fail(cudaErrorStreamCaptureUnsupported, call + std::string(" on a capturing stream"));
   }
   trace("wait", call);
+  std::lock_guard guard(lock);
+  std::erase_if(running, [=](auto& replay) { return replay.second.contains(stream); });
   return forbid_during_capture(call);
+}
+
+// This waits for every stream, so no capture's mode permits it, and no other thread's either.
+cudaError_t wait_for_device() {
+  std::lock_guard guard(lock);
+  for (Graph* graph : captures) {
+    if (stream_of(graph->origin)->device != current_device) continue;
+    graph->broken = true;
+    return fail(cudaErrorStreamCaptureUnsupported, "cudaDeviceSynchronize during a capture");
+  }
+  running.clear();
+  return wait("cudaDeviceSynchronize", nullptr);
 }
 
 cudaStream_t new_stream() {
@@ -290,7 +347,11 @@ cudaError_t wait_for(cudaStream_t stream, cudaEvent_t handle) {
   auto* event = reinterpret_cast<Event*>(handle);
   Graph *own = capture_of(stream),
         *other = event->capture && event->capture->open ? event->capture : nullptr;
-  if (!event->recorded || (!own && !other)) return cudaSuccess;
+  if (!event->recorded) return cudaSuccess;
+  std::lock_guard guard(lock);
+  for (auto& [_, later] : running)
+    if (later.contains(event->stream)) later.insert(stream);
+  if (!own && !other) return cudaSuccess;
   if (own && own != other) {
     own->broken = true;
     return fail(cudaErrorStreamCaptureIsolation, "a capturing stream waits for uncaptured work");
@@ -360,10 +421,19 @@ cudaError_t replay(cudaGraph_t handle, cudaStream_t stream) {
     return fail(cudaErrorStreamCaptureUnsupported, "a replay during a capture");
   auto* graph = reinterpret_cast<Graph*>(handle);
   trace("replay", "graph");
+  {
+    std::lock_guard guard(lock);
+    running[graph] = {stream};
+  }
   return run([=] {
     for (auto& name : graph->launches) trace("node", name);
     for (auto& work : graph->work) work();
   });
+}
+
+cudaError_t destroy(cudaGraph_t handle) {
+  reinterpret_cast<Graph*>(handle)->destroyed = true;
+  return forbid_during_capture("destroying a graph");
 }
 
 }  // namespace sim

@@ -37,9 +37,15 @@ struct DeviceTime {
   int64_t start;
 };
 
+// Gives torch's ops their values. The first allocation on the device does it.
+void attach_to_torch();
+
 constexpr int PINNED = -1, PAGEABLE = -2;
 cudaError_t allocate(void** address, size_t bytes, int owner);
 cudaError_t release(void* address);
+// Expandable segments map memory into addresses that they have reserved. Unmapping does not wait.
+cudaError_t map(void* address, size_t bytes);
+cudaError_t unmap(void* address, size_t bytes);
 int owner_of(const void* address);  // a device, PINNED or PAGEABLE
 size_t bytes_in_use(int device);
 
@@ -57,9 +63,11 @@ cudaError_t submit(cudaStream_t stream, std::function<void()> work);
 // A kernel that comes without PTX. Its op computes the values on the CPU instead.
 cudaError_t launch_opaque(cudaStream_t stream);
 cudaError_t launch(const ptx::Kernel* kernel, const std::string& name, ptx::Dim grid,
-                   ptx::Dim block, size_t shared, cudaStream_t stream, void** parameters);
+                   ptx::Dim block, size_t shared, cudaStream_t stream, void** parameters,
+                   const bool* unloaded = nullptr);  // set once the kernel's module is gone
 cudaError_t copy(void* to, const void* from, size_t bytes, cudaStream_t stream);
 cudaError_t wait(const char* call, cudaStream_t stream);
+cudaError_t wait_for_device();
 cudaError_t forbid_during_capture(const char* call);
 
 cudaStream_t new_stream();
@@ -76,5 +84,6 @@ size_t captured(cudaStream_t stream);
 void uncapture(cudaStream_t stream, size_t from);
 size_t graph_size(cudaGraph_t graph);
 cudaError_t replay(cudaGraph_t graph, cudaStream_t stream);
+cudaError_t destroy(cudaGraph_t graph);
 
 }  // namespace sim

@@ -1,6 +1,7 @@
 // The part of CUDA's driver API that Triton and torch call. The two APIs share their error codes.
 #include <cuda.h>
 #include <elf.h>
+#include <sys/mman.h>
 
 #include <cstring>
 #include <fstream>
@@ -15,11 +16,12 @@ namespace {
 struct Module {
   std::unique_ptr<ptx::Module> code;  // null for a binary that our `ptxas` did not make
   int device;
+  bool unloaded = false;
 };
 struct Function {
   const ptx::Kernel* kernel;
   std::string name;
-  int device;
+  Module* module;
   size_t shared_allowed = 49152;
 };
 
@@ -109,6 +111,35 @@ CUresult cuPointerGetAttribute(void* value, CUpointer_attribute attribute, CUdev
   return CUDA_SUCCESS;
 }
 
+// The allocator's expandable segments. A piece of memory is nothing until it is mapped.
+CUresult cuMemAddressReserve(CUdeviceptr* address, size_t bytes, size_t, CUdeviceptr,
+                             unsigned long long) {
+  attach_to_torch();
+  void* memory = mmap(nullptr, bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  *address = reinterpret_cast<CUdeviceptr>(memory);
+  return memory == MAP_FAILED ? CUDA_ERROR_OUT_OF_MEMORY : CUDA_SUCCESS;
+}
+CUresult cuMemAddressFree(CUdeviceptr address, size_t bytes) {
+  munmap(reinterpret_cast<void*>(address), bytes);
+  return CUDA_SUCCESS;
+}
+CUresult cuMemCreate(CUmemGenericAllocationHandle* piece, size_t, const CUmemAllocationProp*,
+                     unsigned long long) {
+  *piece = 1;
+  return CUDA_SUCCESS;
+}
+CUresult cuMemRelease(CUmemGenericAllocationHandle) { return CUDA_SUCCESS; }
+CUresult cuMemMap(CUdeviceptr address, size_t bytes, size_t, CUmemGenericAllocationHandle,
+                  unsigned long long) {
+  return result(map(reinterpret_cast<void*>(address), bytes));
+}
+CUresult cuMemUnmap(CUdeviceptr address, size_t bytes) {
+  return result(unmap(reinterpret_cast<void*>(address), bytes));
+}
+CUresult cuMemSetAccess(CUdeviceptr, size_t, const CUmemAccessDesc*, size_t) {
+  return CUDA_SUCCESS;
+}
+
 CUresult cuModuleLoadData(CUmodule* module, const void* image) {
   return guarded([&] {
     const char* text = appended_ptx(static_cast<const char*>(image));
@@ -124,12 +155,15 @@ CUresult cuModuleLoad(CUmodule* module, const char* path) {
   image << std::ifstream(path, std::ios::binary).rdbuf();
   return cuModuleLoadData(module, image.str().c_str());
 }
-CUresult cuModuleUnload(CUmodule) { return CUDA_SUCCESS; }
+CUresult cuModuleUnload(CUmodule module) {
+  reinterpret_cast<Module*>(module)->unloaded = true;
+  return CUDA_SUCCESS;
+}
 CUresult cuModuleGetFunction(CUfunction* function, CUmodule handle, const char* name) {
   return guarded([&] {
     auto* module = reinterpret_cast<Module*>(handle);
     const ptx::Kernel* kernel = module->code ? module->code->kernel(name) : nullptr;
-    *function = reinterpret_cast<CUfunction>(new Function{kernel, name, module->device});
+    *function = reinterpret_cast<CUfunction>(new Function{kernel, name, module});
   });
 }
 CUresult cuFuncGetAttribute(int* value, CUfunction_attribute attribute, CUfunction) {
@@ -155,12 +189,13 @@ CUresult cuLaunchKernel(CUfunction handle, unsigned gx, unsigned gy, unsigned gz
                         void** parameters, void**) {
   auto& f = *reinterpret_cast<Function*>(handle);
   if (!f.kernel) return result(launch_opaque(stream));
-  if (f.device != current_device)
+  if (f.module->device != current_device)
     return result(fail(cudaErrorInvalidResourceHandle, f.name + " was loaded on another device"));
   if (shared > f.shared_allowed)
     return result(
         fail(cudaErrorInvalidValue, f.name + " has not opted in to so much shared memory"));
-  return result(launch(f.kernel, f.name, {gx, gy, gz}, {bx, by, bz}, shared, stream, parameters));
+  return result(launch(f.kernel, f.name, {gx, gy, gz}, {bx, by, bz}, shared, stream, parameters,
+                       &f.module->unloaded));
 }
 CUresult cuLaunchKernelEx(const CUlaunchConfig* c, CUfunction f, void** parameters, void**) {
   return cuLaunchKernel(f, c->gridDimX, c->gridDimY, c->gridDimZ, c->blockDimX, c->blockDimY,

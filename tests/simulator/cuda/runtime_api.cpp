@@ -93,16 +93,6 @@ cudaError_t launch_function(const void* handle, dim3 grid, dim3 block, void** pa
   }
 }
 
-void attach_to_torch() {
-  static bool tried = false;
-  const char* library = getenv("SIMULATED_GPU_TORCH");
-  if (std::exchange(tried, true) || !library) return;
-  if (!dlopen(library, RTLD_NOW)) {
-    fprintf(stderr, "simulated GPU: %s\n", dlerror());
-    abort();
-  }
-}
-
 }  // namespace
 
 extern "C" {
@@ -370,7 +360,7 @@ cudaError_t cudaStreamQuery(cudaStream_t s) {
   return capture_status(s) ? wait("cudaStreamQuery", s) : cudaSuccess;
 }
 cudaError_t cudaStreamSynchronize(cudaStream_t s) { return wait("cudaStreamSynchronize", s); }
-cudaError_t cudaDeviceSynchronize() { return wait("cudaDeviceSynchronize", nullptr); }
+cudaError_t cudaDeviceSynchronize() { return wait_for_device(); }
 cudaError_t cudaStreamWaitEvent(cudaStream_t s, cudaEvent_t event, unsigned flags) {
   return flags & cudaEventWaitExternal ? cudaSuccess : wait_for(s, event);
 }
@@ -430,8 +420,8 @@ cudaError_t cudaGraphLaunch(cudaGraphExec_t executable, cudaStream_t s) {
   return replay(reinterpret_cast<cudaGraph_t>(executable), s);
 }
 cudaError_t cudaGraphDestroy(cudaGraph_t) { return cudaSuccess; }
-cudaError_t cudaGraphExecDestroy(cudaGraphExec_t) {
-  return forbid_during_capture("destroying a graph");
+cudaError_t cudaGraphExecDestroy(cudaGraphExec_t executable) {
+  return destroy(reinterpret_cast<cudaGraph_t>(executable));
 }
 
 static int unsupported() { return 801; }

@@ -8,6 +8,7 @@
 #include <ATen/core/Tensor.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/core/grad_mode.h>
+#include <ATen/cuda/CUDAGeneratorImpl.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
 #include <c10/cuda/CUDAStream.h>
@@ -65,8 +66,24 @@ bool written(const c10::Argument& argument) {
   return argument.alias_info() && argument.alias_info()->isWrite();
 }
 
-uint64_t random_position(const at::Generator& generator) {
-  return generator.current_seed() * 0x9E3779B97F4A7C15 + generator.get_offset();
+// Where an op starts to draw. A captured op reads that from two cells on the device, which torch
+// fills before each replay. So a replay draws what an eager call would, as it does on a GPU.
+at::PhiloxCudaState random_start(at::Generator generator) {
+  std::lock_guard guard(generator.mutex());
+  return generator.get<at::CUDAGeneratorImpl>()->philox_cuda_state(0);
+}
+
+uint64_t cpu_seed(const at::PhiloxCudaState& start) {
+  uint64_t seed = start.captured_ ? *start.seed_.ptr : start.seed_.val;
+  uint64_t offset =
+      start.captured_ ? *start.offset_.ptr + start.offset_intragraph_ : start.offset_.val;
+  return seed * 0x9E3779B97F4A7C15 + offset;
+}
+
+// Torch's attentions are tagged as random, and leave the generator alone without dropout.
+bool may_draw(const c10::OperatorHandle& op, const Stack& arguments) {
+  auto rate = op.schema().argumentIndexWithName("dropout_p");
+  return !rate || arguments[*rate].toDouble() > 0;
 }
 
 Stack rms_norm_gradients(const Stack& arguments) {
@@ -187,13 +204,12 @@ class WithValues : public c10::OperatorKernel {
     sim::Op self{&name, outer, outer && (outer->muted || outer->opaque_launches)};
     bool capturing = sim::capture_status(stream);
     std::vector<std::pair<at::Tensor, at::Tensor>> before;
-    std::optional<at::Generator> generator;
-    std::optional<uint64_t> seed;
-    if (random) {
-      generator = at::globalContext().defaultGenerator({c10::kCUDA, device});
+    std::optional<at::PhiloxCudaState> start;
+    if (random && may_draw(op, arguments)) {
+      at::Generator generator = at::globalContext().defaultGenerator({c10::kCUDA, device});
       for (const IValue& argument : arguments)
         if (argument.isGenerator()) generator = argument.toGenerator();
-      if (!capturing) seed = random_position(*generator);
+      start = random_start(generator);
     }
     if (!capturing && !self.muted && sim::settings().values) {
       PlainCpu plain;
@@ -241,13 +257,11 @@ class WithValues : public c10::OperatorKernel {
     };
     for (IValue& value : arguments) value = map_tensors(value, view);
     for (IValue& value : outputs) value = map_tensors(value, view);
-    static std::atomic<uint64_t> nodes;
-    auto error = sim::submit(stream, [=, node = ++nodes, name = name] {
+    auto error = sim::submit(stream, [=, name = name] {
       for (const void* address : addresses)
         if (sim::owner_of(address) < 0)
           throw ptx::Fault("a graph's " + name + " uses freed memory");
-      auto drawn =
-          generator && !seed ? random_position(*generator) + node * 0x632BE59BD9B4E019 : seed;
+      auto drawn = start ? std::optional(cpu_seed(*start)) : std::nullopt;
       try {
         store(op, outputs, run_on_cpu(op, arguments, drawn));
       } catch (const c10::NotImplementedError& error) {

@@ -8,7 +8,15 @@ from ....compat import children
 from ....engine.fusable import out_features
 from ....engine.spec import Sublayer
 from ....models.bert.modules import bert_sublayers
-from ..family import Arguments, Family, LanguageHead, activation, are_stock, register
+from ..family import (
+    Arguments,
+    Family,
+    LanguageHead,
+    activation,
+    are_stock,
+    counted_positions,
+    register,
+)
 
 
 def _describe_layer(layer: Module, module_name: str) -> tuple[Sublayer, ...] | None:
@@ -27,6 +35,10 @@ def _embed(model: Module, arguments: Arguments) -> Tensor:
     x = model.embeddings(**{name: arguments.get(name) for name in names})
     narrow = children(model).get("embeddings_project")  # ELECTRA's
     return x if narrow is None else narrow(x)
+
+
+def _roberta_positions(model: Module, ids: Tensor) -> Tensor:
+    return model.embeddings.create_position_ids_from_input_ids(ids, model.embeddings.padding_idx)
 
 
 def _roberta_transform(head: Module, x: Tensor) -> Tensor:
@@ -55,6 +67,7 @@ def _family(name: str, language_head: LanguageHead, output: str) -> Family:
         output=output,
         first_token_heads=heads,
         language_head=language_head,
+        positions=_roberta_positions if language_head is ROBERTA_HEAD else counted_positions,
     )
 
 

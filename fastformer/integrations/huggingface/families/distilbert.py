@@ -5,7 +5,16 @@ from torch import Tensor
 from ....compat import DynamicModule as Module
 from ....engine.fusable import dropout, linear, norm
 from ....engine.spec import FeedForward, Sublayer
-from ..family import Arguments, Family, LanguageHead, activation, are_stock, attention, register
+from ..family import (
+    Arguments,
+    Family,
+    LanguageHead,
+    activation,
+    are_stock,
+    attention,
+    counted_positions,
+    register,
+)
 
 
 def _describe_layer(layer: Module, module_name: str) -> tuple[Sublayer, ...] | None:
@@ -41,5 +50,6 @@ DISTILBERT = Family(
         ["DistilBertForSequenceClassification", "DistilBertForMultipleChoice"]
     ),
     language_head=LanguageHead(_transform, "vocab_projector"),
+    positions=counted_positions,
 )
 register("distilbert", DISTILBERT)

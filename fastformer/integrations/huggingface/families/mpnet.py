@@ -1,5 +1,7 @@
 """MPNet: BERT's layers under other names, with T5's bias by distance."""
 
+import sys
+
 from torch import Tensor
 
 from ....compat import DynamicModule as Module
@@ -36,6 +38,11 @@ def _embed(model: Module, arguments: Arguments) -> Tensor:
     return model.embeddings(**{name: arguments.get(name) for name in names})
 
 
+def _positions(model: Module, ids: Tensor) -> Tensor:
+    home = sys.modules[model._stock_model.__module__]
+    return home.create_position_ids_from_input_ids(ids, model.embeddings.padding_idx)
+
+
 def _position_bias(stack: Module) -> PositionBias | str:
     table = children(stack)["relative_attention_bias"]
     return relative_positions.describe(table, mpnet_buckets(stack), _BUCKETS, _REACH)
@@ -53,6 +60,7 @@ MPNET = Family(
         "MPNetForMultipleChoice": None,
     },
     language_head=ROBERTA_HEAD,
+    positions=_positions,
     position_bias=_position_bias,
     passes_kwargs=False,
 )

@@ -14,15 +14,15 @@ from torch import Tensor, nn
 
 from .... import compat
 from ....compat import DynamicModule as Module
+from ....engine.ledger import retry_without_graphs
 from ....engine.stack import Stack
 from ....engine.state import state_of, warn_once
-from ....generation.search import Search
+from ....generation.search import Found, Search
 from ....generation.stepper import Stepper
 from ....ops import routing
 from ....ops.host import upload
 from ...subclassing import like_method_of
 from ..family import Arguments
-from ..heads.state import head_state
 from ..reads import READS, Seq2SeqReads
 from ..seq2seq_stacks import CACHE_NAMES, STOCK_SEARCH
 from .obstacles import decoder_of, settings_obstacle
@@ -53,8 +53,7 @@ class _CacheStandIn:
         from transformers.modeling_outputs import Seq2SeqLMOutput
 
         if self.stepper is None:  # only now, since a wrapper around `forward` may turn autocast on
-            idle = head_state(self.source.head).searches
-            stepper = self.cleanup.enter_context(self.source.running(None, idle))
+            stepper = self.cleanup.enter_context(self.source.running(None))
             assert isinstance(stepper, Stepper)
             self.stepper = stepper
             stepper.start()
@@ -87,9 +86,13 @@ def _our_search(source: Source, ids: Tensor, loop: Loop, streams: bool) -> Tenso
         return compat.loop_obstacle() or "the model's forward, or a part of its loop, is wrapped"
     if isinstance(options := options_for(loop, ids.shape[1], source.vocab_size), str):
         return options
-    with source.running(options, head_state(source.head).searches) as search:
-        assert isinstance(search, Search)
-        tokens, scores = search.run(upload(ids[:: source.beams], source.memory.device))
+
+    def find() -> Found:
+        with source.running(options) as search:
+            assert isinstance(search, Search)
+            return search.run(upload(ids[:: source.beams], source.memory.device))
+
+    tokens, scores = retry_without_graphs(find)
     if not scores.isfinite().all():
         return "the model gave NaN, or the rules leave too few sequences"
     routing.note("search", "fused", module=source.head)
@@ -139,7 +142,7 @@ def search_method(original: type[nn.Module], name: str) -> Callable[..., object]
                 # The loop reads the last position, even if it is padding.
                 arguments[READS] = Seq2SeqReads(everything=True)
             return stock(**arguments)
-        source = Source(self, stack, max(config.num_beams, config.num_return_sequences), arguments)
+        source = Source(self, stack, config, arguments)
         result = _our_search(source, input_ids, loop, arguments.get("streamer") is not None)
         if isinstance(result, Tensor):
             return result

@@ -1,26 +1,20 @@
 """What one call of `generate` decodes from, and the search or the step that is set up for it."""
 
-from collections.abc import Hashable, Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial
-
-import torch
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING
 
 from ....compat import DynamicModule as Module
 from ....compat import children
 from ....engine import fusable
 from ....engine.stack import Stack
-from ....engine.weights import Matrix
-from ....generation.idle import Driver, IdleSearches
+from ....generation.idle import Decoding, Driver, running
 from ....generation.options import Options
-from ....generation.search import Search
-from ....generation.step import CachedDecoder, DecoderIO, StepWeights
-from ....generation.stepper import Stepper
-from ....graphs.fingerprint import fingerprint
-from ....ops import routing
-from ....ops.arguments import autocast_dtype
+from ....generation.step import DecoderIO, StepWeights
 from ....ops.host import upload
 from ..family import SEQ2SEQ, Arguments
+
+if TYPE_CHECKING:
+    from transformers import GenerationConfig
 
 _EMBEDDINGS = ("embed_tokens", "embed_positions", "layernorm_embedding", "dropout")
 
@@ -32,8 +26,12 @@ def embeddings_of(decoder: Module) -> list[Module]:
 class Source:
     """It holds each sequence once, where the loop of transformers has it once for each beam."""
 
-    def __init__(self, head: Module, stack: Stack, beams: int, arguments: Arguments) -> None:
-        self.head, self.decoder, self.beams = head, head.base_model.decoder, beams
+    def __init__(
+        self, head: Module, stack: Stack, config: "GenerationConfig", arguments: Arguments
+    ) -> None:
+        self.head, self.decoder, self.stack = head, head.base_model.decoder, stack
+        self.beams = beams = max(config.num_beams, config.num_return_sequences)
+        self.max_length = config.max_length
         self.family = SEQ2SEQ[head._stock_head.__module__]
         self.memory = arguments["encoder_outputs"][0][::beams]
         mask = arguments.get("attention_mask") if self.family.masks_source else None
@@ -42,52 +40,27 @@ class Source:
         self.vocab_size = fusable.out_features(self.output_layer, head.config.vocab_size)
         self.weights = StepWeights.of(stack, self.output_layer, self.memory)
 
-    def _build(self, options: Options | None, capacity: int | None) -> Driver:
-        """With a `capacity` it is kept on the model, which it must not keep alive in turn."""
-        family, stack = self.family, self.decoder
+    def running(self, options: Options | None) -> AbstractContextManager[Driver]:
+        """A `Search`, or without options a `Stepper`, that has taken in the memory."""
+        # What is kept on the model must not keep the model alive in turn.
+        family, decoder = self.family, self.decoder
         io = DecoderIO(
-            embed=lambda ids, step: family.embed_step(stack, ids, step)[:, 0],
+            embed=lambda ids, step: family.embed_step(decoder, ids, step)[:, 0],
             needs_all_ids=False,
             output_scale=family.output_scale(self.head),
             logits_bias=family.logits_bias(self.head),
-            embed_prompt=lambda ids: family.embed(stack, ids, None),
-            capturable=capacity is not None,
+            embed_prompt=lambda ids: family.embed(decoder, ids, None),
         )
-        decoder = CachedDecoder(self.weights, io, self.memory, self.beams, capacity)
-        return Search(decoder, options, self.memory) if options else Stepper(decoder, self.memory)
-
-    def _key(self) -> Hashable | None:
-        """All that a graph of the step would bake in, or None if there can be none."""
-        head, (bound, output, _), memory = self.head, self.weights, self.memory
-        state = fingerprint([bound], self.output_layer, *embeddings_of(self.decoder))
-        if isinstance(state, str):
-            routing.note("search", "eager", state, head)
-            return None
-        tensors = [*state.parameters, *state.buffers, *head.buffers(recurse=False)]
-        tensors += [x for x in output if x is not None] if isinstance(output, Matrix) else []
-        scales = (self.family.output_scale(head), vars(self.decoder).get("embed_scale"))
-        modes = (
-            autocast_dtype(memory),
-            routing.current_backend(),
-            torch.backends.cuda.matmul.fp32_precision,
-            torch.is_inference_mode_enabled(),
-            torch.cuda.current_stream(memory.device),
+        decoding = Decoding(
+            self.stack,
+            self.weights,
+            io,
+            self.memory,
+            self.padding,
+            self.beams,
+            options,
+            self.max_length,
+            modules=[self.output_layer, *embeddings_of(decoder)],
+            settings=vars(decoder).get("embed_scale"),
         )
-        tables = tuple((id(x), x.data_ptr(), x.dtype, x.shape) for x in tensors)
-        sizes = (self.beams, memory.shape[::2], memory.dtype)
-        return state.settings, state.addresses, tables, scales, sizes, modes
-
-    @contextmanager
-    def running(self, options: Options | None, idle: IdleSearches) -> Iterator[Driver]:
-        """A `Search`, or without options a `Stepper`, that has taken in the memory."""
-        with ExitStack() as cleanup:
-            if self.memory.is_cuda and (key := self._key()) is not None:
-                build = partial(self._build, options)
-                driver = cleanup.enter_context(
-                    idle.borrowed((key, options), self.memory.shape[1], build)
-                )
-            else:
-                driver = self._build(options, None)
-            assert isinstance(driver.decoder, CachedDecoder)
-            driver.decoder.start(self.memory, self.padding)
-            yield driver
+        return running(self.head, decoding)

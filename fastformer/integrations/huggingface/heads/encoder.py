@@ -3,7 +3,7 @@
 from functools import partial, wraps
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from ....compat import DynamicModule as Module
 from ....compat import has_hooks, is_unpatched
@@ -13,7 +13,8 @@ from ..encoder import is_fused_encoder
 from ..family import ENCODERS, Arguments, are_stock, family_of
 from ..reads import IGNORE, READS, HeadReads
 from . import ignoring_padding, masked_lm
-from .state import fuses_loss, head_state, unpickle, warn_of_logits
+from .classifier import WithBase, classifier_for_a_graph
+from .state import as_asked, fuses_loss, head_state, unpickle, warn_of_logits
 
 LANGUAGE_HEADS = ("ForMaskedLM", "BertForPreTraining")
 TOKEN_HEADS = (*LANGUAGE_HEADS, "ForTokenClassification")
@@ -24,28 +25,30 @@ def first_token_heads(cls: type) -> dict[str, str | None]:
     return ENCODERS[cls.__module__].first_token_heads if cls.__module__ in ENCODERS else {}
 
 
-class _WithReads:
-    """Stands for a head in its own `forward`, and adds the request to its call of the base model.
-
-    That is for heads of the older style, which do not hand on the arguments that they don't know.
-    """
-
-    def __init__(self, head: Module, reads: HeadReads) -> None:
-        self.stands_for = head
-        setattr(self, head.base_model_prefix, partial(head.base_model, **{READS: reads}))
-
-    def __getattr__(self, name: str) -> object:
-        return getattr(self.stands_for, name)
-
-
-def _classifier_reads(head: Module, original: type) -> HeadReads | None:
+def _classifier_reads(
+    head: Module, original: type[nn.Module], arguments: Arguments
+) -> HeadReads | None:
     reader = first_token_heads(original)[original.__name__]
     if has_hooks(head.base_model):
         return None
     if reader is not None and not are_stock(original.__module__, getattr(head, reader)):
         return None
     pooling = ENCODERS[original.__module__].pooling(head)
-    return HeadReads(first_only=pooling == "first", masks_padding=pooling == "real")
+    if pooling != "first":
+        return HeadReads(masks_padding=pooling == "real")
+    return HeadReads(first_only=True, classifier=classifier_for_a_graph(head, original, arguments))
+
+
+def _classify(
+    head: Module, original: type[nn.Module], arguments: Arguments, reads: HeadReads
+) -> object:
+    """The base model's graph gives the logits, if it can hold the classifier in this call."""
+    from transformers.modeling_outputs import SequenceClassifierOutput
+
+    output = head.base_model(**arguments | {READS: reads, "return_dict": True})
+    if isinstance(output, Tensor):
+        return as_asked(SequenceClassifierOutput(logits=output), head, arguments)
+    return original.forward(WithBase(head, lambda *_, **__: output), **arguments)
 
 
 def _forward(head: Module, original: type[nn.Module], arguments: Arguments) -> object:
@@ -60,15 +63,18 @@ def _forward(head: Module, original: type[nn.Module], arguments: Arguments) -> o
             return masked_lm.forward(head, original, arguments)
         warn_of_logits(head, reason)
     if is_fused_encoder(base) and classifies:
-        reads = _classifier_reads(head, original)
+        reads = _classifier_reads(head, original, arguments)
     elif is_fused_encoder(base) and state_of(base).options.skip_padding:
         labels = arguments.get("labels")
         reads = None if labels is None else HeadReads(read=labels != IGNORE)
     if reads is None:
         return original.forward(head, **arguments)
+    if reads.classifier is not None:
+        return _classify(head, original, calls.without_nones(arguments), reads)
     if ENCODERS[original.__module__].passes_kwargs:
         return original.forward(head, **arguments | {READS: reads})
-    return original.forward(_WithReads(head, reads), **arguments)
+    # Heads of the older style do not hand on the arguments that they don't know.
+    return original.forward(WithBase(head, partial(base, **{READS: reads})), **arguments)
 
 
 def head_mixin(original: type[nn.Module]) -> type:
@@ -80,7 +86,7 @@ def head_mixin(original: type[nn.Module]) -> type:
     def forward(self: Module, *args: object, **kwargs: Any) -> object:
         arguments = calls.by_name(names, args, kwargs)
         if has_family and arguments is not None and is_unpatched(original):
-            return _forward(self, original, arguments)
+            return calls.with_retry(self, lambda: _forward(self, original, {**arguments}))
         if arguments is not None and fuses_loss(self, arguments):
             warn_of_logits(self, "its forward is custom or has been patched")
         return original.forward(self, *args, **kwargs)

@@ -7,28 +7,11 @@ from torch import Tensor, nn
 
 from ....compat import DynamicModule as Module
 from ....compat import children, has_hooks, has_own_forward
-from ....engine import fusable
-from ....engine.row_wise import works_row_by_row
 from ..encoder import is_fused_encoder
-from ..family import ENCODERS, Arguments, are_stock
+from ..family import ENCODERS, Arguments, sees_only_rows
 from ..reads import IGNORE, READS, HeadReads, Scored
 from .state import as_asked
 from .vocabulary_loss import Targets, vocabulary_loss
-
-
-def _sees_only_rows(module: Module, module_name: str) -> bool:
-    """Whether a part of a head can be passed over, or be given a choice of rows, unnoticed."""
-    if works_row_by_row(module) or fusable.is_fusable(module, *fusable.LAYER_NORMS):
-        return True
-    if fusable.is_fusable(module, nn.CrossEntropyLoss):  # DistilBERT's
-        settings = (module.ignore_index, module.reduction, module.label_smoothing)
-        return module.weight is None and settings == (IGNORE, "mean", 0.0)
-    inside = (
-        _sees_only_rows(child, module_name)
-        for child in children(module).values()
-        if child is not None
-    )
-    return are_stock(module_name, module) and all(inside)
 
 
 def obstacle(head: Module, original: type[nn.Module], arguments: Arguments) -> str | None:
@@ -42,7 +25,7 @@ def obstacle(head: Module, original: type[nn.Module], arguments: Arguments) -> s
         if (
             child is not base
             and child is not None
-            and not _sees_only_rows(child, original.__module__)
+            and not sees_only_rows(child, original.__module__)
         ):
             return f"its {name} is custom or has hooks"
     if family.uses_loss_function:

@@ -2,7 +2,6 @@
 
 import math
 import sys
-from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
@@ -10,13 +9,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ....compat import ASSISTED_SEARCH, MOVE_METHOD, SEARCH_METHODS, has_hooks, is_unpatched
+from ....compat import ASSISTED_SEARCH, SEARCH_METHODS, has_hooks, is_unpatched
 from ....compat import DynamicModule as Module
 from ....engine import fusable
 from ....engine.layout import up_to_the_last
 from ....engine.state import state_of
+from ....generation.idle import release_searches
 from ....ops.host import download, read_obstacle, upload
-from ...subclassing import forward_owner, like_method_of
+from ...subclassing import forward_owner
 from .. import calls, generate
 from ..family import SEQ2SEQ, Arguments, Seq2Seq
 from ..reads import IGNORE, READS, Seq2SeqReads
@@ -170,20 +170,15 @@ def head_mixin(original: type[nn.Module]) -> type:
             warn_of_logits(self, "its forward, or that of its base model, has been replaced")
         return original.forward(self, *args, **kwargs)
 
-    def releasing(name: str) -> Callable[..., object]:
-        """For the methods after which a search's memory is better used for something else."""
-
-        @like_method_of(original, name)
-        def method(self: Module, *args: object, **kwargs: object) -> object:
-            result = getattr(original, name)(self, *args, **kwargs)
-            if name != "train" or self.training:
-                head_state(self).searches.clear()
-            return result
-
-        return method
+    @wraps(original.train)
+    def train(self: Module, *args: Any, **kwargs: Any) -> object:
+        original.train(self, *args, **kwargs)
+        if self.training:  # which has a better use for the searches' memory
+            release_searches(self)
+        return self
 
     members = {"forward": forward, "__setstate__": unpickle, "_stock_head": owner}
     members |= {name: generate.search_method(original, name) for name in SEARCH_METHODS}
-    members |= {name: releasing(name) for name in ("train", MOVE_METHOD)}
+    members["train"] = train
     members[ASSISTED_SEARCH] = generate.assisted_method(original)
     return type("GeneratingHead", (), members)

@@ -3,8 +3,9 @@
 from torch import nn
 
 from ....compat import DynamicModule as Module
+from ....engine.guard import Guard
 from ....engine.state import warn_once
-from ....generation.idle import IdleSearches
+from ....graphs.fingerprint import Modules
 from ....ops import routing
 from ..calls import option
 from ..family import Arguments
@@ -17,7 +18,8 @@ class HeadState:
 
     def __init__(self, fused_loss: bool = False, ignores_padding: bool = False) -> None:
         self.fused_loss, self.ignores_padding = fused_loss, ignores_padding
-        self.searches = IdleSearches()
+        # The head's own modules, if a graph can hold them, for as long as the guard holds.
+        self.classifier: tuple[Guard, Modules | None] | None = None
         self.warned: set[str] = set()
 
     def __reduce__(self) -> tuple[object, ...]:

@@ -1,0 +1,103 @@
+"""An encoder's embeddings, pooler and classifier in the form in which a graph can hold them."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ...compat import DynamicModule as Module
+from ...compat import children, offloads_activations
+from ...engine.stack import Stack
+from ...graphs.fingerprint import Modules, summarize
+from ...graphs.job import Ends
+from ...ops import routing
+from ...ops.arguments import autocast_dtype
+from ...ops.host import read_obstacle
+from .family import Arguments, Family, sees_only_rows
+from .reads import HeadReads
+
+_PARTS = ("embeddings", "embeddings_project", "pooler")
+
+
+def capturable(parts: list[Module], module_name: str) -> Modules | None:
+    """None unless they are as stock has them, and nothing in them is random or watched."""
+    inside = [module for part in parts for module in part.modules()]
+    if any(isinstance(one, nn.Dropout) and one.training and one.p > 0 for one in inside):
+        return None
+    if not all(sees_only_rows(part, module_name) for part in parts):
+        return None
+    summary = summarize(parts)
+    return None if isinstance(summary, str) else summary
+
+
+class _Own(NamedTuple):
+    """The base model's parts. Its stack's guard watches them."""
+
+    modules: Modules
+    table: Callable[[], Tensor]  # of the tokens' embeddings
+
+
+def _own_parts(stack: Stack) -> _Own | None:
+    model: Module = stack.module  # type: ignore[assignment]
+    parts = [part for name in _PARTS if (part := children(model).get(name)) is not None]
+    modules, tokens = capturable(parts, model._stock_model.__module__), model.get_input_embeddings()
+    if modules is None or type(tokens) is not nn.Embedding:
+        return None
+    return _Own(modules, lambda: tokens.weight)
+
+
+def _fits(ids: object, like: Tensor) -> bool:
+    """Stock has its own errors for other ids."""
+    if type(ids) is not Tensor or ids.dtype not in (torch.int32, torch.int64):
+        return False
+    return ids.device == like.device and ids.shape in (like.shape[:2], (1, like.shape[1]))
+
+
+class Embeddable(NamedTuple):
+    """A call whose ends can join its stack's graph."""
+
+    ids: Tensor  # (batch, length, kinds of id)
+    like: Tensor  # has the form of the embeddings' output, and no values
+    ends: Ends
+
+
+def embeddable(
+    stack: Stack, family: Family, arguments: Arguments, head: HeadReads
+) -> Embeddable | None:
+    model: Module = stack.module  # type: ignore[assignment]
+    tokens = arguments.get("input_ids")
+    if torch.is_grad_enabled() or stack.graphs is None or tokens is None or head.labels is not None:
+        return None
+    if not (tokens.is_cuda and tokens.numel()) or read_obstacle(tokens) or offloads_activations():
+        return None
+    if stack.spec.padded_reason or stack.spec.calls_dropout or stack.programs is None:
+        return None
+    if "position_ids" in arguments and "attention_mask" not in arguments:
+        return None  # a row may hold several sequences
+    if (own := stack.remember(_own_parts)) is None or not routing.is_ordinary(table := own.table()):
+        return None
+    # Embeddings end in a LayerNorm, whose output autocast makes float32.
+    dtype = table.dtype if autocast_dtype(table) is None else torch.float32
+    like = table.new_empty((), dtype=dtype).expand(*tokens.shape, model.config.hidden_size)
+    given = {name: arguments.get(name) for name in ("input_ids", "token_type_ids", "position_ids")}
+    if given["position_ids"] is None and _fits(tokens, like):
+        given["position_ids"] = family.positions(model, tokens)
+    columns = {name: ids for name, ids in given.items() if ids is not None}
+    if not all(_fits(ids, like) for ids in columns.values()):
+        return None
+    pooler, classifier = children(model).get("pooler"), head.classifier
+
+    def embed(ids: Tensor) -> Tensor:
+        return family.embed(model, dict(zip(columns, ids.T.contiguous()[:, None])))[0]
+
+    def pool(first: Tensor) -> list[Tensor]:
+        fields = [first[:, None]] + ([] if pooler is None else [pooler(first[:, None])])
+        if classifier is not None:
+            return [classifier.logits(*fields)]
+        return fields if head.first_only else fields[1:]
+
+    modules = [own.modules] if classifier is None else [own.modules, classifier.modules]
+    settings = (*columns, head.first_only, classifier and classifier.kind)
+    ids = torch.stack([one.expand_as(tokens) for one in columns.values()], 2)
+    return Embeddable(ids, like, Ends(embed, pool, head.first_only, modules, settings))
