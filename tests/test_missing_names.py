@@ -180,6 +180,7 @@ ON_ANY_DEVICE = {
     **dict.fromkeys(names.INT8_OPS, (partial(serve_on_onednn, torch.int8),)),
     "_is_mkldnn_bf16_supported": [partial(serve_in_16_bits, torch.bfloat16)],
     "_is_mkldnn_fp16_supported": [partial(serve_in_16_bits, torch.float16)],
+    "TensorGuards": [train, serve],
     "_subclasses": [train_on_a_subclass],
     "_keep_in_fp32_modules": [serve_t5_in_float16],
     "_gradient_checkpointing_func": [train_checkpointed],

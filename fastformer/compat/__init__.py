@@ -19,6 +19,7 @@ from .torch_hooks import (
     hooks_obstacle,
     is_watched,
     remove_load_hooks,
+    tables_that_no_call_reads,
 )
 from .torch_modes import (
     backward_pass_id,
@@ -43,6 +44,7 @@ from .torch_modules import (
     replica_obstacle,
     tensor_tables,
     version_of,
+    versions_of,
     weight_and_bias,
 )
 from .torch_onednn import (
@@ -66,6 +68,7 @@ from .torch_shortcuts import (
     current_stream,
     empty_matrix,
     empty_vector,
+    form_check,
     spin_gpu,
 )
 from .transformers_generate import (
@@ -120,6 +123,7 @@ __all__ = [
     "entry_obstacle",
     "float32_modules",
     "foreign_attention",
+    "form_check",
     "global_hooks",
     "graph_obstacle",
     "has_been_reported",
@@ -161,6 +165,7 @@ __all__ = [
     "stop_allocating_from",
     "t5_buckets",
     "t5_shift",
+    "tables_that_no_call_reads",
     "tensor_tables",
     "trainer_call",
     "triton_launcher",
@@ -171,5 +176,6 @@ __all__ = [
     "uses_flash_attention",
     "values_obstacle",
     "version_of",
+    "versions_of",
     "weight_and_bias",
 ]

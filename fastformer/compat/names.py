@@ -81,6 +81,7 @@ _TORCH = [
     *_attributes("torch._C", _FUSION, *DISPATCH_TYPES),
     *_attributes("torch._C.DispatchKey", _FUSION, *DISPATCH_KEYS),
     *_attributes("torch._C._dynamo.guards", "quick allocation", "_empty_strided_cuda"),
+    *_attributes("torch._C._dynamo.guards", "the quick check of weights' forms", "TensorGuards"),
     *_attributes("torch._C", "the quick look-up of streams", "_cuda_getCurrentRawStream"),
     *_attributes("torch.cuda", "GPU timings that leave out the host", "_sleep"),
     *_attributes("torch.ops.mkldnn", "oneDNN's packed weights", *PACKED_OPS),

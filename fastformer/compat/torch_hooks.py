@@ -78,6 +78,14 @@ def is_watched(model: nn.Module) -> bool:
     return function is None or bool(state["_forward_hooks"] or state["_forward_pre_hooks"])
 
 
+def tables_that_no_call_reads() -> set[str]:
+    """Of the attributes that every module has, such as its hooks on `state_dict`."""
+    own = vars(nn.Module())
+    if not own.keys() >= {*names.OWN_HOOKS, "_modules"}:  # then there is no telling which they are
+        return set()
+    return own.keys() - {*names.OWN_HOOKS, "_modules"}
+
+
 def global_hooks() -> list[Mapping[int, object]]:
     """The tables of the hooks that torch runs around every module.
 

@@ -1,6 +1,6 @@
 """The tables in which a module of torch keeps its children, parameters and buffers."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import count
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -112,6 +112,13 @@ def is_replica(module: nn.Module) -> bool:
 def replica_obstacle() -> str | None:
     """Why any module has to be taken for a replica, if it has."""
     return first_missing("_is_replica")
+
+
+def versions_of(tensors: Sequence[Tensor]) -> list[int]:
+    try:
+        return [tensor._version for tensor in tensors]
+    except (AttributeError, RuntimeError):  # the second is an inference tensor's
+        return [*map(version_of, tensors)]
 
 
 def version_of(tensor: Tensor) -> int:

@@ -1,5 +1,6 @@
 """Ways to save host time around a GPU's work, for most of which a public call can stand in."""
 
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import cache
 from typing import Any
@@ -28,6 +29,19 @@ def empty_vector(size: int, dtype: torch.dtype) -> Tensor:
     except AttributeError:
         step_aside("_empty_strided_cuda")
         return torch.empty(size, dtype=dtype, device="cuda")
+
+
+def form_check(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """Dynamo's quick test of whether other tensors have these dtypes, devices, shapes and strides.
+
+    It holds no tensor. It also fails for harmless causes, such as autocast having been switched on.
+    """
+    try:
+        guards = _guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    except (AttributeError, TypeError):
+        step_aside("TensorGuards")
+        return lambda *tensors: False
+    return guards.check
 
 
 @cache

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from .. import kernels
-from ..compat import current_stream, version_of
+from ..compat import current_stream, versions_of
 from ..native.addresses import identity
 from ..ops import routing
 from .backends.table import Pack, PackedWeights
@@ -100,7 +100,7 @@ class PackedCopies:
         self.addresses = [x.data_ptr() for x in kept]
 
     def _stamp(self, tensors: Sequence[Tensor]) -> Hashable:
-        return (*map(version_of, tensors), *map(np.ndarray.tobytes, self.samples))
+        return (*versions_of(tensors), *map(np.ndarray.tobytes, self.samples))
 
     def refresh(self, originals: Originals) -> bool:
         """Whether they still hold."""
@@ -154,7 +154,7 @@ class DeviceCopies:
             return False
         if not tensors:
             return True
-        stream, versions = current_stream(tensors[0].get_device()), [*map(version_of, tensors)]
+        stream, versions = current_stream(tensors[0].get_device()), versions_of(tensors)
         seen, renewals = self.watches.get(stream, (None, []))
         if versions != seen or not renewals:  # without the kernel, every call copies
             found = shares([*self.matrices.values()], [*originals.groups().values()])

@@ -14,19 +14,20 @@ call, has its model described again each time.
 """
 
 import gc
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from itertools import chain, compress
 from operator import attrgetter, is_
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
 
-from ..compat import global_hooks, tensor_tables
+from ..compat import form_check, global_hooks, tables_that_no_call_reads, tensor_tables
 from ..native.extension import values_are_identical
 
 _Result = TypeVar("_Result")
 _form_of = attrgetter("dtype", "device", "shape")
+_UNREAD = tables_that_no_call_reads()
 Memo = dict[Hashable, object]  # what has been worked out since a guard was made
 
 
@@ -48,11 +49,18 @@ def _is_plain(parameter: Tensor | None) -> bool:
     return parameter.layout == torch.strided
 
 
+def _forms_of(tensors: Sequence[Tensor]) -> tuple[list[object], list[object]]:
+    """Setting `.data`, as `to` does, changes these and leaves the Parameter the same object."""
+    return [*map(_form_of, tensors)], [*map(Tensor.stride, tensors)]
+
+
 def _containers(module: nn.Module) -> Iterable[Collection[object]]:
     """What can change inside a module's attributes, which stay the same objects meanwhile."""
     parameters, buffers = tensor_tables(module)
     for name, value in [*vars(module).items()]:
         if value is parameters or value is buffers:  # the guard may not hold their tensors
+            continue
+        if name in _UNREAD:
             continue
         if isinstance(value, dict | list | set):
             yield value
@@ -113,18 +121,22 @@ class Guard:
                 (table for table in tables if not table),
             )
         )
-        self.tables = [table.values() for table in tables if table]
+        self.tables: list[Iterable[Any]] = [table.values() for table in tables if table]
         parameters = [*chain.from_iterable(self.tables)]
         self.kinds, self.plain = [*map(type, parameters)], [*map(_is_plain, parameters)]
-        self.forms = self._forms_of(parameters)
+        self.forms = _forms_of(plain := [*compress(parameters, self.plain)])
+        self.quick_check = form_check(plain)
 
     def _values_of(self, root: nn.Module) -> list[object]:
         return [value for name, value in [*vars(root).items()] if name != self.own_attribute]
 
-    def _forms_of(self, parameters: Iterable[object]) -> tuple[list[object], list[object]]:
-        """Setting `.data`, as `to` does, changes these and leaves the Parameter the same object."""
-        plain = [*compress(parameters, self.plain)]
-        return [*map(_form_of, plain)], [*map(Tensor.stride, plain)]  # type: ignore[arg-type]
+    def _keep_their_forms(self, tensors: Sequence[Tensor]) -> bool:
+        if self.quick_check(*tensors):
+            return True
+        if _forms_of(tensors) != self.forms:
+            return False
+        self.quick_check = form_check(tensors)
+        return True
 
     def holds(self, root: nn.Module) -> bool:
         """Whether nothing has changed. DataParallel's replicas fail, having other children."""
@@ -136,4 +148,6 @@ class Guard:
         if [type(root), *map(type, self.inner)] != self.classes:
             return False
         parameters = [*chain.from_iterable(self.tables)]
-        return [*map(type, parameters)] == self.kinds and self._forms_of(parameters) == self.forms
+        if [*map(type, parameters)] != self.kinds:
+            return False
+        return self._keep_their_forms([*compress(parameters, self.plain)])

@@ -6,8 +6,8 @@ Packing keeps the tokens in order, so causality and any positions added before i
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
+import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ..compat import offloads_activations
@@ -57,22 +57,28 @@ class Layout(NamedTuple):
     rows: Tensor | None = None  # each packed token's index into the two leading axes, flattened
     starts: Tensor | None = None  # int32: each sequence's first packed token, and the total
     longest: int = 0
-    kept: Tensor | None = None  # (sequences, length) on the CPU: which positions are packed
+    kept: Tensor | None = None  # (sequences, length) on the CPU: the packed positions, unless all
     static: bool = False  # in a graph's buffers, whose values nothing may read
     blank: Tensor | None = None  # (sequences, length): padding that goes in as zeros
     rotary: Tensor | None = None  # (..., tables, dim): each token's cosines and sines
     places: Places | None = None  # set if packed tokens are dropped as in the padded batch
 
+    def _is_a_view(self, x: Tensor) -> bool:
+        """Whether packing moves no row. Under autograd it copies, so results are no views."""
+        return self.batch_first and self.kept is None and not x.requires_grad
+
     def pack(self, x: Tensor) -> Tensor:
         if self.rows is not None:
-            return x.flatten(0, 1).index_select(0, self.rows)
+            x = x.flatten(0, 1)
+            return x if self._is_a_view(x) else x.index_select(0, self.rows)
         return x if self.blank is None else x.masked_fill(self._along(self.blank, x), 0)
 
     def unpack(self, x: Tensor) -> Tensor:
         if self.rows is not None:
             shape = (self.sequences, self.length)
-            padded = x.new_zeros(self.sequences * self.length, *x.shape[1:])
-            x = padded.index_copy_(0, self.rows, x)
+            if not self._is_a_view(x):
+                padded = x.new_zeros(self.sequences * self.length, *x.shape[1:])
+                x = padded.index_copy_(0, self.rows, x)
             x = x.unflatten(0, shape if self.batch_first else shape[::-1])
         return x
 
@@ -173,25 +179,40 @@ def padded(batch: Batch, device: torch.device) -> Layout:
 
 def _packed(batch: Batch, device: torch.device, kept: Tensor, zeros: Tensor | None) -> Layout:
     sequences, length, batch_first = batch.sequences, batch.length, batch.batch_first
-    sequence, position = kept.nonzero().unbind(1)
+    flags = kept.numpy()  # on such small arrays, NumPy takes a fraction of torch's time
+    sequence, position = flags.nonzero()
     rows = sequence * length + position if batch_first else position * sequences + sequence
-    lengths = kept.sum(1)
+    firsts = np.concatenate([[0], flags.sum(1).cumsum()])
     if batch.cuts is not None:
-        firsts = (batch.cuts | (position == 0).view_as(kept)).flatten().nonzero()[:, 0]
-        lengths = firsts.diff(append=torch.tensor([kept.numel()], device="cpu"))
+        firsts = np.append(
+            np.flatnonzero(batch.cuts.numpy().flatten() | (position == 0)), len(rows)
+        )
     hidden = None  # padding that is computed and not attended to
-    if batch.padding is not None and (batch.padding & kept).any():
-        hidden = upload(batch.padding[kept][None], device)
+    if batch.padding is not None and (among_kept := batch.padding.numpy()[flags]).any():
+        hidden = upload(torch.from_numpy(among_kept[None]), device)
     return Layout(
         sequences,
         length,
         batch_first,
         keys=Visibility(None, hidden, batch.causal),
         zeros=None if zeros is None else upload(zeros, device),
-        rows=upload(rows, device),
-        starts=upload(F.pad(lengths.cumsum(0), (1, 0)).int(), device),
-        longest=int(lengths.max()) if sequences else 0,
+        rows=upload(torch.from_numpy(rows), device),
+        starts=upload(torch.from_numpy(firsts.astype(np.int32)), device),
+        longest=int(np.diff(firsts).max(initial=0)),
         kept=kept,
+    )
+
+
+def _packed_whole(batch: Batch, device: torch.device) -> Layout:
+    """For a batch-first batch without padding, which needs nothing from the host."""
+    sequences, length, tokens = batch.sequences, batch.length, batch.sequences * batch.length
+    return Layout(
+        sequences,
+        length,
+        keys=Visibility(causal=batch.causal),
+        rows=torch.arange(tokens, device=device),
+        starts=torch.arange(0, tokens + 1, length, dtype=torch.int32, device=device),
+        longest=length,
     )
 
 
@@ -317,24 +338,31 @@ def _with_places(layout: Layout) -> Layout:
     return layout._replace(places=Places(layout.rows, layout.sequences * layout.length))
 
 
+def _note_packed(stack: "Stack", x: Tensor, unasked: bool, layouts: list[Layout]) -> list[Layout]:
+    routing.note("packing", "packed", module=stack.module)
+    # The kernels go by a token's place at no cost. Torch's ops would have to draw the padded
+    # batch's masks, which is worth it only where another call may compute the padding.
+    if stack.spec.drops and (unasked or routing.has_all_kernels(x)):
+        return [*map(_with_places, layouts)]
+    return layouts
+
+
 def _pack_if_it_pays(stack: "Stack", x: Tensor, batches: Sequence[Batch]) -> list[Layout]:
     masked = any(batch.padding is not None or batch.cuts is not None for batch in batches)
     always = _always_packs(stack, x, batches)
     if not masked and not always:  # as for a lone query, where microseconds count
         routing.note("packing", "padded", "the batch has no padding to skip", stack.module)
         return [padded(batch, x.device) for batch in batches]
+    if not masked and all(one.batch_first and one.sequences * one.length for one in batches):
+        layouts = [_packed_whole(batch, x.device) for batch in batches]
+        return _note_packed(stack, x, batches[0].unasked, layouts)
     choices = [_kept(batch) for batch in batches]
     positions = sum(kept.numel() for kept, _ in choices)
-    saved = positions - sum(int(kept.sum()) for kept, _ in choices)
+    saved = positions - sum(np.count_nonzero(kept.numpy()) for kept, _ in choices)
     least = 0 if x.is_cuda or stack.is_frozen else _LEAST_SAVING_ON_CPU
     if saved > least * positions or batches[0].cuts is not None or always:
-        routing.note("packing", "packed", module=stack.module)
         layouts = [_packed(batch, x.device, *choice) for batch, choice in zip(batches, choices)]
-        # The kernels go by a token's place at no cost. Torch's ops would have to draw the padded
-        # batch's masks, which is worth it only where another call may compute the padding.
-        if stack.spec.drops and (batches[0].unasked or routing.has_all_kernels(x)):
-            return [*map(_with_places, layouts)]
-        return layouts
+        return _note_packed(stack, x, batches[0].unasked, layouts)
     reason = f"the batch has {'little' if saved else 'no'} padding to skip"
     routing.note("packing", "padded", reason, stack.module)
     layouts = [padded(batch, x.device) for batch in batches]

@@ -13,7 +13,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from ..compat import version_of
+from ..compat import versions_of
 from ..ops.library import first_order
 from .eager import run_eagerly
 from .job import Job
@@ -22,7 +22,7 @@ from .sink import GradientSum, Sink
 
 
 def _stamps(parameters: Sequence[Tensor]) -> list[int]:
-    return [*map(version_of, parameters), *map(Tensor.data_ptr, parameters)]
+    return [*versions_of(parameters), *map(Tensor.data_ptr, parameters)]
 
 
 class ReplayedActivations:

@@ -4,16 +4,17 @@ The graph sends each large one off as it comes, and the small ones together, to 
 for each replay.
 """
 
+import math
 from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from .. import kernels
-from ..compat import empty_matrix, empty_vector
 
 _LARGE = 2**18  # elements from which a gradient is worth a launch of its own
 
@@ -26,30 +27,46 @@ class _Parcel(NamedTuple):
     shapes: list[tuple[int, ...]]
     sizes: list[int]  # with the padding
 
-    def allocate(self) -> Sequence[Tensor]:
-        """A tensor for each gradient. The first one's address is the parcel's."""
-        dtype, _, shapes, sizes = self
-        if len(shapes) == 1 and len(shapes[0]) == 2 and shapes[0][0] * shapes[0][1] == sizes[0]:
-            return [empty_matrix(shapes[0][0], shapes[0][1], dtype)]
-        pieces = empty_vector(sum(sizes), dtype).unsafe_split_with_sizes(sizes)
-        return [
-            piece if shape == (size,) else piece.resize_(shape)
-            for piece, shape, size in zip(pieces, shapes, sizes)
-        ]
+
+class _Shelf(NamedTuple):
+    """Parcels that share one allocation, since each allocation costs the host some microseconds."""
+
+    dtype: torch.dtype
+    width: tuple[int, ...]  # that of matrices, which are stacked, or else empty
+    indices: list[int]  # of the gradients' leaves
+    rows: list[int]  # that each gradient takes
+    shapes: dict[int, tuple[int, ...]]  # by leaf, of those that are not simply their rows
+    offsets: dict[int, int]  # in bytes, by the parcel's number
+
+
+def _shelves(parcels: Sequence[_Parcel]) -> list[_Shelf]:
+    shelves: dict[tuple[torch.dtype, tuple[int, ...]], _Shelf] = {}
+    for number, (dtype, indices, shapes, sizes) in enumerate(parcels):
+        is_whole = len(shapes) == 1 and math.prod(shapes[0]) == sizes[0]
+        width = shapes[0][1:] if is_whole else ()
+        shelf = shelves.setdefault((dtype, width), _Shelf(dtype, width, [], [], {}, {}))
+        shelf.offsets[number] = sum(shelf.rows) * math.prod(width) * dtype.itemsize
+        for index, shape, size in zip(indices, shapes, sizes):
+            shelf.indices.append(index)
+            shelf.rows.append(size // math.prod(width))
+            if shape != (shelf.rows[-1], *width):
+                shelf.shapes[index] = shape
+    return [*shelves.values()]
 
 
 class Received:
     """Memory for the gradients of some parcels. Later backward passes may add theirs to it."""
 
-    def __init__(self, parcels: Sequence[_Parcel], leaves: int) -> None:
-        self.parcels = parcels
-        self.addresses: list[int] = []
+    def __init__(self, shelves: Sequence[_Shelf], leaves: int, device: torch.device) -> None:
+        self.shelves, self.addresses = shelves, [0] * leaves  # by the parcel's number
         self.grads: list[Tensor | None] = [None] * leaves
-        for parcel in parcels:
-            targets = parcel.allocate()
-            self.addresses.append(targets[0].data_ptr())
-            for index, target in zip(parcel.indices, targets):
-                self.grads[index] = target
+        for dtype, width, indices, rows, shapes, offsets in shelves:
+            memory = torch.empty(sum(rows), *width, dtype=dtype, device=device)
+            address = memory.data_ptr()
+            for number, offset in offsets.items():
+                self.addresses[number] = address + offset
+            for index, grad in zip(indices, memory.unsafe_split_with_sizes(rows)):
+                self.grads[index] = grad.resize_(shapes[index]) if index in shapes else grad
 
 
 class Leaves(NamedTuple):
@@ -85,6 +102,7 @@ class Delivery:
         while waiting:
             (group, _), grads = waiting.popitem()
             self._send(group, grads, rehearsing)
+        self.shelves = [*map(_shelves, self.parcels)]
 
     def _send(self, group: int, grads: dict[int, Tensor], rehearsing: bool) -> None:
         pieces, parcels = [], self.parcels[group]
@@ -103,14 +121,13 @@ class Delivery:
 
         The second is `earlier`, if its gradients lie as ours do, and the replay then adds to them.
         """
-        with torch.cuda.device(self.addresses.device):
-            inputs = Received(self.parcels[0], self.counts[0])
-            if earlier is not None and earlier.parcels == self.parcels[1]:
-                parameters, addresses = earlier, [-address for address in earlier.addresses]
-            else:
-                parameters = Received(self.parcels[1], self.counts[1])
-                addresses = parameters.addresses
-        unused = [0] * (self.counts[0] - len(inputs.addresses))
-        table = torch.tensor(inputs.addresses + unused + addresses, dtype=torch.int64, device="cpu")
-        self.addresses[: len(table)].copy_(table.pin_memory(), non_blocking=True)
+        device = self.addresses.device
+        inputs = Received(self.shelves[0], self.counts[0], device)
+        if earlier is not None and earlier.shelves == self.shelves[1]:
+            parameters, addresses = earlier, [-address for address in earlier.addresses]
+        else:
+            parameters = Received(self.shelves[1], self.counts[1], device)
+            addresses = parameters.addresses
+        table = torch.from_numpy(np.array(inputs.addresses + addresses, np.int64))
+        self.addresses.copy_(table.pin_memory(), non_blocking=True)
         return inputs, parameters

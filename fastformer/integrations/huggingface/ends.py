@@ -36,6 +36,7 @@ class _Own(NamedTuple):
 
     modules: Modules
     table: Callable[[], Tensor]  # of the tokens' embeddings
+    width: int  # of the layers
 
 
 def _own_parts(stack: Stack) -> _Own | None:
@@ -44,7 +45,7 @@ def _own_parts(stack: Stack) -> _Own | None:
     modules, tokens = capturable(parts, model._stock_model.__module__), model.get_input_embeddings()
     if modules is None or type(tokens) is not nn.Embedding:
         return None
-    return _Own(modules, lambda: tokens.weight)
+    return _Own(modules, lambda: tokens.weight, model.config.hidden_size)
 
 
 def _fits(ids: object, like: Tensor) -> bool:
@@ -79,7 +80,7 @@ def embeddable(
         return None
     # Embeddings end in a LayerNorm, whose output autocast makes float32.
     dtype = table.dtype if autocast_dtype(table) is None else torch.float32
-    like = table.new_empty((), dtype=dtype).expand(*tokens.shape, model.config.hidden_size)
+    like = table.new_empty_strided((*tokens.shape, own.width), (0, 0, 0), dtype=dtype)
     given = {name: arguments.get(name) for name in ("input_ids", "token_type_ids", "position_ids")}
     if given["position_ids"] is None and _fits(tokens, like):
         given["position_ids"] = family.positions(model, tokens)
@@ -99,5 +100,5 @@ def embeddable(
 
     modules = [own.modules] if classifier is None else [own.modules, classifier.modules]
     settings = (*columns, head.first_only, classifier and classifier.kind)
-    ids = torch.stack([one.expand_as(tokens) for one in columns.values()], 2)
+    ids = torch.stack(torch.broadcast_tensors(*columns.values()), 2)
     return Embeddable(ids, like, Ends(embed, pool, head.first_only, modules, settings))
