@@ -9,9 +9,9 @@ from torch import nn
 from . import native
 from .compat import float32_modules, has_been_reported, onednn_obstacle, onednn_takes
 from .engine.stack import stacks_of
-from .engine.state import freeze_stack, state_of
+from .engine.state import freeze_stack, own_state, state_of
 from .freeing import free_originals, refuse_if_freed
-from .graphs import give_graphs, set_serving_graphs
+from .graphs import give_graphs
 from .integrations import Asked, convert, convert_back, huggingface, whole_or_not_at_all
 from .models import BertModel, EncoderDecoder
 
@@ -136,7 +136,9 @@ def freeze(
         convert(model, Asked(skip_padding=True, fused_loss=False), left)
         for stack in (stacks := stacks_of(model)):
             freeze_stack(stack, dtype)
-            set_serving_graphs(stack, graphs)
+            own_state(stack).graphs = None
+            if graphs:
+                give_graphs(stack)
         model.eval()
     if not stacks:
         left.insert(0, f"fastformer found no stack of layers to freeze in {type(model).__name__}")

@@ -90,6 +90,12 @@ def train_as_a_graph():
     return train(graphs=True)
 
 
+def train_through_a_view():
+    stock = bert()
+    view = ff.graphed(ff.accelerate(copy.deepcopy(stock), skip_padding=True))
+    return compare(view, stock, real_states)
+
+
 def serve(dtype=None, device=DEVICE):
     """Also after a weight has been written to, and another replaced."""
     stock = bert().eval().to(device)
@@ -188,7 +194,9 @@ ON_ANY_DEVICE = {
     names.MASK_METHOD: [train, serve],
 }  # fmt: skip
 ON_A_GPU = {
-    **dict.fromkeys((*RECOMPUTATION, "_modules", MODES[0]), (train_as_a_graph,)),
+    **dict.fromkeys(("_modules", "_version", MODES[0]), (train_as_a_graph,)),
+    **dict.fromkeys(RECOMPUTATION[1:], (train_as_a_graph, train_through_a_view)),
+    RECOMPUTATION[0]: [train_through_a_view],
     **dict.fromkeys(names.POOL_FUNCTIONS, (train_as_a_graph,)),
     **dict.fromkeys(
         (

@@ -99,7 +99,9 @@ class Layout(NamedTuple):
 
     def pack_labels(self, labels: Tensor) -> Tensor:
         """`pack` for a (sequences, length) tensor on the CPU."""
-        return labels if self.kept is None else labels[self.kept]
+        if self.kept is not None:
+            return labels[self.kept]
+        return labels if self.rows is None else labels.flatten()
 
     def first_rows(self, device: torch.device) -> Tensor:
         """The row of each sequence's position 0, if the batch was `pooled`."""

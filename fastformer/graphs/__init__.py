@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from ..engine.stack import stacks_of
-from ..engine.state import own_state, state_of, using_graphs
+from ..engine.state import own_state, using_graphs
 from .cache import GraphCache
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -77,13 +77,9 @@ def _view(model: Model, max_graphs: int) -> Model:
 
 
 def give_graphs(stack: nn.Module) -> None:
-    if state_of(stack).graphs is None:
-        own_state(stack).graphs = GraphCache(MAX_GRAPHS)
-
-
-def set_serving_graphs(stack: nn.Module, wanted: bool) -> None:
-    """A frozen stack's, which their memory bounds, and not their number."""
-    own_state(stack).graphs = GraphCache(None) if wanted else None
+    """A frozen stack's are bounded by their memory, and not by their number."""
+    if (state := own_state(stack)).graphs is None:
+        state.graphs = GraphCache(MAX_GRAPHS if state.frozen is None else None)
 
 
 def graphed(model: Model, *, max_graphs: int = MAX_GRAPHS) -> Model:

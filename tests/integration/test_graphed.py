@@ -115,13 +115,14 @@ def test_accumulation_and_outstanding_results():
 
 
 @pytest.mark.gpu
-def test_a_backward_whose_activations_are_gone_raises():
+def test_a_backward_may_be_repeated_also_after_a_later_forward():
     graphs, inputs = ff.graphed(encoder()), batch(5, 3)
     loss, weights = graphs(**inputs).sin().sum(), [*graphs.parameters()]
     grads = [torch.autograd.grad(loss, weights, retain_graph=True) for _ in range(2)]
     torch.testing.assert_close(*grads, rtol=0, atol=0)
-    graphs(**inputs)
-    with pytest.raises(RuntimeError, match="reused this graph's activations"):
+    graphs(**batch(4, 4))
+    torch.testing.assert_close(torch.autograd.grad(loss, weights), grads[0], rtol=0, atol=0)
+    with pytest.raises(RuntimeError, match="backward through the graph a second time"):
         loss.backward()
 
 

@@ -77,9 +77,8 @@ def test_skip_padding_under_a_dense_mask():
 
 def test_graphs_that_cannot_run():
     model = ff.accelerate(build("Bert"), graphs=True)
-    model.gradient_checkpointing_enable()
-    with warns_once(f"graphs has no effect.*{'checkpointed' if ON_GPU else 'not on a GPU'}"):
-        twice(model, **INPUTS)
+    with warns_once(f"graphs has no effect.*{'hidden states' if ON_GPU else 'not on a GPU'}"):
+        twice(model, **INPUTS, output_hidden_states=True)
 
 
 @torch.no_grad()

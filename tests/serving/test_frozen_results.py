@@ -126,7 +126,7 @@ def test_on_a_gpu_weights_are_cast_once_and_graphs_replay(autocast):
         events = simulator.trace(lambda: model(**encoders.INPUTS))
     inside = events.names("node")
     assert events.count_of("replay") == 1 and inside["attention_forward"] == 2
-    assert inside["aten::mm"] + inside["aten::addmm"] == 8
+    assert inside["aten::mm"] + inside["aten::addmm"] == 8 + 1  # and the pooler's
     assert not {"aten::cat", "aten::_foreach_copy_"} & {*inside}
 
 

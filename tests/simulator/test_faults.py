@@ -114,3 +114,33 @@ launch("st.global.u32 [%base+8], 7;")
 def test_exact_bounds_catch_a_store_one_past_the_end():
     done = python("-m", "tests.simulator", "--strict", "-c", ONE_PAST_THE_END, ok=False)
     assert done.stdout == "[0, 7]\n" and "is out of bounds" in done.stderr
+
+
+def test_a_graph_whose_kernel_has_been_unloaded():
+    cuda, graph = driver(), torch.cuda.CUDAGraph()
+    module, function = ctypes.c_void_p(), ctypes.c_void_p()
+    parameters = ctypes.byref(ctypes.pointer(ctypes.c_uint64(0)))
+    cuda.cuModuleLoadData(ctypes.byref(module), KERNEL.replace("BODY", "").encode())
+    cuda.cuModuleGetFunction(ctypes.byref(function), module, b"planted")
+    with torch.cuda.graph(graph):
+        stream = ctypes.c_void_p(torch.cuda.current_stream().cuda_stream)
+        assert not cuda.cuLaunchKernel(function, 1, 1, 1, 1, 1, 1, 0, stream, parameters, None)
+    graph.replay()
+    cuda.cuModuleUnload(module)
+    with pytest.raises(RuntimeError, match="after its module's unloading"):
+        graph.replay()
+
+
+def test_a_replay_draws_what_an_eager_call_would():
+    x, graph = torch.ones(64, device="cuda"), torch.cuda.CUDAGraph()
+
+    def draw():
+        return torch.nn.functional.dropout(x, 0.5), torch.rand_like(x)
+
+    with torch.cuda.graph(graph):
+        replayed = draw()
+    for seed in (1, 2):
+        torch.manual_seed(seed)
+        graph.replay()
+        torch.manual_seed(seed)
+        assert all(map(torch.equal, replayed, draw()))
