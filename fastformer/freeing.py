@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from . import native
-from .compat import MOVE_METHOD, own_parameters
+from .compat import MOVE_METHOD, can_intercept_moves, own_parameters
 from .engine.context import Request
 from .engine.copies import PackedCopies
 from .engine.freed import FreedWeight, refuse
@@ -46,7 +46,8 @@ def _refuse_saving(*_: object) -> None:
 
 def _protect(module: nn.Module, freed: Tensor) -> None:
     """These would otherwise raise only halfway through, after they have changed the embeddings."""
-    vars(module)[MOVE_METHOD] = partial(_move, weakref.ref(module), freed)
+    if can_intercept_moves():
+        vars(module)[MOVE_METHOD] = partial(_move, weakref.ref(module), freed)
     module.register_load_state_dict_pre_hook(_refuse_loading)
     module.register_state_dict_pre_hook(_refuse_saving)
 

@@ -111,6 +111,12 @@ def serve(dtype=None, device=DEVICE):
     return compare(ours, stock, real_states, gradients=False)
 
 
+def serve_without_the_originals():
+    stock = bert().eval().cpu()
+    ours = ff.freeze(copy.deepcopy(stock), keep_weights=False)
+    return compare(ours, stock, real_states, gradients=False)
+
+
 def serve_on_onednn(dtype=None):
     if not torch.backends.mkldnn.is_available():
         pytest.skip("needs oneDNN")
@@ -177,7 +183,7 @@ ON_ANY_DEVICE = {
     **dict.fromkeys(
         (
             *names.SEARCH_METHODS, *names.INPUT_METHODS, *names.LOOP_METHODS,
-            names.ASSISTED_SEARCH, names.MOVE_METHOD, "_reorder_cache", "_is_user_defined",
+            names.ASSISTED_SEARCH, "_reorder_cache", "_is_user_defined",
             "_pad_token_tensor", "_eos_token_tensor",
         ),
         (generate,),
@@ -186,6 +192,7 @@ ON_ANY_DEVICE = {
     **dict.fromkeys(names.INT8_OPS, (partial(serve_on_onednn, torch.int8),)),
     "_is_mkldnn_bf16_supported": [partial(serve_in_16_bits, torch.bfloat16)],
     "_is_mkldnn_fp16_supported": [partial(serve_in_16_bits, torch.float16)],
+    names.MOVE_METHOD: [serve_without_the_originals],
     "TensorGuards": [train, serve],
     "_subclasses": [train_on_a_subclass],
     "_keep_in_fp32_modules": [serve_t5_in_float16],

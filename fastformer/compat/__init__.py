@@ -37,6 +37,7 @@ from .torch_modes import (
 )
 from .torch_modules import (
     DynamicModule,
+    can_intercept_moves,
     children,
     is_replica,
     own_parameters,
@@ -109,6 +110,7 @@ __all__ = [
     "backward_pass_id",
     "below_autograd",
     "below_autograd_obstacle",
+    "can_intercept_moves",
     "changes_loop",
     "changes_masks",
     "changes_search",

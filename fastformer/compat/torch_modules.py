@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from torch import Tensor, nn
 
+from .names import MOVE_METHOD
 from .probes import first_missing, step_aside
 
 _Tensor = TypeVar("_Tensor", bound=Tensor)
@@ -112,6 +113,10 @@ def is_replica(module: nn.Module) -> bool:
 def replica_obstacle() -> str | None:
     """Why any module has to be taken for a replica, if it has."""
     return first_missing("_is_replica")
+
+
+def can_intercept_moves() -> bool:
+    return first_missing(MOVE_METHOD) is None
 
 
 def versions_of(tensors: Sequence[Tensor]) -> list[int]:

@@ -44,8 +44,7 @@ def entry_obstacle() -> str | None:
 
 def step_obstacle() -> str | None:
     """Why we cannot tell what `generate` would do at each step, if we cannot."""
-    for name in (names.ASSISTED_SEARCH, names.MOVE_METHOD):  # each costs its own feature alone
-        first_missing(name)
+    first_missing(names.ASSISTED_SEARCH)  # which costs its own feature alone
     parts = (*names.INPUT_METHODS, "_reorder_cache", "_is_user_defined")
     return entry_obstacle() or first_missing(*parts) or hooks_obstacle()
 

@@ -13,6 +13,7 @@ from ..locks import fork_safe_lock
 
 _Result = TypeVar("_Result")
 _RECENT_CALLS = 32
+_RETRIED = "fastformer_has_retried"
 
 
 class Holder(Protocol):
@@ -105,8 +106,8 @@ def retry_without_graphs(work: Callable[[], _Result]) -> _Result:
     """
     try:
         return work()
-    except torch.OutOfMemoryError:
-        if _thread.is_retrying or not _all_holders:
+    except torch.OutOfMemoryError as error:
+        if _thread.is_retrying or hasattr(error, _RETRIED) or not _all_holders:
             raise
     # Only here has the error let go of the tensors in its traceback.
     for holder in _listed(_all_holders):
@@ -114,5 +115,8 @@ def retry_without_graphs(work: Callable[[], _Result]) -> _Result:
     _thread.is_retrying = True
     try:
         return work()
+    except torch.OutOfMemoryError as error:
+        setattr(error, _RETRIED, True)  # so the model around a stack does not try a third time
+        raise
     finally:
         _thread.is_retrying = False

@@ -16,9 +16,9 @@ from ..engine.weights import Matrix
 from ..graphs.admission import Admission
 from ..graphs.buckets import rounded
 from ..graphs.buffers import Buffers
+from ..graphs.capture import numeric_modes
 from ..graphs.fingerprint import Fingerprint, fingerprint, summarize
 from ..ops import routing
-from ..ops.arguments import autocast_dtype
 from .cache import Room
 from .options import Options
 from .replayed import ANY_STEP, StepGraphs
@@ -32,7 +32,6 @@ _MOST_DRIVERS = 32  # in a workspace
 _MOST_WORKSPACES = 8  # each thread that searches at the same time needs one
 _BUDGET = 128
 _LEAST_CAPACITY = 64
-_MOST_WARM_POSITIONS = 1024
 
 
 class Decoding(NamedTuple):
@@ -73,17 +72,23 @@ class _Workspace:
         self.buffers, self.most_rows = Buffers(decoding.memory.device), 0
         self.drivers: dict[_Key, tuple[Room, Driver]] = {}
 
-    def take(self, key: _Key, length: int, any_larger: bool) -> tuple[_Key, Room, Driver] | None:
-        """The driver for this key, or with `any_larger` the smallest that holds its sequences."""
-        alike = [own for own in self.drivers if own._replace(sequences=key.sequences) == key]
-        for own in sorted(alike, key=lambda own: own.sequences):
-            fits = own.sequences >= key.sequences if any_larger else own == key
-            if fits and self.drivers[own][0].length >= length:
-                return own, *self.drivers.pop(own)
+    def take(self, key: _Key, length: int) -> tuple[Room, Driver] | None:
+        fits = key in self.drivers and self.drivers[key][0].length >= length
+        return self.drivers.pop(key) if fits else None
+
+    def smallest_for(self, decoding: Decoding) -> Driver | None:
+        """Of the drivers that can serve it without growing."""
+        sequences, length, _ = decoding.memory.shape
+        for key in sorted(self.drivers, key=lambda key: key.sequences):
+            room, driver = self.drivers[key]
+            alike = (key.beams, key.options) == (decoding.beams, decoding.options)
+            holds = room.sequences >= sequences and room.length >= length
+            if alike and holds and (key.options or driver.positions >= decoding.most_positions):
+                return driver
         return None
 
-    def admits(self, key: _Key, admission: Admission) -> bool:
-        """Whether a new driver for this key can be kept. If so, room is made for it."""
+    def make_room(self, key: _Key, admission: Admission) -> bool:
+        """Drop what is in the way of a new driver for this key. Returns whether one can be kept."""
         self.drivers.pop(key, None)  # its room for the source is too small
         if key.sequences * key.beams > self.most_rows:  # the others would keep the old buffers
             self.drivers, self.most_rows = {}, key.sequences * key.beams
@@ -102,13 +107,8 @@ def _baked_in(decoding: Decoding) -> tuple[Hashable, Fingerprint] | str:
         return state
     tensors = [*(output if isinstance(output, Matrix) else ()), decoding.io.logits_bias]
     others = [x.data_ptr() for x in tensors if x is not None]
-    modes = (
-        autocast_dtype(memory),
-        routing.current_backend(),
-        torch.backends.cuda.matmul.fp32_precision,
-        torch.is_inference_mode_enabled(),
-        torch.cuda.current_stream(memory.device),
-    )
+    stream = torch.cuda.current_stream(memory.device)
+    modes = (numeric_modes(memory), torch.is_inference_mode_enabled(), stream)
     own = (decoding.io.output_scale, decoding.settings, memory.shape[2], memory.dtype)
     return (state.settings, state.addresses, *others, *own, modes), state
 
@@ -145,42 +145,52 @@ class IdleSearches:
             ledger.add(self)
         return self._graphs[stream]
 
-    @contextmanager
-    def _kept(
-        self, decoding: Decoding, kind: Hashable, state: Fingerprint, graphs: StepGraphs
-    ) -> Iterator[Driver]:
-        """An error drops the workspace."""
-        (sequences, length, _), phase = decoding.memory.shape, graphs.ledger.phase
-        key = _Key(rounded(sequences), decoding.beams, decoding.options)
+    def _borrow(self, kind: Hashable, state: Fingerprint, decoding: Decoding) -> _Workspace:
         with self._lock:
-            space = next((one for one in self._idle if one.kind == kind), None)
+            alike = [one for one in self._idle if one.kind == kind]
+            space = max(alike, key=lambda one: len(one.drivers), default=None)
             self._idle = [one for one in self._idle if one is not space]
         if space is None:
-            space = _Workspace(kind, state, decoding)
-        else:
-            space.joined.renew()
+            return _Workspace(kind, state, decoding)
+        space.joined.renew()
+        return space
+
+    def _give_back(self, space: _Workspace) -> None:
+        with self._lock:
+            if space.drivers and space.addresses == self._watched:  # or it was released meanwhile
+                self._idle = [*self._idle, space][-_MOST_WORKSPACES:]
+
+    @contextmanager
+    def _kept(self, decoding: Decoding, space: _Workspace, graphs: StepGraphs) -> Iterator[Driver]:
+        """The driver for this kind of call, which is built if need be. An error drops them all."""
+        sequences, length, _ = decoding.memory.shape
+        key = _Key(rounded(sequences), decoding.beams, decoding.options)
         with self._lock:
             self._admission.count(key)
-            found = space.take(key, length, any_larger=phase == "warm")
-            keeps = found is not None or (phase != "warm" and space.admits(key, self._admission))
+            found = space.take(key, length)
+            keeps = found is not None or space.make_room(key, self._admission)
         if found is not None:
-            key, room, driver = found
-        elif keeps:
-            room = Room(key.sequences, max(rounded(length), _LEAST_CAPACITY), space.buffers)
-            driver = decoding.driver(space.joined, room, graphs)
+            room, driver = found
         else:
-            driver = decoding.driver(space.joined, None, graphs)
+            room = Room(key.sequences, max(rounded(length), _LEAST_CAPACITY), space.buffers)
+            driver = decoding.driver(space.joined, room if keeps else None, graphs)
         outgrown = space.buffers.outgrown
-        if phase == "warming":  # or a longer sequence would later need another graph
-            driver.reserve(min(decoding.most_positions, _MOST_WARM_POSITIONS))
+        if graphs.ledger.phase == "warming":  # or a longer sequence would later need another graph
+            driver.reserve(decoding.most_positions)
         yield driver
-        if space.buffers.outgrown != outgrown:
+        if space.buffers.outgrown != outgrown:  # the others would keep the old buffers
             space.drivers.clear()
         if keeps:
             space.drivers[key] = room, driver
-        with self._lock:
-            if space.addresses == self._watched:  # or else it has been released meanwhile
-                self._idle = [*self._idle, space][-_MOST_WORKSPACES:]
+        self._give_back(space)
+
+    @contextmanager
+    def _warm(self, decoding: Decoding, space: _Workspace, graphs: StepGraphs) -> Iterator[Driver]:
+        """After `warm_up`. No driver can be replaced, so none may grow, and errors drop none."""
+        try:
+            yield space.smallest_for(decoding) or decoding.driver(space.joined, None, graphs)
+        finally:
+            self._give_back(space)
 
     @contextmanager
     def driver(self, decoding: Decoding) -> Iterator[Driver]:
@@ -195,9 +205,12 @@ class IdleSearches:
             graphs = self._step_graphs(stack.state.ledger, state, memory.device)
             graphs.make_room(rounded(len(memory)) * decoding.beams)
             self._admission.count(ANY_STEP)
-        borrowed: AbstractContextManager[Driver] = self._kept(decoding, kind, state, graphs)
+        borrowed: AbstractContextManager[Driver]
         if decoding.modules is None:
             borrowed = nullcontext(_plain_driver(decoding, graphs))
+        else:
+            choose = self._warm if graphs.ledger.phase == "warm" else self._kept
+            borrowed = choose(decoding, self._borrow(kind, state, decoding), graphs)
         with borrowed as driver:
             driver.replayed.start()
             yield driver

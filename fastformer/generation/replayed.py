@@ -8,7 +8,7 @@ from ..compat import graph_obstacle
 from ..engine.ledger import Ledger, memory_obstacle
 from ..graphs.admission import Admission
 from ..graphs.cache import AFTER_WARM_UP
-from ..graphs.capture import CaptureError, Graph, Pool
+from ..graphs.capture import CaptureError, Graph, Pool, uncached_autocast
 from ..ops import routing
 
 ANY_STEP = "step"  # what fails to be captured for one search would fail for the next
@@ -42,13 +42,11 @@ class StepGraphs:
         if reason := self._obstacle():
             return reason
         self.admission.spend(1)
-        # What autocast caches would be freed long before the graph is.
-        low, enabled = torch.get_autocast_dtype("cuda"), torch.is_autocast_enabled("cuda")
         try:
             if (pool := self.pool) is None:
                 torch.cuda.empty_cache()  # only this returns a dead pool's memory
                 pool = self.pool = Pool(self.device)
-            with torch.autocast("cuda", low, enabled, cache_enabled=False):
+            with uncached_autocast():
                 graph = pool.capture(step)
         except (CaptureError, torch.OutOfMemoryError) as error:
             self.pool = None
@@ -77,15 +75,15 @@ class Replayed:
     def forget(self) -> None:
         """For when a tensor that the step uses has moved."""
         self.graph: Graph | None = None
-        self.warm = False
+        self.has_run = False
 
     def __call__(self, step: Callable[[], None], worth_a_capture: bool = True) -> None:
         self.steps += 1
-        if self.graph is None and self.warm and worth_a_capture and self.refusal is None:
+        if self.graph is None and self.has_run and worth_a_capture and self.refusal is None:
             self._capture(step)
         if self.graph is None:
             step()  # the first time, this compiles the kernels and allocates what they need
-            self.warm = True
+            self.has_run = True
         else:
             self.graph()
 

@@ -99,7 +99,8 @@ class GraphedStack(torch.autograd.Function):
     def backward(ctx: _Context, d_out: Tensor) -> tuple[Tensor | None, ...]:
         (ticket,) = ctx.saved_tensors
         activations = _activations[ticket.untyped_storage()]
-        return None, None, *activations.differentiate(d_out, ctx.sink.present_sum())
+        total, d_link = ctx.sink.present_sum()
+        return None, d_link, *activations.differentiate(d_out, total)
 
 
 def attach(out: Tensor, activations: Activations, sink: Sink, inputs: Sequence[Tensor]) -> Tensor:

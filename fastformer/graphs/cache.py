@@ -12,10 +12,9 @@ from ..engine.ledger import Ledger, memory_obstacle
 from ..engine.run import Pass
 from ..engine.state import note_eager
 from ..ops import routing
-from ..ops.arguments import autocast_dtype
 from .admission import Admission
 from .autograd import EagerActivations, ReplayedActivations, attach
-from .capture import CaptureError
+from .capture import CaptureError, numeric_modes
 from .eager import run_eagerly
 from .fingerprint import Fingerprint, fingerprint
 from .inputs import capacities_for
@@ -26,7 +25,7 @@ from .program import Program, Trained
 from .sink import Sink
 
 AFTER_WARM_UP = "warm_up did not meet such a call"
-_CAPTURES_PER_GRAPH = 8  # the budget, since a pool that grows loses its graphs
+_CAPTURES_PER_GRAPH = 8  # a growing pool drops its graphs, so each may be captured several times
 # Where memory is the bound:
 _SHARE_OF_MEMORY = 1 / 16  # of the GPU's
 _BYTES_PER_GRAPH = 2**21  # an allowance for what the driver keeps, which torch does not see
@@ -34,8 +33,8 @@ _BUDGET = 512
 
 
 @cache
-def _total_memory(device: torch.device) -> int:
-    return torch.cuda.get_device_properties(device).total_memory
+def _most_bytes(device: torch.device) -> float:
+    return _SHARE_OF_MEMORY * torch.cuda.get_device_properties(device).total_memory
 
 
 def _form(operand: Operand) -> Hashable:
@@ -49,21 +48,22 @@ class _Call:
     """A job that a graph can stand in for."""
 
     def __init__(self, job: Job, state: Fingerprint) -> None:
-        self.job, self.state, self.trained, trains = job, state, None, None
+        self.job, self.state = job, state
+        self.trained: Trained | None = None
+        requires_grad: tuple[bool, ...] = ()
         if torch.is_grad_enabled():
             inputs = tuple([operand.x.requires_grad for operand in job.operands])
-            trains = (*inputs, *[one.requires_grad for one in state.parameters])
             parameters = {id(one): one for one in state.parameters if one.requires_grad}
-            self.trained = Trained(inputs, [*parameters.values()]) if any(trains) else None
-        precision = torch.backends.cuda.matmul.fp32_precision
-        modes = (routing.current_backend(), autocast_dtype(job.like), precision)
-        self.settings: Hashable = (state.settings, modes)
+            if parameters or any(inputs):
+                self.trained = Trained(inputs, [*parameters.values()])
+                requires_grad = (*inputs, *[one.requires_grad for one in state.parameters])
+        self.settings: Hashable = (state.settings, numeric_modes(job.like))
         if job.ends is not None:
             # Their addresses are part of the key, so that calls with and without ends share lanes.
             ends = fingerprint((), job.ends.modules)
             assert isinstance(ends, Fingerprint)
             self.settings = (self.settings, ends.settings, ends.addresses, job.ends.settings)
-        kind = (self.settings, self.trained and trains, *map(_form, job.operands))
+        kind = (self.settings, requires_grad, *map(_form, job.operands))
         self.key = Key(kind, capacities_for(job))
 
     @property
@@ -76,7 +76,9 @@ def _call_for(job: Job) -> _Call | str:
     if isinstance(state, str):
         return state
     call = _Call(job, state)
-    return (call.trained and routing.triton_obstacle(job.like)) or call
+    if call.trained is not None and (reason := routing.triton_obstacle(job.like)):
+        return reason  # gradients leave a graph through a kernel
+    return call
 
 
 class GraphCache:
@@ -154,7 +156,8 @@ class GraphCache:
         if program is None and is_warm:
             program = lane.larger_program(key) or AFTER_WARM_UP
         elif program is None:
-            program = self._refusal(call, lanes) or self._capture(call, lanes, lane)
+            program = self._refusal(call, lanes) or self._make_room((lanes, key))
+            program = program or self._capture(call, lanes, lane)
         if isinstance(program, str):
             return program
         results = program.run(call.job)
@@ -166,26 +169,28 @@ class GraphCache:
         return [attach(results[0], activations, sink, call.trained.inputs_of(call.job))]
 
     def _refusal(self, call: _Call, lanes: Lanes) -> str | None:
-        """Why this call gets no new graph. If it gets one, room is made for that."""
+        """Why nothing may be captured for this call, if nothing may."""
         admission, entry = self.admission, (lanes, call.key)
         failure = admission.recent_failure(call.settings) or admission.recent_failure(entry)
         if reason := memory_obstacle() or failure or compat.graph_obstacle():
             return reason
         if lanes.too_many_tokens is not None and call.key.tokens >= lanes.too_many_tokens:
             return "a graph for so large a batch would hold too much memory"
-        if call.ledger.phase != "warming" and (reason := admission.budget_obstacle(entry)):
-            return reason
+        return None if call.ledger.phase == "warming" else admission.budget_obstacle(entry)
+
+    def _make_room(self, entry: tuple[Lanes, Key]) -> str | None:
+        """Evict a graph if need be. Returns a reason if none may go."""
         held = [(own, key) for own in self.places.values() for key in own.held()]
-        if entry in held or not self._is_full(len(held), lanes.device):
+        if entry in held or not self._is_full(len(held), entry[0].device):
             return None
-        if (rarest := admission.to_evict(entry, held)) is None:
+        if (rarest := self.admission.to_evict(entry, held)) is None:
             return "there is no room for another graph, and such a call is not frequent enough"
         rarest[0].evict(rarest[1])
         return None
 
     def _spare_bytes(self, device: torch.device) -> float:
         reserved = [one.reserved_bytes() for one in self.places.values() if one.device == device]
-        return _SHARE_OF_MEMORY * _total_memory(device) - sum(reserved)
+        return _most_bytes(device) - sum(reserved)
 
     def _is_full(self, graphs: int, device: torch.device) -> bool:
         if self.max_graphs is not None:
@@ -201,7 +206,8 @@ class GraphCache:
                 program = Program(call.job, key.capacities, pool, lane.buffers)
                 program.capture(call.job, call.trained, call.state.buffers)
         except Exception as error:  # if the call itself is at fault, the eager run says so
-            lane.clear()
+            if isinstance(error, CaptureError | torch.OutOfMemoryError):  # the pool is in doubt
+                lane.clear()
             reason = f"its capture failed: {error}".splitlines()[0]
             self.admission.fail(call.settings if isinstance(error, CaptureError) else entry, reason)
             if isinstance(error, torch.OutOfMemoryError):
@@ -211,7 +217,7 @@ class GraphCache:
         self.admission.succeed(entry)
         call.ledger.captures += 1
         lane.programs[key], lane.reserved = program, pool.reserved_bytes()
-        if self.max_graphs is None and self._spare_bytes(lanes.device) < 0:
+        if self.max_graphs is None and lane.reserved > _most_bytes(lanes.device):
             lanes.too_many_tokens = key.tokens  # the program serves this one call
             lanes.lanes[lanes.lanes.index(lane)] = Lane(lanes.device)
         return program

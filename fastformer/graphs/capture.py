@@ -10,20 +10,34 @@ outlives their graphs, so the address stays good whoever frees it.
 import gc
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cache
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from .. import compat
+from ..ops.arguments import autocast_dtype
+from ..ops.routing import current_backend
 
 _ONE_AT_A_TIME = threading.RLock()
 
 
 class CaptureError(RuntimeError):
     """The work cannot be a graph, as when it reads a value. CUDA is usable as before."""
+
+
+def numeric_modes(x: Tensor) -> Hashable:
+    """The global settings that decide how a graph of work on `x` computes."""
+    return current_backend(), autocast_dtype(x), torch.backends.cuda.matmul.fp32_precision
+
+
+def uncached_autocast() -> torch.autocast:
+    """The present autocast without its cache, which would be freed long before a graph is."""
+    low, enabled = torch.get_autocast_dtype("cuda"), torch.is_autocast_enabled("cuda")
+    return torch.autocast("cuda", low, enabled, cache_enabled=False)
 
 
 def _segments(pool: "compat.PoolHandle") -> list[dict[str, int]]:

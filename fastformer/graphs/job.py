@@ -31,8 +31,8 @@ class Ends(NamedTuple):
 
     embed: Callable[[Tensor], Tensor]  # from (tokens, kinds of id) to (tokens, width)
     # From the (sequences, width) states of the first tokens, to results with a row for each.
-    pool: Callable[[Tensor], Sequence[Tensor]]
-    first_only: bool  # or else the states of all tokens are a result too, ahead of those
+    pool: Callable[[Tensor], Sequence[Tensor]] | None
+    first_only: bool  # if False, the results begin with the hidden states of all tokens
     modules: Sequence[Modules]  # all that the two functions call
     settings: Hashable  # all else that they depend on
 
@@ -94,13 +94,16 @@ class Job(NamedTuple):
         ends, (_, bound, ids, context, seeds) = self.ends, self.passes[0]
         x, starts = ends.embed(ids), context.layout.starts
         assert starts is not None
-        firsts = starts[:-1].long().clamp(max=len(x) - 1)  # a filler sequence starts at the end
+        # An empty sequence may start past the last row. No one reads what it is given instead.
+        firsts = starts[:-1].long().clamp(max=len(x) - 1)
         context = Context(context.layout, request=Request(firsts if ends.first_only else None))
         if self.frozen is None:
             hidden = execute(bound, x, context, seeds)
         else:
             with self.frozen.autocast(x):
                 hidden = self.frozen.finish(execute(bound, x, context, seeds), x, None)
+        if ends.pool is None:
+            return [hidden]
         if ends.first_only:
             return [*ends.pool(hidden)]
         return [hidden, *ends.pool(torch.index_select(hidden, 0, firsts))]

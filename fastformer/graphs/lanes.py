@@ -40,7 +40,7 @@ class Key(NamedTuple):
 class Lane:
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self.most_tokens: dict[bool, int] = {}  # of any batch so far, in training and outside it
+        self.most_training_tokens = self.most_inference_tokens = 0  # of any batch so far
         self.recent_tokens = 0  # of the largest batch since the last review
         self.activations: Callable[[], object] = lambda: None  # a weak reference, while in use
         self.sink: Callable[[], Sink | None] = lambda: None  # likewise, of that call
@@ -56,10 +56,14 @@ class Lane:
 
         Evaluation needs far less than training, and is no reason to capture that again.
         """
-        most = self.most_tokens.get(training, tokens)
-        if tokens > most and (training or True not in self.most_tokens):
+        if training:
+            outgrown = 0 < self.most_training_tokens < tokens
+            self.most_training_tokens = max(self.most_training_tokens, tokens)
+        else:
+            outgrown = not self.most_training_tokens and 0 < self.most_inference_tokens < tokens
+            self.most_inference_tokens = max(self.most_inference_tokens, tokens)
+        if outgrown:
             self.clear()
-        self.most_tokens[training] = max(tokens, most)
         if self.pool is None:
             torch.cuda.empty_cache()  # a pool can use neither a dead pool's memory nor the cache's
             self.pool = Pool(self.device)
@@ -124,7 +128,7 @@ class Lanes:
         if self.calls % _CALLS_PER_REVIEW:
             return
         for index, lane in enumerate(self.lanes):
-            most = max(lane.most_tokens.values(), default=0)
+            most = max(lane.most_training_tokens, lane.most_inference_tokens)
             if not lane.recent_tokens or most > max(2 * lane.recent_tokens, SMALL_BATCH):
                 self.lanes[index] = Lane(self.device)
             lane.recent_tokens = 0

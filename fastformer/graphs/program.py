@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from .buffers import Buffers
-from .capture import Graph, Pool
-from .gradients import Delivery, Leaves, Received
+from .capture import Graph, Pool, uncached_autocast
+from .gradients import Delivery, GradientBuffers, Leaves
 from .inputs import Capacity, StaticInputs, fill
 from .job import Job, Operand
 from .obstacles import drops_in_torch
@@ -93,11 +93,8 @@ class Program:
 
     def capture(self, job: Job, trained: Trained | None, module_buffers: Sequence[Tensor]) -> None:
         """Rehearse on the job's own batch, and then capture."""
-        low, enabled = torch.get_autocast_dtype("cuda"), torch.is_autocast_enabled("cuda")
         self.inputs.load(job)
-        # What autocast caches would be freed long before the graph is.
-        autocast = torch.autocast("cuda", low, enabled, cache_enabled=False)
-        with _leaving_no_trace(job, module_buffers), autocast:
+        with _leaving_no_trace(job, module_buffers), uncached_autocast():
             static = job.on(self.inputs.operands, self.inputs.seeds, {})
             if self.calls_modules:  # what they set up on a first call must not lie in the pool
                 static.run()
@@ -139,8 +136,8 @@ class Program:
         return [result.clone() for result in job.without_filler(self.results)]
 
     def gradients(
-        self, d_out: Tensor, earlier: Received | None, is_repeated: bool
-    ) -> tuple[Received, Received]:
+        self, d_out: Tensor, earlier: GradientBuffers | None, is_repeated: bool
+    ) -> tuple[GradientBuffers, GradientBuffers]:
         """For the last run, as `Delivery.receive` gives them. The inputs' have filler rows."""
         if is_repeated and not self.retains:
             self.forward()

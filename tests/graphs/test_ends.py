@@ -48,9 +48,17 @@ def test_results_are_stocks_and_nothing_is_left_outside(family, head):
 def test_token_types_positions_and_narrow_ids():
     stock = build("Bert", CLASSIFIER)
     model, positions = frozen(stock), torch.arange(12, device="cuda")[None] + 3
-    for given in ({"token_type_ids": IDS % 2}, {"position_ids": positions}, {"labels": CLASSES}):
-        check_call(model, stock, **INPUTS | given)
-    check_call(model, stock, input_ids=IDS.int(), attention_mask=MASK.bool(), return_dict=False)
+    others = [{"token_type_ids": IDS % 2}, {"position_ids": positions}, {"labels": CLASSES}]
+    others += [{"input_ids": IDS.int(), "attention_mask": MASK.bool(), "return_dict": False}]
+    with counted() as counts:
+        for given in others:
+            check_call(model, stock, **INPUTS | given)
+    assert counts["replays"] == 4
+
+
+def test_a_batch_of_padding_alone_gives_zeros():
+    states = frozen(build("DistilBert"))(IDS, torch.zeros_like(MASK)).last_hidden_state
+    assert states.shape == (3, 12, 16) and not states.any()
 
 
 def test_a_sequence_beyond_the_table_of_positions_gets_stocks_error():
@@ -93,5 +101,7 @@ def test_dropout_in_the_ends_stays_outside_and_so_keeps_its_mask():
     results = []
     for model in (eager, ff.graphed(eager)):
         torch.manual_seed(0)
-        results.append(model(**INPUTS).logits)
+        with counted() as counts:
+            results.append(model(**INPUTS).logits)
     torch.testing.assert_close(*results)
+    assert counts["replays"] == 1

@@ -8,6 +8,7 @@ import torch
 from torch.testing import assert_close
 
 import fastformer as ff
+from fastformer.graphs import capture
 from fastformer.graphs.program import Program
 from tests.harness.processes import python
 from tests.integration import seq2seq
@@ -16,7 +17,7 @@ from tests.integration.test_graphed import batch, encoder
 from tests.models.test_encoder_decoder import SRC, small
 from tests.serving.checks import frozen
 
-from .counting import counted, replays, request
+from .counting import counted, request
 
 pytestmark = pytest.mark.gpu
 
@@ -73,16 +74,11 @@ def test_a_model_frees_its_pools_and_copies(use, end):
     model = use()
     held = pools() - before
     model = ENDS[end](model)
-    kept = pools() & held
-    if not any(segment["active_size"] for segment in segments_of(kept)):
-        assert held and not kept
-    assert len(kept) < len(held)  # torch 2.11 keeps a workspace in a pool of its own
+    # Other graphs may share the workspaces, and torch 2.11 never frees them.
+    held -= {capture._side_of(torch.cuda.current_stream()).workspaces}
+    assert held and not held & pools()
     del model
     assert torch.cuda.memory_allocated() <= allocated
-
-
-def segments_of(chosen):
-    return [one for one in torch.cuda.memory_snapshot() if one["segment_pool_id"] in chosen]
 
 
 def test_a_move_to_where_the_model_is_keeps_its_graphs():
@@ -125,14 +121,17 @@ def test_out_of_memory_all_graphs_go_and_the_call_runs_eagerly(where):
     with failing_once(owner, name), counted() as counts:
         assert_close(model(**INPUTS, **options)[0], expected)
     assert not counts["replays"] and held - pools()
-    assert replays(lambda: request(other, 2, 8)) == 1
+    with counted() as counts:
+        request(other, 2, 8)
+    assert counts == {"captures": 1, "replays": 1}
 
 
 def test_an_error_that_comes_again_is_the_callers():
     model = served()
     full = mock.patch.object(torch.nn.functional, "embedding", side_effect=torch.OutOfMemoryError)
-    with full, pytest.raises(torch.OutOfMemoryError):
+    with full as embedding, pytest.raises(torch.OutOfMemoryError):
         request(model, 4, 30)
+    assert embedding.call_count == 2
 
 
 UNMAPPED = """

@@ -3,16 +3,15 @@
 import copy
 import threading
 import warnings
-from contextlib import suppress
 from unittest import mock
 
 import pytest
 import torch
 from torch import nn
-from torch.testing import assert_close
 
 import fastformer as ff
 from fastformer.engine.state import state_of
+from fastformer.generation.search import Search
 from fastformer.graphs import cache, lanes
 from fastformer.graphs.admission import Admission
 from fastformer.graphs.program import Program
@@ -98,7 +97,7 @@ def test_a_frozen_model_holds_more_than_sixteen_graphs(without_values):
 
 @on_a_gpu
 def test_a_batch_whose_graph_would_hold_too_much_memory_runs_eagerly(without_values, monkeypatch):
-    monkeypatch.setattr(cache, "_total_memory", lambda device: 16 * 32 * 2**20)
+    monkeypatch.setattr(cache, "_most_bytes", lambda device: 32 * 2**20)
     model = frozen(build("Bert", hidden_size=256, max_position_embeddings=512))
     request(model, 128, 512)
     assert [replays(lambda n=rows: request(model, n, 512)) for rows in (128, 1)] == [0, 1]
@@ -133,8 +132,10 @@ def test_a_capture_that_another_thread_breaks_is_tried_again_later():
 
     with mock.patch.object(Program, "_keep", interrupted):
         check(model, stock, real_states, **INPUTS)
-    assert len(errors) == 1 and "capture failed" in account(model, **INPUTS)[-1]
-    assert replays(lambda: [request(model, 1, 2) for _ in range(10)])
+    with torch.no_grad():
+        assert len(errors) == 1 and "capture failed" in account(model, **INPUTS)[-1]
+    again = torch.no_grad()(lambda: model(**INPUTS))
+    assert [replays(again) for _ in range(8)] == [0] * 5 + [1] * 3
 
 
 @on_a_gpu
@@ -161,6 +162,8 @@ def test_warm_up_covers_searches():
         return model.generate(**given, min_new_tokens=6, max_new_tokens=6)
 
     ff.warm_up(model, lambda: search(model, 3))
+    with mock.patch.object(Search, "run", side_effect=ValueError), pytest.raises(ValueError):
+        search(model, 3)
     with counted() as counts:
         assert torch.equal(search(model, 2), search(stock, 2))
     assert counts == {"replays": 7}
@@ -202,32 +205,3 @@ def test_explain_gives_the_account_and_one_warning_says_that_most_calls_are_eage
         "captures: 1, replays: 3, eager calls: 40, memory held: 2 MiB",
         "40 eager, since hidden states were asked for",
     ]
-
-
-@pytest.mark.simulator
-def test_two_threads_that_compile_one_kernel_both_keep_a_module_that_is_loaded(monkeypatch):
-    """Triton keeps the later of two binaries, and 3.8 unloads the one that it drops."""
-    import triton
-
-    from fastformer.kernels import launching, renewal
-
-    kernel, barrier = triton.jit(renewal.find_changed_weights.fn), threading.Barrier(2)
-    compiled, compile_kernel = [], triton.compiler.compile
-
-    def compile_slowly(*args, **kwargs):
-        compiled.append(threading.get_ident())
-        with suppress(threading.BrokenBarrierError):
-            barrier.wait(0.5)  # for the other thread, if it can get here
-        return compile_kernel(*args, **kwargs)
-
-    monkeypatch.setattr(triton.compiler, "compile", compile_slowly)
-    weight, changed = torch.ones(4, device="cuda"), torch.zeros(1, dtype=torch.int32, device="cuda")
-    table = torch.tensor([weight.data_ptr(), 0, 4], device="cuda")
-    seen = torch.zeros(2, dtype=torch.int32, device="cuda")
-    launches = [launching.Launch(kernel, (1, 1), 2) for _ in range(2)]
-    threads = [threading.Thread(target=one, args=(changed, seen, table)) for one in launches]
-    for method in (threading.Thread.start, threading.Thread.join):
-        for thread in threads:
-            method(thread)
-    assert len(compiled) == 1
-    assert_close(seen.view(torch.float32), weight[:2])

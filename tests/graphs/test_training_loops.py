@@ -8,7 +8,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import fastformer as ff
-from fastformer.graphs import lanes
+from fastformer.graphs import lanes, sink
 from tests.integration.encoders import IDS, INPUTS, MASK, build
 from tests.integration.test_foreign_code import lora
 from tests.integration.test_graphed import batch, encoder
@@ -54,6 +54,7 @@ def test_every_forward_of_a_triplet_replays():
 
 def test_large_gradients_are_summed_inside_the_graphs(monkeypatch):
     monkeypatch.setattr("fastformer.graphs.gradients._LARGE", 256)
+    monkeypatch.delattr(sink, "_added")
     model, inputs = encoder(), [batch(5, 3), batch(9)]
 
     def step(model):
@@ -86,6 +87,15 @@ def test_a_pass_for_the_input_alone_adds_nothing_to_the_next():
 
     # A repeated backward pass runs its forward graph again.
     check_step(with_and_without_graphs(encoder(dropout=0.2)), step, 6)
+
+
+def test_passes_for_the_input_alone_keep_no_gradients_of_the_weights():
+    inputs, allocated = batch(5, 3), []
+    loss = ff.graphed(encoder())(**inputs | {"src": (x := inputs["src"].requires_grad_())}).sum()
+    for _ in range(3):
+        torch.autograd.grad(loss, x, retain_graph=True)
+        allocated.append(torch.cuda.memory_allocated())
+    assert len({*allocated}) == 1
 
 
 def test_forwards_in_two_modes_and_with_other_frozen_weights_share_a_backward():

@@ -1,7 +1,9 @@
 """Threads share a model wherever they may share the stock one."""
 
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import pytest
 import torch
@@ -90,3 +92,32 @@ def test_explain_lists_its_own_threads_steps():
     model = pair()[0]
     race([lambda: len(ff.explain(model, **INPUTS)), lambda: model(**INPUTS).logits])
     assert not ff.ops.routing.observers
+
+
+@pytest.mark.simulator
+def test_two_threads_that_compile_one_kernel_both_keep_a_module_that_is_loaded(monkeypatch):
+    """Triton keeps the later of two binaries, and 3.8 unloads the one that it drops."""
+    import triton
+
+    from fastformer.kernels import launching, renewal
+
+    kernel, barrier = triton.jit(renewal.find_changed_weights.fn), threading.Barrier(2)
+    compiled, compile_kernel = [], triton.compiler.compile
+
+    def compile_slowly(*args, **kwargs):
+        compiled.append(threading.get_ident())
+        with suppress(threading.BrokenBarrierError):
+            barrier.wait(0.5)  # for the other thread, if it can get here
+        return compile_kernel(*args, **kwargs)
+
+    monkeypatch.setattr(triton.compiler, "compile", compile_slowly)
+    weight, changed = torch.ones(4, device="cuda"), torch.zeros(1, dtype=torch.int32, device="cuda")
+    table = torch.tensor([weight.data_ptr(), 0, 4], device="cuda")
+    seen = torch.zeros(2, dtype=torch.int32, device="cuda")
+    launches = [launching.Launch(kernel, (1, 1), 2) for _ in range(2)]
+    threads = [threading.Thread(target=one, args=(changed, seen, table)) for one in launches]
+    for method in (threading.Thread.start, threading.Thread.join):
+        for thread in threads:
+            method(thread)
+    assert len(compiled) == 1
+    torch.testing.assert_close(seen.view(torch.float32), weight[:2])

@@ -189,7 +189,9 @@ def _encode_in_one_graph(
     if family.rotary is not None:
         tables = family.rotary(stack.module, call.like, arguments.get("position_ids"))  # type: ignore[arg-type]
         layout = layout.with_rotary(tables)
-    first, *pooled = run_with_ends(stack, layout.pack(call.ids), call.like, layout, call.ends)
+    if not len(ids := layout.pack(call.ids)):  # padding alone, which the embeddings cannot take
+        return {"last_hidden_state": torch.zeros_like(call.like).contiguous()}
+    first, *pooled = run_with_ends(stack, ids, call.like, layout, call.ends)
     if head.classifier is not None:
         return first
     last = first if head.first_only else layout.output(first)

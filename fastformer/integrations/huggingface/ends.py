@@ -93,12 +93,15 @@ def embeddable(
         return family.embed(model, dict(zip(columns, ids.T.contiguous()[:, None])))[0]
 
     def pool(first: Tensor) -> list[Tensor]:
-        fields = [first[:, None]] + ([] if pooler is None else [pooler(first[:, None])])
+        first = first[:, None]
+        pooled = [] if pooler is None else [pooler(first)]
         if classifier is not None:
-            return [classifier.logits(*fields)]
-        return fields if head.first_only else fields[1:]
+            return [classifier.logits(first, *pooled)]
+        return [first, *pooled] if head.first_only else pooled
 
     modules = [own.modules] if classifier is None else [own.modules, classifier.modules]
     settings = (*columns, head.first_only, classifier and classifier.kind)
     ids = torch.stack(torch.broadcast_tensors(*columns.values()), 2)
-    return Embeddable(ids, like, Ends(embed, pool, head.first_only, modules, settings))
+    reads_first = head.first_only or pooler is not None
+    ends = Ends(embed, pool if reads_first else None, head.first_only, modules, settings)
+    return Embeddable(ids, like, ends)
