@@ -14,10 +14,14 @@ from .freeing import free_originals, refuse_if_freed
 from .graphs import give_graphs
 from .integrations import Asked, convert, convert_back, huggingface, whole_or_not_at_all
 from .models import BertModel, EncoderDecoder
+from .ops.arguments import check_rate
 
 Model = TypeVar("Model", bound=nn.Module)
 _NEEDS_A_STACK = (
     "it needs a TransformerEncoder, a TransformerDecoder or a whole model around the layers"
+)
+_A_LANGUAGE_HEAD = (
+    "transformers' masked-LM, pre-training or sequence-to-sequence head, as they wrote it"
 )
 _ENGINE_GAINS = (
     "It serves short inputs on the CPU about twice as fast, and its int8 is more accurate. "
@@ -41,6 +45,8 @@ def accelerate(
     skip_padding: bool | Literal["always"] = False,
     graphs: bool = False,
     fused_loss: bool = False,
+    label_smoothing: float | None = None,
+    predicted_tokens: bool = False,
 ) -> Model:
     """Move a model onto the fused kernels, in place, and return it.
 
@@ -54,6 +60,10 @@ def accelerate(
         graphs: On a GPU, the stacks replay as CUDA graphs, as under `graphed`.
         fused_loss: Given labels in training mode, the masked-LM, pre-training and
             sequence-to-sequence heads of transformers score only those, and return no logits.
+        label_smoothing: With `fused_loss`, the loss is smoothed as under Trainer's
+            `label_smoothing_factor`, in eval mode too. None keeps the present setting.
+        predicted_tokens: With `fused_loss`, a call with labels returns the likeliest token at each
+            labelled position in place of the logits, in eval mode too.
 
     Example:
         >>> model = fastformer.accelerate(torch.nn.Transformer(), skip_padding=True)
@@ -61,9 +71,17 @@ def accelerate(
     _check(model)
     if isinstance(skip_padding, str) and skip_padding != "always":
         raise ValueError(f"skip_padding must be False, True or 'always', got {skip_padding!r}")
+    if (label_smoothing or predicted_tokens) and not fused_loss:
+        raise ValueError("label_smoothing and predicted_tokens need fused_loss=True")
+    check_rate(label_smoothing or 0.0, "label_smoothing")
     left: list[str] = []
     with whole_or_not_at_all(model):
         converted = convert(model, Asked(skip_padding, fused_loss), left)
+        heads = [*filter(huggingface.has_fused_loss, model.modules())]
+        if (label_smoothing or predicted_tokens) and not heads:
+            raise ValueError(f"label_smoothing and predicted_tokens need {_A_LANGUAGE_HEAD}")
+        for head in heads:
+            huggingface.set_loss_options(head, label_smoothing, predicted_tokens)
         for stack in stacks_of(model) if converted and graphs else ():
             give_graphs(stack)
     if not converted:
@@ -71,9 +89,8 @@ def accelerate(
     else:
         if skip_padding and not any(map(_skips_padding, model.modules())):
             left.append(f"skip_padding has no effect here: {_NEEDS_A_STACK}")
-        if fused_loss and not any(map(huggingface.has_fused_loss, model.modules())):
-            heads = "masked-LM, pre-training or sequence-to-sequence head, as they wrote it"
-            left.append(f"fused_loss has no effect here: it needs transformers' {heads}")
+        if fused_loss and not heads:
+            left.append(f"fused_loss has no effect here: it needs {_A_LANGUAGE_HEAD}")
         if graphs and not stacks_of(model):
             left.append(f"graphs has no effect here: {_NEEDS_A_STACK}")
     _warn(left)

@@ -7,7 +7,7 @@ slow answer, and a function such as `hooks_obstacle` gives the reason.
 Each name has a canary in tests/test_compat.py, so that a release which changes one fails there.
 """
 
-from .compiler import constant_when_compiled
+from .compiler import constant_when_compiled, is_compiled_for_here
 from .names import ASSISTED_SEARCH, MOVE_METHOD, SEARCH_METHODS
 from .patches import is_own_function, is_unpatched, overrides_blocks
 from .probes import has_been_reported, missing_features
@@ -136,6 +136,7 @@ __all__ = [
     "in_dispatch_mode",
     "in_forward_mode",
     "in_func_transform",
+    "is_compiled_for_here",
     "is_own_function",
     "is_replica",
     "is_tracer_tensor",

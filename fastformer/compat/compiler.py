@@ -26,3 +26,14 @@ def constant_when_compiled(function: _Function) -> _Function:
         return torch.compiler.assume_constant_result(function)
     vars(function)["_dynamo_marked_constant"] = True
     return function
+
+
+@constant_when_compiled
+def _is_exporting() -> bool:
+    """Asked outside the trace, since some versions of Dynamo take every trace for an export."""
+    return torch.compiler.is_exporting()
+
+
+def is_compiled_for_here() -> bool:
+    """Whether `torch.compile` is tracing, and not an export, whose program may run without us."""
+    return torch.compiler.is_dynamo_compiling() and not _is_exporting()

@@ -6,7 +6,7 @@ hundred values, spread over each weight, are compared with what they were.
 """
 
 import ctypes
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -20,7 +20,7 @@ from ..ops import routing
 from .backends.table import Pack, PackedWeights
 from .freed import FreedWeight
 from .plan import Op, Project, Slot
-from .weights import Linears, Matrix, join, linears_of, refill, shares
+from .weights import Linears, Matrix, base_linears, join, linears_of, refill, shares
 
 _SAMPLES = 256
 _RUN = 8  # on the CPU, so many neighbouring values are sampled together
@@ -35,9 +35,9 @@ class Originals(NamedTuple):
     # the same, and no weight's class or shape needs a second check.
     sections: object | None = None
 
-    def projects(self) -> list[tuple[int, tuple[int, int] | None]]:
+    def projects(self) -> list[Hashable]:
         """Copies go by a Project's number, which shifts when an earlier Linear gains a hook."""
-        return [(op.number, op.rows) for op in self.ops if type(op) is Project]
+        return [(op.number, op.rows, op.merged) for op in self.ops if type(op) is Project]
 
     def slots(self) -> list[Slot]:
         return [slot for op in self.ops if type(op) is Project for slot in op.slots]
@@ -45,8 +45,10 @@ class Originals(NamedTuple):
     def tensors(self) -> list[Tensor]:
         return [self.weights[slot] for slot in self.slots()]
 
-    def groups(self) -> dict[int, Linears]:
-        return {op.number: linears_of(op, self.weights) for op in self.ops if type(op) is Project}
+    def groups(self, dtype: torch.dtype | None) -> dict[int, Linears]:
+        """Weights with merged adapters come in `dtype`, if that is given."""
+        projects = [op for op in self.ops if type(op) is Project]
+        return {op.number: linears_of(op, self.weights, dtype=dtype) for op in projects}
 
 
 def tensors_of(linears: Linears) -> list[Tensor]:
@@ -84,7 +86,7 @@ class PackedCopies:
         self.projects = originals.projects()
         self.watch(originals.tensors())
         # Layers that share their weights share the copy.
-        groups = originals.groups()
+        groups = originals.groups(torch.float32 if dtype == torch.int8 else dtype)
         keys = {number: identity(tensors_of(linears)) for number, linears in groups.items()}
         distinct = {keys[number]: linears for number, linears in groups.items()}
         joined = {key: join([linears], None)[0] for key, linears in distinct.items()}
@@ -124,19 +126,49 @@ class DeviceCopies:
     """On a GPU. They are renewed where they are, with no wait, so graphs go on reading them."""
 
     def __init__(self, originals: Originals, dtype: torch.dtype | None) -> None:
-        groups, tensors = originals.groups(), originals.tensors()
+        groups, tensors = originals.groups(dtype), originals.tensors()
         self.projects, self.identity = originals.projects(), identity(tensors)
         self.addresses, self.slots = [*map(Tensor.data_ptr, tensors)], originals.slots()
         self.sections = originals.sections  # for which those slots hold
+        self.dtype = dtype
         self.matrices: dict[int, Matrix] = {}
         # For each stream, the versions that it has seen and its kernels that look for other writes.
-        self.watches: dict[int, tuple[list[int], list[kernels.renewal.Renewal]]] = {}
+        self.watches: dict[int, tuple[list[int], list[Callable[[], None]]]] = {}
         if groups:
             device = tensors[0].device
             with torch.cuda.device(device):
                 self.matrices = dict(zip(groups, join([*groups.values()], dtype)))
                 self.refresh(originals)
             torch.cuda.current_stream(device).synchronize()  # other threads have other streams
+
+    def _renewals(self, originals: Originals) -> list[Callable[[], None]]:
+        """The kernels that see uncounted writes, or none if they cannot watch these weights."""
+        tensors, weights = originals.tensors(), originals.weights
+        if not all(x.is_contiguous() for x in tensors) or routing.triton_obstacle(tensors[0]):
+            return []
+        groups: list[Linears] = []
+        merges: dict[Hashable, list[kernels.renewal.Merge]] = {}  # by their three dtypes
+        for op in [op for op in originals.ops if type(op) is Project]:
+            linears = base_linears(op, weights)
+            for index, copy in enumerate(self.matrices[op.number].weight.chunk(len(linears))):
+                own = [
+                    (weights[a.down], weights[a.up], s) for a, s in op.merged if a.linear == index
+                ]
+                if not own:
+                    continue
+                dtypes = {x.dtype for down, up, _ in own for x in (down, up)}
+                if len(dtypes) > 1 or not dtypes <= {*routing.KERNEL_DTYPES}:
+                    return []
+                base = linears[index].weight
+                merge = kernels.renewal.Merge(copy, base, own)
+                merges.setdefault((copy.dtype, base.dtype, *dtypes), []).append(merge)
+                linears[index] = linears[index]._replace(weight=copy)  # so it is no plain share
+            groups.append(linears)
+        copies = shares([*self.matrices.values()], groups).values()
+        renewals: list[Callable[[], None]] = []
+        renewals += [kernels.renewal.Renewal(*pairs, _SAMPLES) for pairs in copies]
+        renewals += [kernels.renewal.MergeRenewal(alike, _SAMPLES) for alike in merges.values()]
+        return renewals
 
     def invalidate(self) -> None:
         """Have the next call copy every weight."""
@@ -157,11 +189,10 @@ class DeviceCopies:
         stream, versions = current_stream(tensors[0].get_device()), versions_of(tensors)
         seen, renewals = self.watches.get(stream, (None, []))
         if versions != seen or not renewals:  # without the kernel, every call copies
-            found = shares([*self.matrices.values()], [*originals.groups().values()])
-            refill(found)
-            watchable = all(x.is_contiguous() for x in tensors)
-            if not renewals and watchable and routing.triton_obstacle(tensors[0]) is None:
-                renewals = [kernels.renewal.Renewal(*pairs, _SAMPLES) for pairs in found.values()]
+            with torch.no_grad():
+                groups = originals.groups(self.dtype)
+            refill(shares([*self.matrices.values()], [*groups.values()]))
+            renewals = renewals or self._renewals(originals)
             self.watches[stream] = versions, renewals
         for renewal in renewals:
             renewal()

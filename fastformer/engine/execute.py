@@ -34,7 +34,8 @@ def _randomness(bound: Bound, x: Tensor, context: Context, seeds: Tensor | None)
         selected = Places(places.rows.index_select(0, rows), places.total)
     elif rows is not None:
         selected = Places(rows, x.numel() // max(x.shape[-1], 1))
-    return Randomness(() if seeds is None else seeds.view(-1, 1).unbind(), places, selected)
+    each = () if seeds is None else seeds.view(-1, 1).unbind()
+    return Randomness(each, places, selected, context.key_layout(cross=True).places)
 
 
 def distances(bound: Bound) -> Tensor | None:

@@ -21,7 +21,7 @@ from .backends.table import Backend, Bound, PackedMatrix, PackedWeights
 from .copies import DeviceCopies, Originals, PackedCopies, tensors_of
 from .freed import refuse
 from .plan import BRANCH, RESIDUAL, LinearSlots, Project
-from .weights import Linears, Matrix, can_join, linears_of, needs_copy
+from .weights import Linears, Matrix, base_linears, can_join, needs_copy
 
 if TYPE_CHECKING:
     from .stack import Stack
@@ -36,11 +36,12 @@ def _can_copy(linears: Linears) -> bool:
 
 
 def _worth_copying(bound: Bound, dtype: torch.dtype | None) -> list[Project]:
-    """On a GPU, those whose weights have to be joined or cast."""
+    """On a GPU, those whose weights have to be joined, cast or merged."""
     copied = []
     for op in [op for op in bound.plan.ops if type(op) is Project]:
-        whole = linears_of(op._replace(rows=None) if op.rows else op, bound.weights)
-        if needs_copy(whole, dtype) and _can_copy(whole):
+        whole = base_linears(op._replace(rows=None) if op.rows else op, bound.weights)
+        adapters_last = all(type(bound.weights[slot]) is nn.Parameter for slot in op.merged_slots)
+        if (op.merged or needs_copy(whole, dtype)) and _can_copy(whole) and adapters_last:
             copied.append(op)
     return copied
 

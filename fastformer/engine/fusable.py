@@ -12,11 +12,21 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import is_parametrized
 
-from ..compat import FSDP_HOOKS, has_hooks, hooks_obstacle, is_unpatched, own_parameters
+from ..compat import (
+    FSDP_HOOKS,
+    DynamicModule,
+    has_hooks,
+    hooks_obstacle,
+    is_unpatched,
+    own_parameters,
+)
 from ..ops.vocabulary import project
+from . import adapters
 from .context import Context
 from .row_wise import works_row_by_row
 from .spec import (
+    Adapted,
+    Adapter,
     Attention,
     Called,
     Dropout,
@@ -25,6 +35,7 @@ from .spec import (
     Linear,
     Norm,
     PositionBias,
+    Projection,
     StackSpec,
     Sublayer,
     Weight,
@@ -62,10 +73,32 @@ def weights_of_linear(module: nn.Module) -> Linear:
     return Linear(Weight(module, "weight"), optional_weight(module, "bias"))
 
 
-def linear(module: nn.Module) -> Linear | Called:
+def _plain_linear(module: nn.Module) -> Linear | Called:
     # A parametrised weight is made anew whenever it is read, which a CUDA graph has to record.
     plain = type(module) is nn.Linear or not is_parametrized(module)
     return weights_of_linear(module) if plain and is_fusable(module, nn.Linear) else Called(module)
+
+
+def _lora(layer: DynamicModule) -> Projection:
+    if reason := adapters.lora_obstacle(layer):
+        return Called(layer, reason=reason)
+    base, found = _plain_linear(layer.base_layer), []
+    if isinstance(base, Called):
+        return Called(layer, reason="the base of its LoRA layer is quantised, custom or has hooks")
+    for name in adapters.active_adapters(layer):
+        down, up = _plain_linear(layer.lora_A[name]), _plain_linear(layer.lora_B[name])
+        rate = dropout(layer.lora_dropout[name])
+        if isinstance(down, Called) or isinstance(up, Called) or isinstance(rate, Called):
+            return Called(layer, reason="a part of its adapter is custom or has hooks")
+        if down.bias is not None or up.bias is not None:
+            return Called(layer, reason="its adapter has a bias")
+        found.append(Adapter(down.weight, up.weight, float(layer.scaling[name]), rate))
+    return Adapted(layer, base, tuple(found)) if found else base
+
+
+def linear(module: nn.Module) -> Projection:
+    module = adapters.unwrapped(module)
+    return _lora(module) if adapters.is_lora(module) else _plain_linear(module)
 
 
 def read(part: Linear) -> Matrix:
@@ -92,6 +125,7 @@ def out_features(module: nn.Module, usual: int) -> int:
 
 
 def norm(module: nn.Module) -> Norm | Called:
+    module = adapters.unwrapped(module)
     fusable = isinstance(module, nn.LayerNorm) and is_fusable(module, *LAYER_NORMS)
     if not (fusable and isinstance(module, nn.LayerNorm) and len(module.normalized_shape) == 1):
         return Called(module)
@@ -139,7 +173,8 @@ def _parts(sublayer: Sublayer) -> list[object]:
         parts += [*branch.inputs, branch.dropout, branch.out]
     elif isinstance(branch, FeedForward):
         parts += [*input_projections(branch), branch.activation, branch.dropout, branch.down]
-    return parts
+    adapted = [part for part in parts if isinstance(part, Adapted)]
+    return parts + [adapter.dropout for part in adapted for adapter in part.adapters]
 
 
 def layer(*sublayers: Sublayer, checkpoint: Callable[..., Tensor] | None = None) -> Layer:

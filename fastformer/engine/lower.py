@@ -4,7 +4,7 @@ It cuts a stack where the kernels cut it. A branch's last bias, the dropout, the
 the norm that follows are one op. In a pre-norm stack, the norm that follows is the next sublayer's.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -20,12 +20,14 @@ from .plan import (
     RESIDUAL,
     VALUES,
     Activate,
+    AdapterSlots,
     AddNorm,
     Attend,
     Block,
     Call,
     Dropout,
     LinearSlots,
+    LowRank,
     NormSlots,
     Op,
     Plan,
@@ -35,7 +37,18 @@ from .plan import (
     Slot,
     Value,
 )
-from .spec import Attention, Called, FeedForward, Layer, Linear, Norm, StackSpec, Sublayer, Weight
+from .spec import (
+    Adapted,
+    Attention,
+    Called,
+    FeedForward,
+    Layer,
+    Linear,
+    Norm,
+    StackSpec,
+    Sublayer,
+    Weight,
+)
 
 
 class Variant(NamedTuple):
@@ -49,6 +62,7 @@ class Variant(NamedTuple):
     checkpoints: bool = False  # layers that have a checkpoint use it
     dropout: bool = True  # a search turns it off, whatever mode the model is in
     skipped: tuple[int, ...] | None = None  # under layer drop, the layers that are left out
+    merges: bool = False  # a frozen model adds its adapters to its copies of the weights
     outer_bias: bool = False  # for a lone layer: the stack that calls it has a position bias
 
 
@@ -71,7 +85,7 @@ class _NextNorm(NamedTuple):
 def _reads_by_matmul(branch: spec.Branch) -> bool:
     if isinstance(branch, Called):
         return False
-    return all(isinstance(part, Linear) for part in spec.input_projections(branch))
+    return not any(isinstance(part, Called) for part in spec.input_projections(branch))
 
 
 def attend_op(part: Attention) -> Attend:
@@ -89,7 +103,7 @@ class _Lowering:
         self.callables: list[Callable[..., Tensor]] = []
         self.blocks: list[Block] = []
         self.ops: list[Op] = []  # of the block that is being filled
-        self.first_slot = self.projects = self.attends = self.sites = 0
+        self.first_slot = self.projects = self.adapted = self.attends = self.sites = 0
         self.hidden_is_ready = False  # whether the last op left the next branch's input in HIDDEN
         self.selected = False
 
@@ -132,20 +146,47 @@ class _Lowering:
         slot = self.callable_slot(part.function)
         self.ops.append(Call(name, x, out, slot, role, reason, whole, cast))
 
-    def linear_slots(self, linear: Linear) -> LinearSlots:
+    def name_of(self, part: spec.Projection) -> str:
+        return self.name(part.weight.module if isinstance(part, Linear) else part.function)
+
+    def linear_slots(self, part: Linear | Adapted) -> LinearSlots:
+        linear = part.base if isinstance(part, Adapted) else part
         return LinearSlots(self.slot(linear.weight), self.optional_slot(linear.bias))
 
     def matmul(self, name: str, x: Value, linears: list[LinearSlots], outs: list[Value]) -> Project:
         self.projects += 1
         return Project(name, self.projects - 1, x, tuple(linears), tuple(outs), False)
 
+    def low_ranks(self, op: Project, parts: Sequence[Linear | Adapted]) -> list[Op]:
+        """The Project, and then the ops of its adapters."""
+        merged: list[tuple[AdapterSlots, float]] = []
+        groups: dict[tuple[float, Dropout | None], list[AdapterSlots]] = {}
+        for index, part in enumerate(parts):
+            for down, up, scale, rate in part.adapters if isinstance(part, Adapted) else ():
+                slots, dropout = (
+                    AdapterSlots(index, self.slot(down), self.slot(up)),
+                    self.dropout(rate),
+                )
+                if dropout is None and self.variant.merges:
+                    merged.append((slots, scale))
+                    continue
+                # Each dropout has a site of its own, so only adapters without one are grouped.
+                dropout = None if dropout is None else dropout._replace(of_memory=op.x == MEMORY)
+                groups.setdefault((scale, dropout), []).append(slots)
+        ops: list[Op] = [op._replace(has_adapters=bool(groups), merged=tuple(merged))]
+        for (scale, dropout), members in groups.items():
+            name = self.name_of(parts[members[0].linear])
+            ops.append(LowRank(name, self.adapted, op.x, op.outs, tuple(members), scale, dropout))
+            self.adapted += 1
+        return ops
+
     def project(self, parts: tuple[spec.Projection, ...], x: Value, outs: list[Value]) -> None:
         """Linears of one input are one op, unless one of them has to be called."""
-        linears = [part for part in parts if isinstance(part, Linear)]
+        linears = [part for part in parts if not isinstance(part, Called)]
         if len(linears) == len(parts):
             slots = [self.linear_slots(linear) for linear in linears]
-            name = self.name(linears[0].weight.module)
-            self.ops.append(self.matmul(name, x, slots, outs[: len(slots)]))
+            op = self.matmul(self.name_of(linears[0]), x, slots, outs[: len(slots)])
+            self.ops += self.low_ranks(op, linears)
             return
         for part, out in zip(parts, outs):
             if isinstance(part, Called):
@@ -159,13 +200,13 @@ class _Lowering:
         if isinstance(part, Called):
             self.call(part, "linear", x, BRANCH, cast)
             return
-        op = self.matmul(self.name(part.weight.module), x, [self.linear_slots(part)], [BRANCH])
-        self.ops.append(op._replace(bias_may_wait=bias_may_wait, cast=cast))
+        op = self.matmul(self.name_of(part), x, [self.linear_slots(part)], [BRANCH])
+        self.ops += self.low_ranks(op._replace(bias_may_wait=bias_may_wait, cast=cast), [part])
 
     def project_across(self, part: Attention, x: Value) -> None:
         """Queries from `x`, and keys and values from the memory."""
         stacked = part.inputs[0]
-        if len(part.inputs) > 1 or isinstance(stacked, Called):
+        if len(part.inputs) > 1 or not isinstance(stacked, Linear):
             self.project(part.inputs[:1], x, [BRANCH])
             self.project(part.inputs[1:], MEMORY, [KEYS, VALUES])
             return
@@ -200,14 +241,13 @@ class _Lowering:
             self.project(spec.input_projections(part), x, [BRANCH, GATE])
         else:
             self.project_alone(part.up, x, bias_may_wait=isinstance(function, str))
-        up = part.up.function if isinstance(part.up, Called) else part.up.weight.module
         op = Activate(
-            self.name(up),
+            self.name_of(part.up),
             function if isinstance(function, str) else "",
             gated=gated,
             dropout=self.dropout(part.dropout),
             custom=None if isinstance(function, str) else self.callable_slot(function.function),
-            recomputable=isinstance(part.down, Linear) and not isinstance(part.dropout, Called),
+            recomputable=not (isinstance(part.down, Called) or isinstance(part.dropout, Called)),
         )
         self.ops.append(op)
         if isinstance(part.dropout, Called):

@@ -34,18 +34,26 @@ BRANCH = 3  # a branch on its way. Ahead of an attention, it holds the queries.
 KEYS = 4
 VALUES = 5
 GATE = 6
-VALUE_COUNT = 7
+INPUT = 7  # what the last Project read, for its adapters
+VALUE_COUNT = 8
 
 
 class Dropout(NamedTuple):
     rate: float  # above 0
     site: int  # which of the call's seeds draws the mask
     selected: bool  # whether it follows a Select, and so sees the request's rows alone
+    of_memory: bool = False  # whether its rows are the memory's tokens
 
 
 class LinearSlots(NamedTuple):
     weight: Slot
     bias: Slot | None
+
+
+class AdapterSlots(NamedTuple):
+    linear: int  # which of its Project's Linears it updates
+    down: Slot
+    up: Slot
 
 
 class NormSlots(NamedTuple):
@@ -69,10 +77,37 @@ class Project(NamedTuple):
     bias_may_wait: bool  # the next op is an Activate or an AddNorm, which can add the bias for free
     rows: tuple[int, int] | None = None  # the only rows of a lone Linear's weight that are used
     cast: torch.dtype | None = None  # of the input, as T5 does for a weight that stays float32
+    has_adapters: bool = False  # LowRank ops follow, so the input is left in INPUT
+    # Adapters whose updates are added to the weights instead, each with its scale.
+    merged: tuple[tuple[AdapterSlots, float], ...] = ()
+
+    @property
+    def merged_slots(self) -> list[Slot]:
+        return [slot for adapter, _ in self.merged for slot in (adapter.down, adapter.up)]
 
     @property
     def slots(self) -> list[Slot]:
-        return [slot for linear in self.linears for slot in linear if slot is not None]
+        own = [slot for linear in self.linears for slot in linear if slot is not None]
+        return own + self.merged_slots
+
+
+class LowRank(NamedTuple):
+    """LoRA. It adds `scale * up(down(dropout(INPUT)))` to results of the Project before it.
+
+    Its adapters share the dropout's mask, and so one matmul down.
+    """
+
+    name: str
+    number: int  # counts a stack's LowRanks
+    x: Value  # these two are the Project's
+    outs: tuple[Value, ...]
+    adapters: tuple[AdapterSlots, ...]
+    scale: float
+    dropout: Dropout | None = None
+
+    @property
+    def slots(self) -> list[Slot]:
+        return [slot for adapter in self.adapters for slot in (adapter.down, adapter.up)]
 
 
 class Rotate(NamedTuple):
@@ -154,7 +189,7 @@ class Call(NamedTuple):
     cast: torch.dtype | None = None  # as in `Project`
 
 
-Op = Project | Rotate | Attend | Activate | AddNorm | Select | Call
+Op = Project | LowRank | Rotate | Attend | Activate | AddNorm | Select | Call
 
 
 class Block(NamedTuple):
@@ -165,6 +200,13 @@ class Block(NamedTuple):
     is_layer: bool = True  # or else it is what follows the last layer
     checkpoint: Slot | None = None  # the function that runs it under activation checkpointing
     is_state: bool = False  # whether RESIDUAL is then one of the hidden states that were asked for
+
+    @property
+    def base_slots(self) -> list[Slot]:
+        """All but those of adapters, which may have a dtype of their own."""
+        adapters = {slot for op in self.ops if isinstance(op, LowRank) for slot in op.slots}
+        adapters |= {slot for op in self.ops if isinstance(op, Project) for slot in op.merged_slots}
+        return [slot for slot in self.slots if slot not in adapters]
 
 
 class Plan(NamedTuple):
@@ -179,4 +221,4 @@ class Plan(NamedTuple):
 
 def reads_memory(op: Op) -> bool:
     """Such an op gives the same at every step of a search, so a cache holds its result."""
-    return isinstance(op, (Project, Call)) and op.x == MEMORY
+    return isinstance(op, (Project, LowRank, Call)) and op.x == MEMORY

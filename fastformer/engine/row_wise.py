@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from ..compat import FSDP_HOOKS, children, has_hooks, is_unpatched
+from .adapters import unwrapped
 
 _FUNCTIONS = (torch.tanh, torch.sigmoid, F.elu, F.leaky_relu, F.mish, F.softplus, F.hardswish)
 _CLASSES = (
@@ -35,6 +36,7 @@ _WEIGHT_HOOKS = ("torch.nn.utils.", *FSDP_HOOKS)
 def works_row_by_row(part: Any) -> bool:
     if not isinstance(part, nn.Module):
         return part in _FUNCTIONS
+    part = unwrapped(part)
     kind: Any = type(part)
     known = (
         kind.__name__ in _NAMES.get(kind.__module__, ())

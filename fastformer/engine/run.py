@@ -14,8 +14,9 @@ from . import frozen, fusable
 from .backends.table import Bound
 from .context import Context, Memory, Request
 from .execute import draw, execute
-from .layout import Batch, Layout, lay_out
+from .layout import Batch, Layout
 from .ledger import retry_without_graphs
+from .packing import lay_out
 from .spec import Layer
 from .stack import Stack, backend_for, prepare
 from .state import in_view, note_eager, warn_once
@@ -53,6 +54,7 @@ def bind(stack: Stack, x: Tensor, request: Request, copies: frozen.FrozenWeights
     variant = stack.variant._replace(
         rows=request.rows is not None,
         states=request.states is not None,
+        merges=copies is not None,
         checkpoints=checkpoints and any(one.checkpoint is not None for one in stack.spec.layers),
     )
     if copies is None:

@@ -32,6 +32,23 @@ class Linear(NamedTuple):
     bias: Weight | None
 
 
+class Adapter(NamedTuple):
+    """LoRA's update of a Linear: `scale * up(down(dropout(x)))`."""
+
+    down: Weight
+    up: Weight
+    scale: float
+    dropout: float  # 0 outside training
+
+
+class Adapted(NamedTuple):
+    """A Linear with adapters. It is no `Linear`, so that no code can take it for one."""
+
+    function: nn.Module  # the whole, for code that has to call it
+    base: Linear
+    adapters: tuple[Adapter, ...]
+
+
 class Norm(NamedTuple):
     module: nn.Module
     weight: Weight | None
@@ -40,7 +57,7 @@ class Norm(NamedTuple):
     rms: bool = False  # T5's norm: no mean, and a result in the weight's dtype, under autocast too
 
 
-Projection = Linear | Called
+Projection = Linear | Adapted | Called
 Dropout = float | Called  # a rate is 0 outside training
 
 
@@ -108,7 +125,7 @@ class StackSpec(NamedTuple):
     # What follows from all the parts, and is needed before a batch is laid out:
     padded_reason: str | None  # why it cannot run on packed tokens, if it cannot
     drops: bool  # whether any of its own dropout is active
-    calls_dropout: bool  # whether a called part drops, as LoRA may. Its masks follow the rows.
+    calls_dropout: bool  # whether a called part drops. Its masks follow the rows.
     has_window: bool
 
 

@@ -116,7 +116,10 @@ class Stack(NamedTuple):
         warn_of_padding(self.state, reason)
 
     def weight_refs(self) -> Sequence[object]:
-        """Where the weight of each slot is found, in the plan of the stack's own variant."""
+        """Where the weight of each slot is found, in the plan of the stack's own variant.
+
+        Merging adapters changes no slot.
+        """
         return lower(self.spec, self.variant).weights
 
     def bind(self, variant: Variant, backend: Backend | None) -> Bound:

@@ -1,6 +1,6 @@
 """Joining the Linears of one Project, such as Q, K and V, so that they run as one matmul."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -20,7 +20,8 @@ class Matrix(NamedTuple):
 Linears = Sequence[Matrix]  # that share an input
 
 
-def linears_of(op: Project, weights: Sequence[Tensor], with_bias: bool = True) -> list[Matrix]:
+def base_linears(op: Project, weights: Sequence[Tensor], with_bias: bool = True) -> list[Matrix]:
+    """Without any adapters that are to be merged."""
     linears = [
         Matrix(weights[weight], weights[bias] if with_bias and bias is not None else None)
         for weight, bias in op.linears
@@ -29,6 +30,21 @@ def linears_of(op: Project, weights: Sequence[Tensor], with_bias: bool = True) -
         return linears
     (weight, bias), rows = linears[0], slice(*op.rows)
     return [Matrix(weight[rows], None if bias is None else bias[rows])]
+
+
+def linears_of(
+    op: Project, weights: Sequence[Tensor], with_bias: bool = True, dtype: torch.dtype | None = None
+) -> list[Matrix]:
+    """Adapters are merged in float32. The sum is rounded once, to `dtype` or the weight's own."""
+    linears = base_linears(op, weights, with_bias)
+    for index, (weight, bias) in enumerate(linears if op.merged else ()):
+        total = weight.to(torch.promote_types(weight.dtype, torch.float32))
+        with torch.autocast(weight.device.type, enabled=False):
+            for (linear, down, up), scale in op.merged:
+                if linear == index:
+                    total = total.addmm(weights[up].to(total), weights[down].to(total), alpha=scale)
+        linears[index] = Matrix(total.to(dtype or weight.dtype), bias)
+    return linears
 
 
 def can_join(linears: Linears) -> bool:
@@ -57,18 +73,23 @@ def _biases(linears: Linears, zeros: dict[object, Tensor]) -> list[Tensor]:
     return [zeros[kind] if bias is None else bias for _, bias in linears]
 
 
-def project(linears: Linears, x: Tensor) -> list[Tensor]:
+def project(
+    linears: Linears, x: Tensor, linear: Callable[..., Tensor] | None = None
+) -> list[Tensor]:
     """Each Linear's result under autograd, or all side by side where joining the weights pays.
 
     On a GPU it does in training, whose backward saves four matmuls and two adds, and whenever the
-    input is larger than the weights. On the CPU it never does.
+    input is larger than the weights. On the CPU it never does. `linear` stands in for torch's.
     """
+    linear = F.linear if linear is None else linear
     if len(linears) > 1 and routing.obstacle(x) is None:
-        pays = torch.is_grad_enabled() or x.numel() >= x.shape[-1] ** 2
+        # Under a compiler, a look at the size would tie its graph to one side of it.
+        pays = torch.is_grad_enabled() or torch.compiler.is_compiling()
+        pays = pays or x.numel() >= x.shape[-1] ** 2
         if pays and can_join(linears):
             weight, biases = torch.cat([one.weight for one in linears]), _biases(linears, {})
-            return [F.linear(x, weight, torch.cat(biases) if biases else None)]
-    return [F.linear(x, weight, bias) for weight, bias in linears]
+            return [linear(x, weight, torch.cat(biases) if biases else None)]
+    return [linear(x, weight, bias) for weight, bias in linears]
 
 
 @torch.no_grad()
@@ -83,6 +104,12 @@ def join(groups: Sequence[Linears], dtype: torch.dtype | None) -> list[Matrix]:
         parts += [one.weight for one in linears], _biases(linears, zeros)
     joined = _concatenated(parts) if dtype is None else _cast(parts, dtype)
     return [*map(Matrix, joined[::2], joined[1::2])]  # type: ignore[arg-type]
+
+
+@torch.no_grad()
+def join_matrices(groups: Sequence[list[Tensor]], dtype: torch.dtype | None) -> list[Tensor]:
+    """As `join`, for bare matrices of one width. No group is empty."""
+    return _concatenated(groups) if dtype is None else _cast(groups, dtype)  # type: ignore[return-value]
 
 
 def _empty(like: Tensor, rows: int, dtype: torch.dtype) -> Tensor:
@@ -102,10 +129,10 @@ def _cast(groups: Sequence[list[Tensor]], dtype: torch.dtype) -> list[Tensor | N
         if not group or (len(group) == 1 and group[0].dtype is dtype):
             joined.append(group[0] if group else None)
             continue
-        count, rows = len(group), group[0].shape[0]
-        whole = _empty(group[0], count * rows, dtype)
+        rows = [tensor.shape[0] for tensor in group]
+        whole = _empty(group[0], sum(rows), dtype)
         joined.append(whole)
-        targets += [whole] if count == 1 else whole.split_with_sizes([rows] * count)
+        targets += [whole] if len(rows) == 1 else whole.split_with_sizes(rows)
         sources += group
     if targets:
         copy_all(targets, sources)
@@ -121,7 +148,7 @@ def _concatenated(groups: Sequence[list[Tensor]]) -> list[Tensor | None]:
             kinds.setdefault((group[0].shape[1:], group[0].dtype), []).append(index)
     for indices in kinds.values():
         whole = torch.cat([tensor for index in indices for tensor in groups[index]])
-        sizes = [len(groups[index]) * groups[index][0].shape[0] for index in indices]
+        sizes = [sum([tensor.shape[0] for tensor in groups[index]]) for index in indices]
         for index, view in zip(indices, whole.split_with_sizes(sizes)):
             joined[index] = view
     return joined

@@ -72,7 +72,7 @@ def is_known(root: object) -> bool:
 
 def _joined(given: StepWeights, like: Tensor) -> tuple[StepWeights, weights.Shares]:
     (bound, output, autocast), dtype = given, autocast_dtype(like)
-    ops = [op for op in bound.plan.ops if isinstance(op, Project)]
+    ops = [op for op in bound.plan.ops if isinstance(op, Project) and not op.merged]
     kept = {*bound.matrices, *bound.packed}
     groups = {
         op.number: weights.linears_of(op, bound.weights) for op in ops if op.number not in kept

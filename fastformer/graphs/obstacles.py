@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from .. import compat
 from ..engine.backends.table import Bound
-from ..engine.plan import Activate, Attend
+from ..engine.plan import Activate, Attend, LowRank
 from ..ops import routing
 from ..ops.attention import MAX_HEAD_DIM
 from ..ops.layer_norm import MAX_WIDTH
@@ -34,7 +34,9 @@ def pads_sequences(job: Job) -> bool:
 
 def _drops_beyond_the_kernels(bound: Bound) -> bool:
     ops = bound.plan.ops
-    beyond: list[Attend | Activate] = []
+    beyond: list[Attend | Activate | LowRank] = []
+    adapted = [op for op in ops if type(op) is LowRank]
+    beyond += [op for op in adapted if bound.weights[op.adapters[0].down].shape[1] > MAX_WIDTH]
     beyond += [op for op in ops if type(op) is Attend and op.head_dim > MAX_HEAD_DIM]
     beyond += [op for op in ops if type(op) is Activate and op.custom is not None]
     return any(op.dropout is not None for op in beyond)

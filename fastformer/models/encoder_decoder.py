@@ -13,9 +13,10 @@ from torch import Tensor, nn
 from .. import nn as drop_ins
 from ..engine import fusable, old_pickles
 from ..engine.context import Memory, Request
-from ..engine.layout import Batch, Layout, lay_out, up_to_the_last
+from ..engine.layout import Batch, Layout, up_to_the_last
 from ..engine.ledger import retry_without_graphs
 from ..engine.lower import Variant
+from ..engine.packing import lay_out
 from ..engine.run import run_padded, run_stack
 from ..engine.stack import Stack, Stacks
 from ..generation.cache import uncached_reason

@@ -264,8 +264,8 @@ def _check_heads(op: plan.Attend | plan.Rotate) -> None:
 
 
 TABLE: Table = {
-    # `rows` are cut out before a matrix is packed, and `cast` finds everything in float32.
-    plan.Project: Implementation(Assembler._project, ("rows", "cast")),
+    # `rows` and `merged` are settled before a matrix is packed, and `cast` finds only float32.
+    plan.Project: Implementation(Assembler._project, ("rows", "cast", "merged")),
     plan.Rotate: Implementation(Assembler._rotate, ("kv_heads",)),
     plan.Attend: Implementation(
         Assembler._attend, ("kv_heads", "cross", "window", "position_bias")

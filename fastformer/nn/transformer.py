@@ -6,7 +6,8 @@ from torch import Tensor, nn
 
 from ..engine import old_pickles
 from ..engine.fusable import is_fusable
-from ..engine.layout import hidden_by, may_pack, read_on_host
+from ..engine.layout import hidden_by
+from ..engine.packing import may_pack, read_on_host
 from ..engine.stack import Stacks, prepare
 from ..engine.state import state_of, warn_of_padding
 from ..ops import routing

@@ -5,7 +5,8 @@ logits are at hand, and nothing is projected twice. That fails for per-row losse
 where a GradScaler's factor must come first. There backward projects again.
 """
 
-from typing import NamedTuple
+from functools import wraps
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -109,8 +110,13 @@ def _forward(
     bias_grad: bool,
     class_weight: Tensor | None = None,
     launch: bool = True,
+    *,
+    tokens: Tensor | None = None,
 ) -> _Outputs:
-    """Returns the loss, and the wanted gradients of its rows' sum under the weights `scales`."""
+    """Returns the loss, and the wanted gradients of its rows' sum under the weights `scales`.
+
+    Any `tokens` receives the likeliest class of each row that is scored.
+    """
     (vocab_size, width), device = weight.shape, hidden.device
     wide = torch.promote_types(hidden.dtype, torch.float32)
     spare = -vocab_size % ALIGNMENT if fused else 0
@@ -160,6 +166,8 @@ def _forward(
                 torch.mm(rows, weight.T, out=logits)
             else:
                 torch.addmm(bias, rows, weight.T, out=logits)
+            if tokens is not None:  # before the gradient overwrites the logits
+                tokens[part if kept is None else kept[part]] = logits[:, :vocab_size].argmax(1)
             labels = reference.Labels(target[part], ignore_index, smoothing, class_weight)
             own_scales = None if scales is None else scales[part]
             chunk_rows(logits, vocab_size, labels, own_scales, losses[part])
@@ -187,6 +195,12 @@ def _forward(
     return loss, d_hidden, d_weight, d_bias
 
 
+@wraps(_forward)
+def _forward_with_tokens(hidden: Tensor, *args: Any, launch: bool = True) -> Any:
+    tokens = hidden.new_zeros(hidden.shape[:1], dtype=torch.int64)
+    return *_forward(hidden, *args, launch=launch, tokens=tokens), tokens  # type: ignore[misc]
+
+
 def _save(
     ctx: _Context,
     outputs: _Outputs,
@@ -205,7 +219,7 @@ def _save(
     bias_grad: bool,
     class_weight: Tensor | None,
 ) -> None:
-    (_, *grads), computed = outputs, (hidden_grad, weight_grad, bias_grad)
+    grads, computed = outputs[1:4], (hidden_grad, weight_grad, bias_grad)
     wanted = (trains(hidden), trains(weight), trains(bias))
     ready = not per_row and scales is None and computed == wanted
     ctx.save_for_backward(*(grads if ready else (hidden, weight, bias, target, class_weight)))
@@ -228,12 +242,19 @@ def _gradients(ctx: _Context, d_loss: Tensor | None, *unused: None) -> Gradients
     return dict(zip(("hidden", "weight", "bias"), grads))
 
 
+_INPUTS = (
+    "Tensor hidden, Tensor weight, Tensor? bias, Tensor target, Tensor? scales, int ignore_index, "
+    "float smoothing, bool fused, bool select, bool per_row, bool d_hidden, bool d_weight, "
+    "bool d_bias, Tensor? class_weight=None"
+)
+_OUTPUTS = "Tensor, Tensor?, Tensor?, Tensor?"
 _cross_entropy = define(
-    "linear_cross_entropy(Tensor hidden, Tensor weight, Tensor? bias, Tensor target, "
-    "Tensor? scales, int ignore_index, float smoothing, bool fused, bool select, bool per_row, "
-    "bool d_hidden, bool d_weight, bool d_bias, Tensor? class_weight=None)"
-    " -> (Tensor, Tensor?, Tensor?, Tensor?)",
-    _forward,
+    f"linear_cross_entropy({_INPUTS}) -> ({_OUTPUTS})", _forward, _save, _gradients
+)
+# An op of its own, since exported programs hold the first one's outputs.
+_with_tokens = define(
+    f"linear_cross_entropy_with_tokens({_INPUTS}) -> ({_OUTPUTS}, Tensor)",
+    _forward_with_tokens,
     _save,
     _gradients,
 )
@@ -249,7 +270,7 @@ def _total_weight(
     return own.masked_fill(target == ignore_index, 0).sum()
 
 
-def projected_loss(
+def loss_and_tokens(
     hidden: Tensor,
     weight: Tensor,
     target: Tensor,
@@ -260,10 +281,12 @@ def projected_loss(
     select: bool,
     class_weight: Tensor | None = None,
     wide: bool = False,
-) -> Tensor:
+    predicts: bool = False,
+) -> tuple[Tensor, Tensor | None]:
     """`select=False` is for a caller that has read and checked the labels already.
 
-    With `wide`, the loss of half types is float32 outside autocast too.
+    With `wide`, the loss of half types is float32 outside autocast too. With `predicts`, the second
+    result has each scored row's likeliest class, and is flat.
     """
     check_floating("hidden", hidden)
     check_floating("weight", weight)
@@ -294,7 +317,8 @@ def projected_loss(
     if routing.transform_obstacle() or not routing.is_ordinary(weight):
         target = target.to(hidden.device).long()
         options = (ignore_index, label_smoothing, reduction)
-        return reference.explicit(hidden, weight, target, bias, *options, class_weight=class_weight)
+        loss = reference.explicit(hidden, weight, target, bias, *options, class_weight=class_weight)
+        return loss, F.linear(hidden, weight, bias).argmax(-1).flatten() if predicts else None
     if torch.compiler.is_compiling():  # a copy inside the op would be hidden from its CUDA graphs
         target = target.to(hidden.device)
     elif read_obstacle(hidden):
@@ -307,13 +331,19 @@ def projected_loss(
         class_weight = class_weight.to(torch.promote_types(rows.dtype, torch.float32)).contiguous()
     inputs = (rows, weight, bias, target.flatten().long())
     shared = (ignore_index, float(label_smoothing), fused, select)
-    loss = _cross_entropy(*inputs, None, *shared, per_row, *wanted, class_weight)[0]
+    op = _with_tokens if predicts else _cross_entropy
+    loss, *others = op(*inputs, None, *shared, per_row, *wanted, class_weight)
     if reduction == "mean":
         # With every label ignored, torch gives a NaN loss and zero gradients.
         total = _total_weight(target, ignore_index, class_weight, loss.device)
         loss = (loss / total.masked_fill(empty := total == 0, 1)).masked_fill(empty, torch.nan)
     loss = loss if low or wide else loss.to(hidden.dtype)
-    return loss.view(target.shape) if per_row else loss
+    return loss.view(target.shape) if per_row else loss, others[-1] if predicts else None
+
+
+def projected_loss(*args: Any, **kwargs: Any) -> Tensor:
+    """The loss alone."""
+    return loss_and_tokens(*args, **kwargs)[0]
 
 
 def linear_cross_entropy(

@@ -8,7 +8,7 @@ from torch import Tensor
 from .. import compat
 
 
-def _capturing() -> bool:
+def is_capturing() -> bool:
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
@@ -20,7 +20,7 @@ def read_obstacle(x: Tensor) -> str | None:
         return reason
     if compat.in_func_transform():
         return compat.unseen_transforms() or "a torch.func transform is active"
-    if _capturing():
+    if is_capturing():
         return "a CUDA graph is being captured"
     return None
 
@@ -36,7 +36,7 @@ def download(*tensors: Tensor | None) -> list[Any]:
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
     """Copy a small tensor to the device without waiting for it."""
     if device.type == "cuda" and tensor.device.type == "cpu" and not torch.compiler.is_compiling():
-        if _capturing():  # each replay copies it again, from where it stands now
+        if is_capturing():  # each replay copies it again, from where it stands now
             if not (tensor.is_pinned() and tensor.is_contiguous()):
                 raise RuntimeError(
                     "a CUDA graph is being captured, and its replays could not follow a mask, "

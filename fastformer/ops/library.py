@@ -53,7 +53,8 @@ def define(
     only gain arguments with defaults.
     """
     name = schema.partition("(")[0]
-    arguments = [argument for argument in inspect.signature(raw).parameters if argument != "launch"]
+    parameters = [*inspect.signature(raw).parameters]
+    arguments = parameters[: parameters.index("launch")]
 
     def run(x: Tensor, *args: object) -> Result:
         device = x.get_device()

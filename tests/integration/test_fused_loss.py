@@ -177,3 +177,106 @@ def test_a_bad_label_is_named_and_a_model_without_such_a_head_is_warned_of():
         pair("Bert", "ForMaskedLM", FUSED)[0](**INPUTS, labels=LABELS.where(LABELS < 0, 23))
     with pytest.warns(UserWarning, match="fused_loss has no effect"):
         pair("Bert", "ForTokenClassification", FUSED)
+
+
+def trainers_loss(model, labels, num_items_in_batch=None, **inputs):
+    """As Trainer takes it with a `label_smoothing_factor` of 0.2."""
+    if model.config.is_encoder_decoder:
+        inputs["decoder_input_ids"] = model.prepare_decoder_input_ids_from_labels(labels)
+    smoother = transformers.trainer_pt_utils.LabelSmoother(0.2)
+    return smoother(model(**inputs), labels, num_items_in_batch=num_items_in_batch)
+
+
+def smoothed_case(family, **options):
+    if family in seq2seq.CONFIGS:
+        stock, given = seq2seq.build(family), seq2seq.source(family) | {"labels": seq2seq.LABELS}
+    else:
+        sparse = {"sparse_prediction": True} if family == "ModernBert" else {}
+        stock, given = build(family, "ForMaskedLM", **sparse), LABELLED
+    return ff.accelerate(copy.deepcopy(stock), **FUSED, **options), stock, given
+
+
+@pytest.mark.parametrize("count", [None, 20])
+@pytest.mark.parametrize("family", ["Bert", "ModernBert", "Bart"])
+def test_label_smoothing_is_trainers_in_either_mode_and_on_either_route(family, count):
+    ours, stock, given = smoothed_case(family, label_smoothing=0.2)
+    given = given | {"num_items_in_batch": count}
+    expected = trainers_loss(stock, **given)
+    weights = [[*model.parameters()] for model in (ours, stock)]
+    grads = [torch.autograd.grad(*one) for one in zip((loss(ours, **given), expected), weights)]
+    torch.testing.assert_close(*grads)
+    assert ours(**given).logits is None
+    torch.testing.assert_close(loss(copy.deepcopy(ours).eval(), **given), expected)
+    ours.get_output_embeddings().register_forward_hook(lambda *args: None)
+    with pytest.warns(UserWarning, match="fused_loss"):
+        torch.testing.assert_close(ours.train()(**given, return_dict=False)[0], expected)
+
+
+@pytest.mark.parametrize("family", ["Bert", "ModernBert", "T5"])
+def test_predicted_tokens_stand_in_for_the_logits(family):
+    ours, stock, given = smoothed_case(family, predicted_tokens=True)
+    labels, inputs = given["labels"], {k: x for k, x in given.items() if k != "labels"}
+    logits = stock(**given if family == "T5" else inputs).logits
+    expected = logits.argmax(-1).masked_fill(labels == -100, -100)
+
+    def check(**options):
+        out = ours(**given, **options)
+        assert out.logits is None and torch.equal(out.predicted_tokens, expected)
+        assert isinstance(out, type(stock(**given))) and out.to_tuple()[-1] is out.predicted_tokens
+        torch.testing.assert_close(out.loss, loss(stock, **given))
+
+    check(), check(output_hidden_states=True)
+    ours.eval()
+    check()
+    assert paths(ours, "linear_cross_entropy", **given)
+    ours.get_output_embeddings().register_forward_hook(lambda *args: None)
+    with pytest.warns(UserWarning, match="fused_loss"):
+        check()
+
+
+def test_the_pre_training_head_smooths_its_tokens_alone():
+    options = FUSED | {"label_smoothing": 0.2, "predicted_tokens": True}
+    ours, stock = pair("Bert", "ForPreTraining", options)
+    given, out = LABELLED | {"next_sentence_label": CLASSES}, stock(**INPUTS)
+    entropy = nn.functional.cross_entropy
+    expected = entropy(out.prediction_logits.flatten(0, 1), LABELS.flatten(), label_smoothing=0.2)
+    for _ in range(2):
+        actual = ours(**given)
+        torch.testing.assert_close(actual.loss, expected + entropy(out[1], CLASSES))
+        assert [*actual] == ["loss", "seq_relationship_logits", "predicted_tokens"]
+        ours.cls.register_forward_hook(lambda *args: None)
+
+
+@pytest.mark.unsimulated
+def test_under_trainer_with_accumulation_and_a_metric(tmp_path):
+    rows = [dict(zip(LABELLED, row)) for row in zip(*[x.cpu() for x in LABELLED.values()])] * 2
+
+    def run(model, tokens_of, **options):
+        def metric(found):
+            labelled = found.label_ids != -100
+            return {"sum": int(tokens_of(found.predictions)[labelled].sum())}
+
+        arguments = transformers.TrainingArguments(
+            tmp_path, max_steps=2, optim="sgd", learning_rate=0.1, per_device_train_batch_size=2,
+            gradient_accumulation_steps=2, report_to=[], disable_tqdm=True, save_strategy="no",
+            **options,
+        )  # fmt: skip
+        trainer = transformers.Trainer(model, arguments, None, rows, rows, compute_metrics=metric)
+        trainer.train()
+        results = trainer.evaluate()
+        return torch.tensor(results["eval_loss"]), results["eval_sum"], model.state_dict()
+
+    ours, stock, _ = smoothed_case("Bert", label_smoothing=0.2, predicted_tokens=True)
+    expected = run(stock, lambda logits: logits.argmax(-1), label_smoothing_factor=0.2)
+    torch.testing.assert_close(run(ours, lambda tokens: tokens), expected)
+
+
+def test_the_options_need_a_fused_loss_and_the_warning_names_one():
+    with pytest.raises(ValueError, match="need fused_loss=True"):
+        ff.accelerate(build("Bert", "ForMaskedLM"), label_smoothing=0.1)
+    with pytest.raises(ValueError, match="label_smoothing must be between 0 and 1"):
+        ff.accelerate(build("Bert", "ForMaskedLM"), **FUSED, label_smoothing=2)
+    with pytest.raises(ValueError, match="need transformers' masked-LM"):
+        ff.accelerate(build("Bert"), **FUSED, predicted_tokens=True)
+    with pytest.warns(UserWarning, match="pass label_smoothing to fastformer.accelerate"):
+        ff.accelerate(build("Bert", "ForMaskedLM"), **FUSED)(**INPUTS)

@@ -132,7 +132,7 @@ def misfit(block: Block, weights: Sequence[Tensor]) -> str | None:
     vectors = [weights[slot] for slot in block.slots if slot not in packed]
     if not all(map(_is_plain_vector, vectors)):
         return "a norm's weight is a subclass of Tensor, or no vector"
-    if len({weights[slot].dtype for slot in block.slots}) > 1:
+    if len({weights[slot].dtype for slot in block.base_slots}) > 1:
         return "its weights differ in dtype"
     return None
 

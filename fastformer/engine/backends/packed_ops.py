@@ -120,7 +120,7 @@ def _add_norm(op: AddNorm, state: State) -> None:
 
 
 TABLE = {
-    Project: Implementation(_project, ("rows", "cast")),
+    Project: Implementation(_project, ("rows", "cast", "merged")),
     Rotate: Implementation(lambda op, state: torch_ops.run_rotate(op, state.frame)),
     Attend: Implementation(_attend, ("cross", "window", "position_bias")),
     Activate: Implementation(_activate, ("gated", "recomputable")),

@@ -22,8 +22,10 @@ from ..plan import (
     Block,
     Call,
     Dropout,
+    LowRank,
     Op,
     Plan,
+    Project,
     Rotate,
     Value,
     reads_memory,
@@ -115,11 +117,14 @@ class Randomness(NamedTuple):
     seeds: Sequence[Tensor] = ()  # one for each site. Torch's own ops go without.
     places: Places | None = None  # of the tokens, unless they are simply their rows
     selected_places: Places | None = None  # of the request's rows
+    memory_places: Places | None = None
 
     def of(self, dropout: Dropout | None) -> tuple[float, Tensor | None, Places | None]:
         if dropout is None:
             return 0.0, None, None
         seed = self.seeds[dropout.site] if len(self.seeds) else None
+        if dropout.of_memory:
+            return dropout.rate, seed, self.memory_places
         return dropout.rate, seed, self.selected_places if dropout.selected else self.places
 
 
@@ -149,6 +154,8 @@ class Frame:
 def unsupported(op: Op, table: Table) -> str | None:
     """What of an op a table does not implement, if anything."""
     kind = type(op)
+    if isinstance(op, Project) and op.has_adapters and LowRank not in table:
+        return "an adapter's dropout is active, so it cannot be merged"
     if kind not in table:
         return op.reason if isinstance(op, Call) else f"it has no {kind.__name__} op"
     defaults = kind._field_defaults

@@ -22,6 +22,7 @@ from ...ops.attention import (
     merge_heads,
     split_inputs,
 )
+from ...ops.compiled_packing import token_linear
 from ...ops.layer_norm import Norm, add_norm
 from ...ops.rotary import rotate
 from ...reference import attention as reference_attention
@@ -33,12 +34,15 @@ from ..plan import (
     BRANCH,
     GATE,
     HIDDEN,
+    INPUT,
+    MEMORY,
     RESIDUAL,
     Activate,
     AddNorm,
     Attend,
     Block,
     Call,
+    LowRank,
     Project,
     Rotate,
     Select,
@@ -54,6 +58,7 @@ class State:
         self.frame, self.on_kernels = frame, routing.obstacle(frame[RESIDUAL]) is None
         self.waiting_bias: Tensor | None = None
         self.waiting_activation: Callable[..., Tensor] | None = None
+        self.has_selected = False  # whether the rows are now the request's alone
 
     def take_bias(self) -> Tensor | None:
         bias, self.waiting_bias = self.waiting_bias, None
@@ -65,6 +70,14 @@ class State:
 
 def _with_bias(x: Tensor, bias: Tensor | None) -> Tensor:
     return x if bias is None else x + bias.to(x.dtype)
+
+
+def _skipping_filler(op: Project, state: State) -> Callable[..., Tensor] | None:
+    """Under a compiler, what stands in for `F.linear` on a packed batch."""
+    layout = state.frame.context.key_layout(cross=op.x == MEMORY)
+    if layout.filler is None or layout.starts is None or state.has_selected:
+        return None
+    return partial(token_linear, starts=layout.starts)
 
 
 def _project(op: Project, state: State) -> None:
@@ -80,13 +93,37 @@ def _project(op: Project, state: State) -> None:
         state.waiting_bias, bias = state.weight(op.linears[0].bias), None
         linears = [weights.Matrix(weight, None)]
 
-    if activation is not None and ordinary and cast in (None, x.dtype):
+    linear = _skipping_filler(op, state)
+    is_plain = ordinary and linear is None and not op.has_adapters
+    if activation is not None and is_plain and cast in (None, x.dtype):
         results = [_with_bias(activation(weight=weight), bias)]
     else:
         x = x if activation is None else activation()
-        results = weights.project(linears, x if cast is None else x.to(cast))
+        x = x if cast is None else x.to(cast)
+        results = weights.project(linears, x, linear)
+    frame.values[INPUT] = x if op.has_adapters else None
     for out, result in zip(op.outs, results):
         frame.values[out] = result
+
+
+def _low_rank(op: LowRank, state: State) -> None:
+    routing.note("lora", "reference", "the layer runs op by op")
+    frame, values, slots = state.frame, state.frame.values, state.frame.bound.weights
+    downs, (rate, seed, places) = (
+        [slots[one.down] for one in op.adapters],
+        frame.random.of(op.dropout),
+    )
+    x = frame[INPUT] if autocast_dtype(frame[INPUT]) else frame[INPUT].to(downs[0].dtype)
+    if rate:
+        x = add_norm(x, None, None, dropout_p=rate, seed=seed, places=places)[0]
+    if len(op.outs) > 1 and values[op.outs[1]] is None:  # the results lie side by side
+        for out, result in zip(op.outs, frame[op.outs[0]].chunk(len(op.outs), -1)):
+            values[out] = result
+    low = F.linear(x, torch.cat(downs) if len(downs) > 1 else downs[0]) * op.scale
+    for adapter, own in zip(op.adapters, low.split([down.shape[0] for down in downs], -1)):
+        out, up = op.outs[adapter.linear], slots[adapter.up]
+        update = F.linear(own if autocast_dtype(own) else own.to(up.dtype), up)
+        values[out] = (frame[out] + update).to(frame[out].dtype)
 
 
 def run_rotate(op: Rotate, frame: Frame) -> None:
@@ -197,7 +234,7 @@ def _add_norm(op: AddNorm, state: State) -> None:
             pre_norm=op.pre_norm,
             for_matmul=op.for_matmul,
         )
-    frame.values[BRANCH] = None
+    frame.values[BRANCH] = frame.values[INPUT] = None
     frame.values[HIDDEN] = hidden if op.pre_norm or op.for_matmul else None
     frame.values[op.out] = total
 
@@ -209,6 +246,11 @@ def run_select(op: Select, frame: Frame) -> None:
         frame.values[value] = frame[value].flatten(0, -2).index_select(0, rows)
 
 
+def _select(op: Select, state: State) -> None:
+    run_select(op, state.frame)
+    state.has_selected = True
+
+
 def _call(op: Call, state: State) -> None:
     frame, function = state.frame, state.frame.bound.callables[op.callable]
     routing.note(op.role, "module", op.reason)
@@ -218,12 +260,13 @@ def _call(op: Call, state: State) -> None:
 
 ATTEND_OPTIONS = ("cross", "dropout", "window", "position_bias")
 TABLE = {
-    Project: Implementation(_project, ("rows", "cast")),
+    Project: Implementation(_project, ("rows", "cast", "has_adapters", "merged")),
+    LowRank: Implementation(_low_rank, ("dropout",)),
     Rotate: Implementation(lambda op, state: run_rotate(op, state.frame)),
     Attend: Implementation(lambda op, state: run_attend(op, state.frame), ATTEND_OPTIONS),
     Activate: Implementation(_activate, ("gated", "dropout", "custom", "recomputable")),
     AddNorm: Implementation(_add_norm, ("rms", "dropout", "scale", "clamp")),
-    Select: Implementation(lambda op, state: run_select(op, state.frame)),
+    Select: Implementation(_select),
     Call: Implementation(_call, ("takes_context", "cast")),
 }
 

@@ -15,10 +15,17 @@ from ...engine.state import set_options
 from ..subclassing import subclass
 from . import encoder, families, seq2seq_stacks  # noqa: F401 (the families register)
 from .family import Family, covered, family_of
-from .heads import convert_head, has_fused_loss
+from .heads import convert_head, has_fused_loss, set_loss_options
 from .layers import layer_mixin
 
-__all__ = ["convert_base", "convert_head", "fallback_reason", "has_fused_loss", "is_base_model"]
+__all__ = [
+    "convert_base",
+    "convert_head",
+    "fallback_reason",
+    "has_fused_loss",
+    "is_base_model",
+    "set_loss_options",
+]
 
 
 def is_transformers_model(module: nn.Module) -> TypeGuard[Module]:

@@ -16,8 +16,10 @@ from ...compat import (
     uses_flash_attention,
 )
 from ...engine import fusable, old_pickles
+from ...engine.adapters import unwrapped
 from ...engine.context import Request
-from ...engine.layout import Batch, Layout, lay_out, padded
+from ...engine.layout import Batch, Layout, padded
+from ...engine.packing import lay_out
 from ...engine.run import run_stack
 from ...engine.spec import StackSpec, attentions
 from ...engine.stack import Stack, Stacks, prepare
@@ -170,7 +172,7 @@ def _scored(stack: Stack, x: Tensor, layout: Layout, labels: Tensor) -> Scored:
     pooled = None if pooler is None else pooler(hidden[: len(firsts), None])
     if len(firsts) and len(others) and not labelled[:, 0].any():  # the loss needs none of those
         hidden, positions = hidden[len(firsts) :], others
-    return Scored(hidden, labels.flatten()[positions], pooled)
+    return Scored(hidden, positions, labels.flatten()[positions], pooled)
 
 
 def _note_read_padding(stack: Stack, arguments: Arguments, head: HeadReads) -> None:
@@ -210,7 +212,7 @@ def _encode(
         return _encode_in_one_graph(stack, family, call, arguments, head)
     request, x = Request(None, states, maps), family.embed(model, arguments)
     pooler, obstacle = children(model).get("pooler"), request.obstacle()
-    if pooler is not None and not are_stock(model._stock_model.__module__, pooler):
+    if pooler is not None and not are_stock(model._stock_model.__module__, unwrapped(pooler)):
         obstacle = "the pooler is custom or has hooks, and may read the padding"
     if obstacle or stack.spec.padded_reason or states is not None:
         head = HeadReads(read=head.read)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from ...compat import DynamicModule as Module
 from ...compat import children, has_hooks, is_unpatched
 from ...engine import fusable
+from ...engine.adapters import unwrapped
 from ...engine.row_wise import works_row_by_row
 from ...engine.spec import Attention, Called, Norm, PositionBias, Sublayer
 from .reads import IGNORE
@@ -126,6 +127,7 @@ def are_stock(module_name: str, *modules: object) -> bool:
 
 def sees_only_rows(module: Module, module_name: str) -> bool:
     """Whether a part of a model can be passed over, or be given a choice of rows, unnoticed."""
+    module = unwrapped(module)  # type: ignore[assignment]
     if works_row_by_row(module) or fusable.is_fusable(module, *fusable.LAYER_NORMS):
         return True
     if fusable.is_fusable(module, nn.Embedding):

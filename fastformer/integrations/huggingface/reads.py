@@ -39,6 +39,7 @@ class Scored(NamedTuple):
     """In place of an encoder's output: the rows that have labels, and no others."""
 
     hidden: Tensor
+    positions: Tensor  # on the CPU: where the rows stand in the flattened batch
     labels: Tensor  # on the CPU. A few may be IGNORE.
     pooled: Tensor | None
 

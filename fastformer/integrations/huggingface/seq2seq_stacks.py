@@ -10,8 +10,9 @@ from ...compat import DynamicModule as Module
 from ...compat import children, has_own_forward, is_unpatched
 from ...engine import fusable, old_pickles
 from ...engine.context import Memory, Request
-from ...engine.layout import Batch, lay_out, padded
+from ...engine.layout import Batch, padded
 from ...engine.lower import Variant
+from ...engine.packing import lay_out
 from ...engine.run import run_stack
 from ...engine.spec import StackSpec, attentions
 from ...engine.stack import Stack, Stacks, prepare

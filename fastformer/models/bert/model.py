@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from ...compat import has_hooks, optional_label, trainer_call
 from ...engine import fusable, old_pickles, spec
 from ...engine.context import Request
-from ...engine.layout import Batch, Layout, lay_out
+from ...engine.layout import Batch, Layout
+from ...engine.packing import lay_out
 from ...engine.run import run_stack
 from ...engine.stack import Stacks, prepare
 from ...ops.arguments import check_tensor
@@ -291,6 +292,8 @@ class BertForPreTraining(Pretrained):
             rows = (labels != IGNORE).nonzero()[:, 0]
             hidden = hidden.flatten(0, -2).index_select(0, upload(rows, hidden.device))
             labels = labels[rows]
+        else:
+            labels = encoded.layout.pack_labels(labels)
         labels = upload(labels.long(), hidden.device)
         head = fusable.matrix(self.cls.predictions.decoder)
         if head is None:

@@ -6,6 +6,7 @@ dtype, and has a gradient of its own, which the norm's backward kernel adds for 
 """
 
 from collections.abc import Sequence
+from itertools import islice
 from typing import Protocol
 
 import torch
@@ -23,18 +24,20 @@ from ...plan import (
     AddNorm,
     Attend,
     Block,
+    LowRank,
     Project,
     Rotate,
     Select,
 )
-from ...weights import Linears, Matrix, join, linears_of
+from ...weights import Linears, Matrix, join, join_matrices, linears_of
 from ..table import Backend, Frame, Implementation, run_ops
-from . import attention, checks, rows
+from . import attention, checks, low_rank, rows
 from .tape import Gradients, Run, Step, Tape, play_back
 
 TABLE = {
     # A block's weights have one dtype, so `cast` has nothing left to do.
-    Project: Implementation(rows.project, ("rows", "cast")),
+    Project: Implementation(rows.project, ("rows", "cast", "has_adapters", "merged")),
+    LowRank: Implementation(low_rank.low_rank, ("dropout",)),
     Rotate: Implementation(attention.rotate),
     Attend: Implementation(attention.attend, ("cross", "dropout", "window", "position_bias")),
     Activate: Implementation(rows.activate, ("gated", "dropout", "recomputable")),
@@ -107,7 +110,7 @@ def _matrices(blocks: Sequence[Block], frame: Frame, cast: torch.dtype | None) -
     for op in [op for block in blocks for op in block.ops if type(op) is Project]:
         if op.number not in matrices:
             # A kernel that adds a bias reads it as it is stored.
-            linears = linears_of(op, weights, not op.bias_may_wait)
+            linears = linears_of(op, weights, not op.bias_may_wait, cast)
             if cast is None and len(linears) == 1:
                 matrices[op.number] = linears[0]
             else:
@@ -115,16 +118,37 @@ def _matrices(blocks: Sequence[Block], frame: Frame, cast: torch.dtype | None) -
     return matrices | dict(zip(copied, join([*copied.values()], cast)))
 
 
+def _adapters(
+    blocks: Sequence[Block], frame: Frame, cast: torch.dtype | None
+) -> dict[int, list[Tensor]]:
+    """As `Tape.adapters`. Outside autocast they keep their own dtype, as they do under PEFT."""
+    ops, weights = (
+        [op for one in blocks for op in one.ops if type(op) is LowRank],
+        frame.bound.weights,
+    )
+    if not ops:
+        return {}
+    groups = []
+    for op in ops:
+        groups.append([weights[adapter.down] for adapter in op.adapters])
+        groups += [[weights[adapter.up]] for adapter in op.adapters]
+    joined = iter(join_matrices(groups, cast))
+    return {op.number: [*islice(joined, 1 + len(op.adapters))] for op in ops}
+
+
 def run(blocks: Sequence[Block], frame: Frame) -> None:
     x = frame[RESIDUAL]
     if x.get_device() != torch.cuda.current_device():
         with torch.cuda.device(x.device):
             return run(blocks, frame)
-    stored, dtype = frame.bound.weights[blocks[0].slots.start].dtype, autocast_dtype(x) or x.dtype
+    stored, low = frame.bound.weights[blocks[0].slots.start].dtype, autocast_dtype(x)
+    dtype = low or x.dtype
     with below_autograd():
         matrices = _matrices(blocks, frame, None if dtype is stored else dtype)
+        adapters = _adapters(blocks, frame, low)
     slots = range(blocks[0].slots.start, blocks[-1].slots.stop)
-    tape = Tape(Run(x.device, dtype, stored), frame, slots, matrices, checks.may_hand_off(x, dtype))
+    shared, may_hand_off = Run(x.device, dtype, stored), checks.may_hand_off(x, dtype)
+    tape = Tape(shared, frame, slots, matrices, adapters, may_hand_off)
     hidden, memory = _as_matrix(frame.values[HIDDEN]), _as_matrix(frame.values[MEMORY])
     residual = x.flatten(0, -2).contiguous()
     if memory is not None:  # cast once for all layers, outside autograd

@@ -24,6 +24,7 @@ from ...plan import (
     AddNorm,
     Attend,
     Block,
+    LowRank,
     Op,
     Project,
     Rotate,
@@ -48,6 +49,13 @@ def _fits(op: Op, weights: Sequence[Tensor], widths: dict[Value, int]) -> bool:
         widths[op.outs[0]] = end - first
         covered = op.rows is None or op.x != MEMORY or end == shape[0]
         return alike and covered and _are_vectors([b for _, b in op.linears], weights, shape[0])
+    if isinstance(op, LowRank):
+        downs = [weights[adapter.down] for adapter in op.adapters]
+        ups = [weights[adapter.up] for adapter in op.adapters]
+        ranks = [down.shape[0] for down in downs]
+        width, out_width = downs[0].shape[-1], widths[op.outs[0]] // len(op.outs)
+        expected = [(rank, width) for rank in ranks] + [(out_width, rank) for rank in ranks]
+        return [x.shape for x in downs + ups] == expected and 0 < width <= MAX_WIDTH and all(ranks)
     if isinstance(op, Rotate):
         return op.head_dim % 2 == 0 and widths[BRANCH] == 3 * op.heads * op.head_dim
     if isinstance(op, Attend):
@@ -70,8 +78,12 @@ def misfit(block: Block, weights: Sequence[Tensor]) -> str | None:
     like, width = own[0], own[0].shape[-1]
     if any(type(weight) not in (nn.Parameter, Tensor) for weight in own):
         return "a weight is a subclass of Tensor"
-    if any((weight.device, weight.dtype) != (like.device, like.dtype) for weight in own):
+    base = [weights[slot] for slot in block.base_slots]
+    if len({weight.device for weight in own}) > 1 or len({weight.dtype for weight in base}) > 1:
         return "its weights differ in dtype or device"
+    for slots in [op.slots for op in block.ops if isinstance(op, LowRank)]:
+        if {weights[slot].dtype for slot in slots} not in ({like.dtype}, {torch.float32}):
+            return "its adapters are neither in float32 nor in the dtype of their base"
     if like.dtype not in routing.KERNEL_DTYPES or not 0 < width <= MAX_WIDTH:
         return f"the kernels do not take {like.dtype} at a width of {width}"
     widths = {RESIDUAL: width, HIDDEN: width}

@@ -15,6 +15,7 @@ from ....ops import routing
 from ...plan import (
     BRANCH,
     HIDDEN,
+    INPUT,
     MEMORY,
     RESIDUAL,
     Activate,
@@ -32,6 +33,9 @@ def project(op: Project, tape: Tape) -> None:
     x = x if x.dtype is run.dtype else x.to(run.dtype)
     tape.values[out] = F.linear(x, weight, None if op.bias_may_wait else bias)
     tape.waiting_bias = op.linears[0].bias if op.bias_may_wait else None
+    if op.has_adapters:
+        tape.values[INPUT], tape.wanted[INPUT] = x, tape.wanted[op.x]
+        tape.input_is_recomputed = tape.is_recomputed
     if not tape.training:
         return
 
@@ -62,14 +66,21 @@ class _ProjectStep(NamedTuple):
         if x is not None:
             self.differentiate_weight(grads, d_out, x)
         elif weight_slots:
-            grads.awaiting_input = partial(self.differentiate_weight, grads, d_out)
+            grads.awaiting_input.append(partial(self.differentiate_weight, grads, d_out))
         if bias_slots and op.rows is None:
             _share_out(grads, bias_slots, d_out.sum(0, dtype=run.stored))
         elif bias_slots:
             torch.sum(d_out, 0, dtype=run.stored, out=self._own_rows(grads, bias_slots[0]))
-        if weight is not None:
-            # Every layer adds to the memory's gradient, so that stays as wide as the parameters.
-            grads.add(op.x, run.gradient(d_out, weight) if op.x == MEMORY else d_out.mm(weight))
+        if weight is None:
+            return
+        from_adapters = grads.take(INPUT) if op.has_adapters else None
+        if op.x == MEMORY:  # every layer adds to its gradient, so that is as wide as the parameters
+            dx = run.gradient(d_out, weight)
+            grads.add(MEMORY, dx if from_adapters is None else dx.add_(from_adapters))
+        elif from_adapters is None:
+            grads.add(op.x, d_out.mm(weight))
+        else:
+            grads.add(op.x, from_adapters.addmm_(d_out, weight))
 
     def differentiate_weight(self, grads: Gradients, d_out: Tensor, x: Tensor) -> None:
         if self.op.rows is None:
@@ -132,16 +143,17 @@ class _ActivateStep(NamedTuple):
     ) -> None:
         (op, run, rate, wants_x, trained_bias), (count, width) = self, x.shape
         d_out, dx = grads.need(BRANCH), empty_matrix(count, width, run.dtype)
-        awaiting, grads.awaiting_input = grads.awaiting_input, None
-        out = None if awaiting is None else empty_matrix(count, d_out.shape[1], run.dtype)
+        awaiting, grads.awaiting_input = grads.awaiting_input, []
+        out = empty_matrix(count, d_out.shape[1], run.dtype) if awaiting else None
         if op.gated:
             extension.gated_activation(out, x, seed, op.function, rate, (d_out, dx), places=rows)
         else:
             d_bias = None if trained_bias is None else empty_vector(width, run.stored)
             filled, grads.weights[trained_bias] = (d_out, dx, d_bias), d_bias
             extension.bias_activation(out, x, bias, seed, op.function, rate, filled, places=rows)
-        if awaiting is not None and out is not None:
-            awaiting(out)
+        for differentiate in awaiting:
+            assert out is not None
+            differentiate(out)
         if wants_x:
             grads.add(BRANCH, dx)
 
@@ -175,7 +187,7 @@ def add_norm(op: AddNorm, tape: Tape) -> None:
     onward = total if y is None or op.pre_norm else y if y_copy is None else y_copy
     assert onward is not None
     values[RESIDUAL] = onward
-    values.pop(BRANCH, None), values.pop(HIDDEN, None)
+    values.pop(BRANCH, None), values.pop(HIDDEN, None), values.pop(INPUT, None)
     if y is not None and (op.pre_norm or op.for_matmul):
         values[HIDDEN] = y
     if not tape.training:

@@ -57,8 +57,8 @@ class Gradients:
         # By slot. What is written under None, for a bias that is not there, is never read.
         self.weights: dict[Slot | None, Tensor | None] = {}
         self.distances: Tensor | None = None
-        # A Project whose input was not saved waits here for the Activate that recomputes it.
-        self.awaiting_input: Callable[[Tensor], None] | None = None
+        # Steps whose input was not saved wait here for the Activate that recomputes it.
+        self.awaiting_input: list[Callable[[Tensor], None]] = []
 
     def take(self, value: Value) -> Tensor | None:
         """For the op that wrote the value. Ops before it knew another tensor by that number."""
@@ -96,9 +96,11 @@ class Tape:
         frame: Frame,
         slots: range,
         matrices: Mapping[int, Matrix],
+        adapters: Mapping[int, Sequence[Tensor]],
         may_hand_off: bool,
     ) -> None:
         self.run, self.frame, self.matrices, self.may_hand_off = run, frame, matrices, may_hand_off
+        self.adapters = adapters  # by `LowRank.number`: the joined `down`, and then each `up`
         self.training = torch.is_grad_enabled()
         own = frame.bound.weights[slots.start : slots.stop]
         self.weights: dict[Slot | None, Tensor] = dict(zip(slots, own))
@@ -110,6 +112,7 @@ class Tape:
         self.wanted = [False] * VALUE_COUNT  # whether a value's gradient leads anywhere
         self.waiting_bias: Slot | None = None  # which the last Project left to the next op
         self.is_recomputed = False  # whether backward makes BRANCH again, so that it is not saved
+        self.input_is_recomputed = False  # the same for INPUT
         self.steps: list[tuple[Step, int]] = []
         self.saved: list[Tensor | None] = []
         self.unread: dict[tuple[int, int], Tensor] = {}  # statistics in inference, by their shape

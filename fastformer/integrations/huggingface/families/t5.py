@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ....compat import DynamicModule as Module
 from ....compat import children, t5_buckets, t5_shift
+from ....engine.adapters import unwrapped
 from ....engine.fusable import dropout, linear
 from ....engine.spec import Attention, Called, FeedForward, Norm, PositionBias, Sublayer, Weight
 from ..family import Seq2Seq, activation, are_stock, attention, may_be_float16, register
@@ -14,6 +15,7 @@ from . import relative_positions
 
 
 def _norm(module: Module, module_name: str) -> Norm | Called:
+    module = unwrapped(module)  # type: ignore[assignment]
     if not are_stock(module_name, module):
         return Called(module)
     return Norm(module, Weight(module, "weight"), None, module.variance_epsilon, rms=True)

@@ -20,6 +20,16 @@ def has_fused_loss(module: nn.Module) -> bool:
     return HEAD_ATTRIBUTE in vars(module) and head_state(module).fused_loss
 
 
+def set_loss_options(head: nn.Module, label_smoothing: float | None, predicts_tokens: bool) -> None:
+    """For a head that `has_fused_loss`."""
+    state = head_state(head)
+    state.predicts_tokens |= predicts_tokens
+    if label_smoothing is not None:
+        state.label_smoothing = float(label_smoothing)
+    if state.predicts_tokens:
+        from . import outputs  # noqa: F401 (a compiler could not trace its first import)
+
+
 def _is_known(cls: type) -> bool:
     """Whether we know which padded positions this class of transformers reads."""
     name = cls.__name__

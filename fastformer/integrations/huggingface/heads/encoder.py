@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from ....compat import DynamicModule as Module
 from ....compat import has_hooks, is_unpatched
+from ....engine.adapters import unwrapped
 from ....engine.state import state_of
 from .. import calls
 from ..encoder import is_fused_encoder
@@ -15,6 +16,7 @@ from ..reads import IGNORE, READS, HeadReads
 from . import ignoring_padding, masked_lm
 from .classifier import WithBase, classifier_for_a_graph
 from .state import as_asked, fuses_loss, head_state, unpickle, warn_of_logits
+from .vocabulary_loss import as_it_is_written, from_logits
 
 LANGUAGE_HEADS = ("ForMaskedLM", "BertForPreTraining")
 TOKEN_HEADS = (*LANGUAGE_HEADS, "ForTokenClassification")
@@ -31,7 +33,7 @@ def _classifier_reads(
     reader = first_token_heads(original)[original.__name__]
     if has_hooks(head.base_model):
         return None
-    if reader is not None and not are_stock(original.__module__, getattr(head, reader)):
+    if reader is not None and not are_stock(original.__module__, unwrapped(getattr(head, reader))):
         return None
     pooling = ENCODERS[original.__module__].pooling(head)
     if pooling != "first":
@@ -67,14 +69,21 @@ def _forward(head: Module, original: type[nn.Module], arguments: Arguments) -> o
     elif is_fused_encoder(base) and state_of(base).options.skip_padding:
         labels = arguments.get("labels")
         reads = None if labels is None else HeadReads(read=labels != IGNORE)
+    if reads is not None and reads.classifier is not None:
+        return _classify(head, original, calls.without_nones(arguments), reads)
+    return from_logits(head, partial(_stock_forward, head, original, reads), arguments)
+
+
+def _stock_forward(
+    head: Module, original: type[nn.Module], reads: HeadReads | None, arguments: Arguments
+) -> Any:
     if reads is None:
         return original.forward(head, **arguments)
-    if reads.classifier is not None:
-        return _classify(head, original, calls.without_nones(arguments), reads)
     if ENCODERS[original.__module__].passes_kwargs:
         return original.forward(head, **arguments | {READS: reads})
     # Heads of the older style do not hand on the arguments that they don't know.
-    return original.forward(WithBase(head, partial(base, **{READS: reads})), **arguments)
+    base = partial(head.base_model, **{READS: reads})
+    return original.forward(WithBase(head, base), **arguments)
 
 
 def head_mixin(original: type[nn.Module]) -> type:
@@ -87,9 +96,9 @@ def head_mixin(original: type[nn.Module]) -> type:
         arguments = calls.by_name(names, args, kwargs)
         if has_family and arguments is not None and is_unpatched(original):
             return calls.with_retry(self, lambda: _forward(self, original, {**arguments}))
-        if arguments is not None and fuses_loss(self, arguments):
-            warn_of_logits(self, "its forward is custom or has been patched")
-        return original.forward(self, *args, **kwargs)
+        if arguments is None:
+            return original.forward(self, *args, **kwargs)
+        return as_it_is_written(self, original, args, kwargs, arguments)
 
     members = {"forward": forward, "__setstate__": unpickle, "_stock_head": original}
     return type("ReadingHead", (), members)

@@ -2,16 +2,16 @@
 
 import sys
 
-import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import nn
 
 from ....compat import DynamicModule as Module
 from ....compat import children, has_hooks, has_own_forward
 from ..encoder import is_fused_encoder
 from ..family import ENCODERS, Arguments, sees_only_rows
 from ..reads import IGNORE, READS, HeadReads, Scored
-from .state import as_asked
-from .vocabulary_loss import Targets, vocabulary_loss
+from .vocabulary_loss import head_output, next_sentence_loss, targets_of, vocabulary_loss
+
+_LABELS = ("labels", "next_sentence_label")
 
 
 def obstacle(head: Module, original: type[nn.Module], arguments: Arguments) -> str | None:
@@ -43,28 +43,26 @@ def obstacle(head: Module, original: type[nn.Module], arguments: Arguments) -> s
 def forward(head: Module, original: type[nn.Module], arguments: Arguments) -> object:
     family = ENCODERS[original.__module__]
     assert family.language_head is not None
-    base, arguments = head.base_model, {**arguments}
-    labels, next_sentence = arguments.pop("labels"), arguments.pop("next_sentence_label", None)
+    base, labels = head.base_model, arguments["labels"]
+    inputs = {name: x for name, x in arguments.items() if name not in _LABELS}
     reads = HeadReads(read=labels != IGNORE, labels=None if has_hooks(base) else labels)
-    encoded = base(**arguments | {"return_dict": True, READS: reads})
+    encoded = base(**inputs | {"return_dict": True, READS: reads})
+    targets = targets_of(head, labels, arguments, family.uses_loss_function)
     fields: dict[str, object] = {}
-    if chosen := isinstance(encoded, Scored):
-        hidden, labels, pooled = encoded
+    if isinstance(encoded, Scored):
+        hidden, pooled = encoded.hidden, encoded.pooled
+        targets = targets._replace(chosen=(encoded.positions, encoded.labels))
     else:
         hidden, pooled = encoded.last_hidden_state, encoded.get("pooler_output")
         fields = {"hidden_states": encoded.hidden_states, "attentions": encoded.attentions}
 
-    count = arguments.get("num_items_in_batch") if family.uses_loss_function else None
     transform, output_layer = family.language_head
-    targets = Targets(labels, chosen, "mean" if count is None else "sum", family.uses_loss_function)
-    loss = vocabulary_loss(head, output_layer, transform(head, hidden), targets)
-    if count is not None:
-        loss = loss / (count.to(loss.device) if isinstance(count, Tensor) else count)
+    loss, tokens = vocabulary_loss(head, output_layer, transform(head, hidden), targets)
     home = sys.modules[original.__module__]
-    if next_sentence is None:
+    if arguments.get("next_sentence_label") is None:
         output = home.MaskedLMOutput(loss=loss, **fields)
     else:
         relationship = head.cls.seq_relationship(pooled)
-        loss = loss + F.cross_entropy(relationship.view(-1, 2), next_sentence.view(-1))
+        loss = loss + next_sentence_loss(relationship, arguments)
         output = home.BertForPreTrainingOutput(loss, None, relationship, **fields)
-    return as_asked(output, head, arguments)
+    return head_output(head, output, tokens, arguments)

@@ -23,7 +23,7 @@ from ..reads import IGNORE, READS, Seq2SeqReads
 from ..seq2seq_stacks import CACHE_NAMES, passes_reads_on
 from .ignoring_padding import drop_labels
 from .state import as_asked, fuses_loss, head_state, unpickle, warn_of_logits
-from .vocabulary_loss import Targets, vocabulary_loss
+from .vocabulary_loss import as_it_is_written, from_logits, head_output, targets_of, vocabulary_loss
 
 _CACHE_ARGUMENTS = {"use_cache", *CACHE_NAMES}
 _LEFT_TO_STOCK = (*_CACHE_ARGUMENTS, "decoder_inputs_embeds")
@@ -92,14 +92,20 @@ def _decode(
 
 def _with_fused_loss(
     head: Module, family: Seq2Seq, arguments: Arguments, reads: Seq2SeqReads
-) -> Arguments:
+) -> object:
+    from transformers.modeling_outputs import Seq2SeqLMOutput
+
     labels, scored = reads.on_host(arguments["labels"]), reads.scored
     assert scored is not None
-    if chosen := not _sees_the_decoder(head, arguments, scored) and bool(scored.any()):
-        reads, labels = reads._replace(positions=scored.flatten().nonzero()[:, 0]), labels[scored]
+    targets = targets_of(head, labels, arguments)
+    if not _sees_the_decoder(head, arguments, scored) and bool(scored.any()):
+        positions = scored.flatten().nonzero()[:, 0]
+        reads = reads._replace(positions=positions)
+        targets = targets._replace(chosen=(positions, labels[scored]))
     hidden, fields = _decode(head, family, arguments, reads)
-    targets, bias = Targets(labels, chosen), family.logits_bias(head)
-    return {"loss": vocabulary_loss(head, family.output_layer, hidden, targets, bias), **fields}
+    bias = family.logits_bias(head)
+    loss, tokens = vocabulary_loss(head, family.output_layer, hidden, targets, bias)
+    return head_output(head, Seq2SeqLMOutput(loss=loss, **fields), tokens, arguments)
 
 
 def _with_logits(
@@ -141,17 +147,22 @@ def _forward(
             arguments["decoder_input_ids"] = family.shift(head, arguments["labels"])
         drop_labels(arguments, "decoder_attention_mask")
     fused = fuses_loss(head, arguments)
-    reads, fields = arguments.pop(READS, None) or _read(head, family, arguments, fused), None
+    reads = arguments.pop(READS, None) or _read(head, family, arguments, fused)
     obstacle: str | None = "the labels are not (batch, length)"
     if reads.scored is not None:
         obstacle = _scoring_obstacle(head, family, arguments, reads.scored)
-    if obstacle is None:
-        fields = (_with_fused_loss if fused else _with_logits)(head, family, arguments, reads)
-    elif fused:
+    if fused and obstacle is None:
+        return _with_fused_loss(head, family, arguments, reads)
+    if fused and obstacle is not None:
         warn_of_logits(head, obstacle)
-    if fields is None:
-        return original.forward(head, **arguments | {READS: reads})
-    return as_asked(Seq2SeqLMOutput(**fields), head, arguments)
+
+    def with_logits(given: Arguments) -> Any:
+        fields = _with_logits(head, family, given, reads) if obstacle is None else None
+        if fields is None:
+            return original.forward(head, **given | {READS: reads})
+        return as_asked(Seq2SeqLMOutput(**fields), head, given)
+
+    return from_logits(head, with_logits, arguments)
 
 
 def head_mixin(original: type[nn.Module]) -> type:
@@ -166,9 +177,9 @@ def head_mixin(original: type[nn.Module]) -> type:
         arguments = calls.by_name(names, args, kwargs)
         if arguments is not None and is_unpatched(original) and passes_reads_on(self):
             return _forward(self, original, family, calls.without_nones(arguments))
-        if arguments is not None and fuses_loss(self, arguments):
-            warn_of_logits(self, "its forward, or that of its base model, has been replaced")
-        return original.forward(self, *args, **kwargs)
+        if arguments is None:
+            return original.forward(self, *args, **kwargs)
+        return as_it_is_written(self, original, args, kwargs, arguments)
 
     @wraps(original.train)
     def train(self: Module, *args: Any, **kwargs: Any) -> object:

@@ -11,19 +11,36 @@ from ..calls import option
 from ..family import Arguments
 
 HEAD_ATTRIBUTE = "_fastformer_head"
+_NO_LABELS = (
+    "it was given no labels. Trainer withholds them if it has a compute_loss_func or a "
+    "label_smoothing_factor. In place of the latter, pass label_smoothing to fastformer.accelerate"
+)
 
 
 class HeadState:
     """Pickles name this class, so it has to keep its name and its module."""
 
-    def __init__(self, fused_loss: bool = False, ignores_padding: bool = False) -> None:
+    def __init__(
+        self,
+        fused_loss: bool = False,
+        ignores_padding: bool = False,
+        label_smoothing: float = 0.0,
+        predicts_tokens: bool = False,
+    ) -> None:
         self.fused_loss, self.ignores_padding = fused_loss, ignores_padding
+        self.label_smoothing, self.predicts_tokens = label_smoothing, predicts_tokens
         # The head's own modules, if a graph can hold them, for as long as the guard holds.
         self.classifier: tuple[Guard, Modules | None] | None = None
         self.warned: set[str] = set()
 
     def __reduce__(self) -> tuple[object, ...]:
-        return HeadState, (self.fused_loss, self.ignores_padding)
+        settings = (
+            self.fused_loss,
+            self.ignores_padding,
+            self.label_smoothing,
+            self.predicts_tokens,
+        )
+        return HeadState, settings
 
 
 def head_state(head: nn.Module) -> HeadState:
@@ -44,11 +61,11 @@ def unpickle(head: nn.Module, state: dict[str, object]) -> None:
 
 def fuses_loss(head: nn.Module, arguments: Arguments) -> bool:
     """Whether this call is one that `fused_loss` was asked for."""
-    if not (head_state(head).fused_loss and head.training):
+    state = head_state(head)
+    if not (state.fused_loss and (head.training or state.predicts_tokens)):
         return False
-    if arguments.get("labels") is None:
-        hint = "Trainer withholds them if it has a label_smoothing_factor or a compute_loss_func"
-        warn_of_logits(head, f"it was given no labels. {hint}")
+    if arguments.get("labels") is None and head.training:
+        warn_of_logits(head, _NO_LABELS)
     return arguments.get("labels") is not None
 
 

@@ -1,44 +1,152 @@
 """The loss over a vocabulary that `fused_loss=True` gives a head of transformers."""
 
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ....compat import DynamicModule as Module
 from ....engine import fusable
 from ....engine.state import warn_once
 from ....ops import routing
-from ....ops.cross_entropy import projected_loss
+from ....ops.cross_entropy import loss_and_tokens
 from ....ops.host import check_ids, upload
+from ..family import Arguments
 from ..reads import IGNORE
-from .state import head_state
+from .state import as_asked, fuses_loss, head_state, warn_of_logits
 
 
 class Targets(NamedTuple):
-    labels: Tensor
-    chosen: bool  # whether the unlabelled rows are gone, and the labels are on the CPU
-    reduction: str = "mean"
+    labels: Tensor  # (batch, length), as the caller gave them
+    # If only some rows are scored: their positions in the flattened labels, and their own labels.
+    # Both are on the CPU.
+    chosen: tuple[Tensor, Tensor] | None = None
+    divisor: Tensor | int | None = None  # of the sum, if that is not the number of its own labels
     wide: bool = False  # whether the loss is at least float32
+
+
+class Score(NamedTuple):
+    loss: Tensor
+    tokens: Tensor | None  # in the labels' shape, if they were asked for
+
+
+def targets_of(
+    head: nn.Module, labels: Tensor, arguments: Arguments, uses_loss_function: bool = False
+) -> Targets:
+    """Trainer's smoothed loss goes by `num_items_in_batch`, as `loss_function` does."""
+    like_trainers = uses_loss_function or head_state(head).label_smoothing > 0
+    divisor = arguments.get("num_items_in_batch") if like_trainers else None
+    return Targets(labels, None, divisor, wide=like_trainers)
+
+
+def _finished(loss: Tensor, tokens: Tensor | None, targets: Targets) -> Score:
+    labels, chosen, divisor, _ = targets
+    if divisor is not None:
+        loss = loss / (divisor.to(loss.device) if isinstance(divisor, Tensor) else divisor)
+    if tokens is None:
+        return Score(loss, None)
+    if chosen is not None:
+        everywhere = tokens.new_empty(labels.numel())
+        tokens = everywhere.index_copy_(0, upload(chosen[0], tokens.device), tokens)
+    unlabelled = upload(labels, tokens.device) == IGNORE
+    return Score(loss, tokens.view(labels.shape).masked_fill(unlabelled, IGNORE))
+
+
+def _score_logits(head: nn.Module, logits: Tensor, targets: Targets) -> Score:
+    state, logits = head_state(head), logits.flatten(0, -2)
+    labels = targets.labels if targets.chosen is None else targets.chosen[1]
+    loss = F.cross_entropy(
+        logits.float() if targets.wide and logits.itemsize < 4 else logits,
+        upload(labels, logits.device).flatten(),
+        reduction="mean" if targets.divisor is None else "sum",
+        label_smoothing=state.label_smoothing,
+    )
+    return _finished(loss, logits.argmax(-1) if state.predicts_tokens else None, targets)
 
 
 def vocabulary_loss(
     head: nn.Module, path: str, hidden: Tensor, targets: Targets, added: Tensor | None = None
-) -> Tensor:
+) -> Score:
     """`path` leads from the head to its output layer, and `added` is a bias that follows that."""
-    (labels, chosen, reduction, wide), output_layer = targets, head.get_submodule(path)
+    state, output_layer = head_state(head), head.get_submodule(path)
     layer = fusable.matrix(output_layer)
     if layer is None:
         reason = "the output layer is custom or has hooks"
         routing.note("linear_cross_entropy", "module", reason, output_layer)
-        warn_once(head_state(head).warned, "fused_loss", reason, "still makes logits")
+        warn_once(state.warned, "fused_loss", reason, "still makes logits")
         logits = output_layer(hidden) if added is None else output_layer(hidden) + added
-        logits = logits.flatten(0, -2).float() if wide else logits.flatten(0, -2)
-        return F.cross_entropy(logits, upload(labels, logits.device).flatten(), reduction=reduction)
-    weight, bias = layer
+        return _score_logits(head, logits, targets)
+    (weight, bias), labels = layer, targets.labels
     if added is not None:
         bias = added.flatten() if bias is None else bias + added.flatten()
-    if chosen:
-        check_ids("the scored labels", labels, len(weight), "words", IGNORE)
-    labels, options = labels.reshape(hidden.shape[:-1]), (IGNORE, 0.0, reduction)
+    if targets.chosen is not None:
+        check_ids("the scored labels", labels := targets.chosen[1], len(weight), "words", IGNORE)
     with routing.inside(output_layer):
-        return projected_loss(hidden, weight, labels, bias, *options, select=not chosen, wide=wide)
+        loss, tokens = loss_and_tokens(
+            hidden,
+            weight,
+            labels.reshape(hidden.shape[:-1]),
+            bias,
+            IGNORE,
+            state.label_smoothing,
+            "mean" if targets.divisor is None else "sum",
+            select=targets.chosen is None,
+            wide=targets.wide,
+            predicts=state.predicts_tokens,
+        )
+    return _finished(loss, tokens, targets)
+
+
+def head_output(
+    head: Module, output: Module, tokens: Tensor | None, arguments: Arguments
+) -> object:
+    if tokens is not None:
+        from .outputs import with_tokens
+
+        output = with_tokens(output, tokens)  # type: ignore[arg-type, assignment]
+    return as_asked(output, head, arguments)
+
+
+def from_logits(
+    head: Module, forward: Callable[[Arguments], Module], arguments: Arguments
+) -> object:
+    """For a call that makes logits, as in eval mode. The head's settings hold for it too."""
+    state, labels = head_state(head), arguments.get("labels")
+    if labels is None or not (state.label_smoothing or state.predicts_tokens):
+        return forward(arguments)
+    output = forward(arguments | {"return_dict": True})
+    logits = output.prediction_logits if hasattr(output, "prediction_logits") else output.logits
+    targets = targets_of(head, labels, arguments)
+    if logits.shape[:-1].numel() != labels.numel():  # as under ModernBERT's `sparse_prediction`
+        flat = labels.flatten().cpu()
+        positions = (flat != head.sparse_pred_ignore_index).nonzero()[:, 0]
+        targets = targets._replace(chosen=(positions, flat[positions]))
+    loss, tokens = _score_logits(head, logits, targets)
+    if state.label_smoothing and output.loss is not None:
+        output.loss = loss + next_sentence_loss(
+            getattr(output, "seq_relationship_logits", None), arguments
+        )
+    return head_output(head, output, tokens, arguments)
+
+
+def as_it_is_written(
+    head: Module,
+    original: type[nn.Module],
+    args: Sequence[object],
+    kwargs: Arguments,
+    arguments: Arguments,
+) -> object:
+    """The call of a head whose code is not stock's. `arguments` are all of them by name."""
+    if fuses_loss(head, arguments):
+        warn_of_logits(head, "its forward, or that of its base model, has been replaced")
+    state = head_state(head)
+    if state.label_smoothing or state.predicts_tokens:
+        return from_logits(head, lambda named: original.forward(head, **named), arguments)
+    return original.forward(head, *args, **kwargs)
+
+
+def next_sentence_loss(logits: Tensor | None, arguments: Arguments) -> Tensor | int:
+    if logits is None:
+        return 0
+    return F.cross_entropy(logits.view(-1, 2), arguments["next_sentence_label"].view(-1))
