@@ -8,7 +8,7 @@ SIMULATED := $(VENV)/bin/python -m tests.simulator
 BUILD_INPUTS := pyproject.toml setup.py constraints.txt $(wildcard csrc/*/*)
 
 GPU_STAGES := gpu-headline gpu-kernel-tests gpu-peers gpu-tests gpu-sanitize gpu-bench \
-	gpu-bench-models gpu-bench-seq2seq gpu-bench-encoders gpu-sweep gpu-build
+	gpu-bench-models gpu-bench-recipes gpu-bench-seq2seq gpu-bench-encoders gpu-sweep gpu-build
 
 .PHONY: demo test lint compile-check bench report rehearse gpu-check $(GPU_STAGES)
 

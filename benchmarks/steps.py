@@ -27,18 +27,23 @@ def _prepared(model, name):
 
 
 def _training(model, loss, batches):
+    """In bfloat16, or on a GPU without that in float16 with a gradient scaler."""
+    has_bfloat16 = torch.cuda.get_device_capability() >= (8, 0)
+    scaler = torch.amp.GradScaler(enabled=not has_bfloat16)
     optimizer, batches = (
-        torch.optim.AdamW(model.parameters(), 1e-5, fused=True),
+        torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], 1e-5, fused=True),
         itertools.cycle(batches),
     )
 
     def step():
-        with torch.autocast("cuda", torch.bfloat16):
+        with torch.autocast("cuda", torch.bfloat16 if has_bfloat16 else torch.float16):
             value = loss(next(batches))
-        value.backward()
-        optimizer.step()
+        scaler.scale(value).backward()
+        scaler.step(optimizer)
+        scaler.update()
         optimizer.zero_grad()
 
+    step.gradient_bytes = sum(p.nbytes for p in model.parameters() if p.requires_grad)
     return step
 
 
@@ -50,23 +55,31 @@ def _bert(head, name, layers, device="cuda"):
         return _prepared(getattr(transformers, head)(config), name)
 
 
-def fine_tuning(name, count, layers=12, checkpoints=False):
-    """BERT with fused AdamW under autocast, over `count` batches of 32 with SST-2's lengths."""
+def fine_tuning(
+    name, count, layers=12, corpus="sst2", lora=None, checkpoints=False, compiled=False
+):
+    """BERT with fused AdamW under autocast, over `count` batches of 32 with a corpus's lengths."""
     model = _bert("BertForSequenceClassification", name, layers)
+    if lora:
+        import peft
+
+        config = peft.LoraConfig(task_type="SEQ_CLS", r=16, lora_dropout=0.1, target_modules=lora)
+        model = peft.get_peft_model(model, config)
     if checkpoints:
         model.gradient_checkpointing_enable()
+    forward = torch.compile(model, dynamic=True) if compiled else model
     batches = [
         {key: batch[key].cuda() for key in ("input_ids", "attention_mask")}
         | {"labels": batch["next_sentence_label"].cuda()}
-        for batch in lengths.bert_batches("sst2", 32, count)
+        for batch in lengths.bert_batches(corpus, 32, count)
     ]
-    return _training(model, lambda batch: model(**batch).loss, batches)
+    return _training(model, lambda batch: forward(**batch).loss, batches)
 
 
-def triplets(name, count, layers=12):
-    """The same for an embedder: three forward passes, mean pooling, and one backward pass."""
+def _embedder(name, count, layers, corpus):
+    """BERT with mean pooling, and `count` times three batches of ids and masks."""
     model = _bert("BertModel", name, layers)
-    sides = iter(lengths.bert_batches("sst2", 32, 3 * count))
+    sides = iter(lengths.bert_batches(corpus, 32, 3 * count))
     batches = [
         [(side["input_ids"].cuda(), side["attention_mask"].cuda()) for side in triplet]
         for triplet in zip(sides, sides, sides)
@@ -75,9 +88,41 @@ def triplets(name, count, layers=12):
     def embed(ids, mask):
         return (model(ids, mask)[0] * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
 
+    return model, embed, batches
+
+
+def triplets(name, count, layers=12, corpus="sst2"):
+    """The same for an embedder: three forward passes, and one backward pass."""
+    model, embed, batches = _embedder(name, count, layers, corpus)
     return _training(
         model, lambda batch: F.triplet_margin_loss(*itertools.starmap(embed, batch)), batches
     )
+
+
+def gradient_caching(name, count, layers=12, corpus="sst2"):
+    """Triplets that are embedded without gradients, and then one by one inside a backward hook."""
+    model, embed, batches = _embedder(name, count, layers, corpus)
+
+    def loss(batch):
+        state, low = torch.cuda.get_rng_state(), torch.get_autocast_dtype("cuda")
+        with torch.no_grad():
+            vectors = [embed(*side).requires_grad_() for side in batch]
+        value = F.triplet_margin_loss(*vectors)
+        grads = torch.autograd.grad(value, vectors)
+
+        @torch.enable_grad()
+        def second_pass(scale):
+            torch.cuda.set_rng_state(state)
+            for side, grad in zip(batch, grads):
+                with torch.autocast("cuda", low):
+                    again = embed(*side)
+                again.backward(grad * scale)
+
+        value = value.detach().requires_grad_()
+        value.register_hook(second_pass)
+        return value
+
+    return _training(model, loss, batches)
 
 
 def masked_lm(name, count, layers=12):

@@ -1,8 +1,8 @@
 """What a step costs the host, beside stock in one run. With short sentences a GPU waits for that.
 
 Targets: 0.6 of stock's host time in training, 0.7 at batch 1, and a fifth for a generated token. On
-the CPU, no more than stock's. With graphs, a fifth for BERT's fine-tuning, for its step on triplets
-and for a frozen batch of 1.
+the CPU, no more than stock's. With graphs, a fifth for BERT's fine-tuning and for a frozen
+batch of 1. test_recipes.py has the other ways to train.
 """
 
 import statistics
@@ -19,10 +19,6 @@ from .measuring import in_turns
 NAMES = ("fastformer, skip_padding", "stock", "fastformer", "fastformer, skip_padding, graphs")
 CASES = {
     "BERT-base fine-tuning, batch 32, SST-2 lengths": steps.fine_tuning,
-    "BERT-base on triplets, batch 32, SST-2 lengths": steps.triplets,
-    "BERT-base with activation checkpointing, batch 32, SST-2 lengths": partial(
-        steps.fine_tuning, checkpoints=True
-    ),
     "nn.Transformer base training, batch 32, Multi30k lengths": steps.translation,
     "BART-base fine-tuning, batch 32, Multi30k lengths": steps.bart_training,
     "BERT-base inference, batch 1, length 128": steps.inference,

@@ -28,7 +28,7 @@ SOURCES = sorted(
 )
 # Code for sm_80 also runs on sm_86 and sm_89. The PTX needs a driver as new as the compiler, so
 # every known family gets machine code, Jetson's sm_110 included.
-DEFAULT_ARCHS = "80 90 100 120" + " 110" * (platform.machine() == "aarch64")
+DEFAULT_ARCHS = "75 80 90 100 120" + " 110" * (platform.machine() == "aarch64")
 TRIAL = {
     "kernel.cu": """
         #include <cmath>
@@ -79,7 +79,7 @@ def obstacle() -> str | None:
 
 
 def gencode_flags(nvcc: Path) -> list[str]:
-    """Machine code for each GPU, and PTX of the oldest for any other."""
+    """Machine code for each GPU, and PTX of the oldest from sm_80 on for any other."""
     codes = subprocess.check_output([nvcc, "--list-gpu-code"], text=True).split()
     known = [code.removeprefix("sm_") for code in codes]
     archs = os.environ.get("FASTFORMER_CUDA_ARCHS", "").split()
@@ -87,10 +87,14 @@ def gencode_flags(nvcc: Path) -> list[str]:
         sys.exit(f"fastformer: FASTFORMER_CUDA_ARCHS has {unknown}, but {nvcc} knows {known}")
     # An nvcc that knows none of them says so in the trial.
     archs = archs or [arch for arch in DEFAULT_ARCHS.split() if arch in known] or ["80"]
-    # Lowering one PTX for every GPU runs the slow C++ front end once.
-    oldest = min(archs, key=int)
-    codes = [f"sm_{arch}" for arch in archs] + [f"compute_{oldest}"]
-    return [f"-gencode=arch=compute_{oldest},code={code}" for code in codes]
+    # The T4 gets PTX of its own, since that has no instructions for bfloat16.
+    flags = [f"-gencode=arch=compute_{arch},code=sm_{arch}" for arch in archs if int(arch) < 80]
+    if later := [arch for arch in archs if int(arch) >= 80]:
+        # Lowering one PTX for all of these runs the slow C++ front end once.
+        oldest = min(later, key=int)
+        codes = [f"sm_{arch}" for arch in later] + [f"compute_{oldest}"]
+        flags += [f"-gencode=arch=compute_{oldest},code={code}" for code in codes]
+    return flags
 
 
 def as_one_program(compiler: list[str], folder: Path) -> Path:

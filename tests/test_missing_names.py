@@ -90,6 +90,13 @@ def train_as_a_graph():
     return train(graphs=True)
 
 
+def train_a_parametrisation_as_a_graph():
+    stock = bert()
+    nn.utils.parametrizations.weight_norm(stock.encoder.layer[0].output.dense)
+    ours = ff.accelerate(copy.deepcopy(stock), skip_padding=True, graphs=True)
+    return compare(ours, stock, real_states)
+
+
 def train_through_a_view():
     stock = bert()
     view = ff.graphed(ff.accelerate(copy.deepcopy(stock), skip_padding=True))
@@ -214,6 +221,7 @@ ON_A_GPU = {
         (train,),
     ),
     "_cuda_releasePool": [train_as_a_graph, generate],
+    "_cache_enabled": [train_a_parametrisation_as_a_graph],
     "_foreach_copy_": [serve],
     "_sleep": [time_the_gpu],
 }  # fmt: skip

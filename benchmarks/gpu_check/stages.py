@@ -67,7 +67,7 @@ def _warmed(
 ) -> list[Step]:
     """A parallel pass fills the compilers' caches, and then one process does the timing."""
     command = _benchmarks(files, markers)
-    compiling = ["--warm", "-n", str(workers), "-k", "fastformer or compile or Flex"]
+    compiling = ["--warm", "-n", str(workers), "-k", "fastformer or compile or Flex or recipe"]
     warming = Step("compiling", [*command, *compiling], share=0.55, optional=True)
     return [warming] * (not settings.rehearse) + [_timing(settings, command)]
 
@@ -94,6 +94,7 @@ def stages(settings: Settings) -> list[Stage]:
         Stage("gpu-sanitize", 4, _sanitized(settings)),
         Stage("gpu-bench", 4, _warmed(settings, "attention rows layer", 8)),
         Stage("gpu-bench-models", 8, _warmed(settings, "bert translation", 6)),
+        Stage("gpu-bench-recipes", 8, _warmed(settings, "recipes", 6)),
         Stage("gpu-bench-seq2seq", 8, _warmed(settings, "seq2seq", 5)),
         Stage("gpu-bench-encoders", 8, _warmed(settings, "masked_lm encoders", 6)),
         Stage(SWEEP, 8, [_tuning(settings)]),

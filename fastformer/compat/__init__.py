@@ -23,6 +23,7 @@ from .torch_hooks import (
 )
 from .torch_modes import (
     backward_pass_id,
+    caches_parametrizations,
     dispatch_mode_obstacle,
     in_checkpoint,
     in_dispatch_mode,
@@ -110,6 +111,7 @@ __all__ = [
     "backward_pass_id",
     "below_autograd",
     "below_autograd_obstacle",
+    "caches_parametrizations",
     "can_intercept_moves",
     "changes_loop",
     "changes_masks",

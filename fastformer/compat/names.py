@@ -77,6 +77,7 @@ _TORCH = [
     *_attributes("torch.autograd.forward_ad", "the kernels or frozen weights", "_current_level"),
     *_attributes("torch._C", _GRAPHS, "_is_fwd_grad_enabled", "_current_graph_task_id"),
     *_attributes("torch._C._autograd", _GRAPHS, "_top_saved_tensors_default_hooks"),
+    *_attributes("torch.nn.utils.parametrize", f"{_GRAPHS} of parametrisations", "_cache_enabled"),
     *_attributes("torch._C", _GRAPHS, *POOL_FUNCTIONS),
     *_attributes("torch._C", _FUSION, *DISPATCH_TYPES),
     *_attributes("torch._C.DispatchKey", _FUSION, *DISPATCH_KEYS),

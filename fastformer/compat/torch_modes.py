@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 
 from .probes import first_missing, step_aside
 
@@ -50,6 +51,15 @@ def in_forward_mode() -> bool:
 def unseen_transforms() -> str | None:
     """Why `in_func_transform` or `in_forward_mode` is always true, if one is."""
     return first_missing("_are_functorch_transforms_active", "_current_level")
+
+
+def caches_parametrizations() -> bool:
+    """Whether `parametrize.cached()` is active."""
+    try:
+        return bool(parametrize._cache_enabled)
+    except AttributeError:
+        step_aside("_cache_enabled")
+        return True
 
 
 def _packing_hook() -> object:

@@ -35,7 +35,7 @@ class Outcome(NamedTuple):
     worst: tolerance.Verdict
 
 
-def _cases(device: torch.device) -> list[Case]:
+def cases(device: torch.device) -> list[Case]:
     from ..ops import decoding as decoding_ops
     from ..ops.activation import activate
     from ..ops.attention import Visibility, attend
@@ -47,7 +47,7 @@ def _cases(device: torch.device) -> list[Case]:
     origins = torch.arange(4 * 9, device=device, dtype=torch.int32).view(4, 9) % 4
     step = torch.tensor([6], device=device)
 
-    angles = torch.randn(70, 1, 32, device=device)
+    angles = torch.arange(70 * 32, dtype=torch.float32, device=device).view(70, 1, 32)
     table = torch.cat([angles.cos(), angles.sin()], -1)
 
     def wide(x: Tensor) -> Tensor:
@@ -161,7 +161,7 @@ def worst_result(
 
 
 def check_ops(device: torch.device, dtypes: list[torch.dtype]) -> Iterator[Outcome]:
-    for name, ours, explicit, shapes, grads in _cases(device):
+    for name, ours, explicit, shapes, grads in cases(device):
         for dtype in dtypes:
             inputs = [torch.randn(shape).to(device, dtype) for shape in shapes]
             worst = worst_result(ours, explicit, inputs, grads)

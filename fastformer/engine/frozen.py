@@ -116,6 +116,7 @@ class FrozenWeights:
         """Up-to-date copies, which are kept under `name`."""
         backend, dtype = self.backend(x), self._dtype_for(x)
         pack = None if backend is None else backend.pack
+        name = f"{name} in {dtype}" if x.is_cuda else name  # calls may differ in their autocast
         with self.lock:
             kept = self.copies.get(name)
             if kept is not None and kept.kind == (dtype, pack) and kept.copies.refresh(originals):
@@ -179,7 +180,8 @@ class FrozenWeights:
     def finish(self, result: Tensor, x: Tensor, trained: Tensor | None) -> Tensor:
         """`trained` is any tensor that would have got a gradient through the stack."""
         result = result.to(x.dtype) if x.is_cuda and self.dtype is not None else result
-        return result if trained is None else _NoBackward.apply(result, trained)
+        # A view that was made without gradients could not be changed in place with them.
+        return result.detach() if trained is None else _NoBackward.apply(result, trained)
 
 
 def weights_for(stack: "Stack", x: Tensor) -> FrozenWeights | None:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..compat import in_forward_mode
 from ..ops.attention import PackedSequences, Visibility
 from ..ops.attention_functions import visibility
 from ..ops.host import upload
@@ -75,6 +76,9 @@ class Layout(NamedTuple):
                 padded = x.new_zeros(self.sequences * self.length, *x.shape[1:])
                 x = padded.index_copy_(0, self.rows, self._zero_filler(x))
             x = x.unflatten(0, shape if self.batch_first else shape[::-1])
+            # A view that was made without gradients could not be changed in place with them.
+            if not (x.requires_grad or torch.compiler.is_compiling() or in_forward_mode()):
+                x = x.detach()
         return x
 
     def output(self, x: Tensor) -> Tensor:

@@ -231,6 +231,8 @@ def _note_packed(stack: "Stack", x: Tensor, unasked: bool, layouts: list[Layout]
     routing.note("packing", "packed", module=stack.module)
     # The kernels go by a token's place at no cost. Torch's ops would have to draw the padded
     # batch's masks, which is worth it only where another call may compute the padding.
+    if stack.spec.drops and unasked:  # torch's attention then draws as for the padded batch
+        layouts = [layout._replace(longest=layout.length) for layout in layouts]
     if stack.spec.drops and (unasked or routing.has_all_kernels(x)):
         return [*map(_with_places, layouts)]
     return layouts

@@ -219,6 +219,14 @@ class Plan(NamedTuple):
         return [op for block in self.blocks for op in block.ops]
 
 
+def slots_of(op: Op) -> list[Slot]:
+    """Those of the weights that it reads."""
+    if isinstance(op, Project | LowRank):
+        return op.slots
+    own = (op.scale, *(op.norm or ())[:2]) if isinstance(op, AddNorm) else ()
+    return [slot for slot in own if slot is not None]
+
+
 def reads_memory(op: Op) -> bool:
     """Such an op gives the same at every step of a search, so a cache holds its result."""
     return isinstance(op, (Project, LowRank, Call)) and op.x == MEMORY

@@ -30,6 +30,7 @@ Driver = Search | Stepper
 
 _MOST_DRIVERS = 32  # in a workspace
 _MOST_WORKSPACES = 8  # each thread that searches at the same time needs one
+_MOST_KINDS = 2  # among those, such as one with autocast and one without
 _BUDGET = 128
 _LEAST_CAPACITY = 64
 
@@ -66,8 +67,8 @@ class _Key(NamedTuple):
 class _Workspace:
     """Drivers on the same weights, which run one at a time, and so share their caches' memory."""
 
-    def __init__(self, kind: Hashable, state: Fingerprint, decoding: Decoding) -> None:
-        self.kind, self.addresses = kind, state.addresses
+    def __init__(self, kind: Hashable, watchers: list[object], decoding: Decoding) -> None:
+        self.kind, self.watchers = kind, watchers
         self.joined = JoinedWeights(decoding.weights, decoding.memory)
         self.buffers, self.most_rows = Buffers(decoding.memory.device), 0
         self.drivers: dict[_Key, tuple[Room, Driver]] = {}
@@ -127,8 +128,7 @@ class IdleSearches:
         with self._lock:
             self._idle: list[_Workspace] = []
             self._graphs: dict[torch.cuda.Stream, StepGraphs] = {}
-            self._watchers: list[object] = []
-            self._watched: tuple[int, ...] = ()
+            self._watchers: list[object] = []  # of the weights that the graphs' pools serve
 
     def reserved_bytes(self) -> int:
         pools = [one.pool for one in [*self._graphs.values()] if one.pool is not None]
@@ -136,9 +136,7 @@ class IdleSearches:
         return kept + sum(pool.reserved_bytes() for pool in pools)
 
     def _step_graphs(self, ledger: Ledger, state: Fingerprint, device: torch.device) -> StepGraphs:
-        if state.addresses != self._watched:  # the weights have moved, and those graphs are dead
-            self._idle, self._watched = [], state.addresses
-            self._watchers = release_with(state.parameters, self)
+        self._watchers = self._watchers or release_with(state.parameters, self)
         stream = torch.cuda.current_stream(device)
         if stream not in self._graphs:
             self._graphs[stream] = StepGraphs(device, ledger, self._admission)
@@ -151,14 +149,17 @@ class IdleSearches:
             space = max(alike, key=lambda one: len(one.drivers), default=None)
             self._idle = [one for one in self._idle if one is not space]
         if space is None:
-            return _Workspace(kind, state, decoding)
-        space.joined.renew()
+            return _Workspace(kind, release_with(state.parameters, self), decoding)
+        space.joined.renew(decoding.weights)
         return space
 
     def _give_back(self, space: _Workspace) -> None:
+        space.joined.put_away()
         with self._lock:
-            if space.drivers and space.addresses == self._watched:  # or it was released meanwhile
-                self._idle = [*self._idle, space][-_MOST_WORKSPACES:]
+            if space.drivers and self._graphs:  # or else all was released meanwhile
+                idle = [*self._idle, space][-_MOST_WORKSPACES:]
+                kinds = [*dict.fromkeys(one.kind for one in reversed(idle))][:_MOST_KINDS]
+                self._idle = [one for one in idle if one.kind in kinds]
 
     @contextmanager
     def _kept(self, decoding: Decoding, space: _Workspace, graphs: StepGraphs) -> Iterator[Driver]:

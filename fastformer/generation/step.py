@@ -23,6 +23,7 @@ from .cache import KeyValueCache, Room
 from .native_step import NativeStep
 
 Function = Callable[[Tensor], Tensor]
+_OUTPUT_LAYER = -1  # among the numbers of the Projects
 
 
 class DecoderIO(NamedTuple):
@@ -70,43 +71,51 @@ def is_known(root: object) -> bool:
     )
 
 
-def _joined(given: StepWeights, like: Tensor) -> tuple[StepWeights, weights.Shares]:
-    (bound, output, autocast), dtype = given, autocast_dtype(like)
-    ops = [op for op in bound.plan.ops if isinstance(op, Project) and not op.merged]
-    kept = {*bound.matrices, *bound.packed}
-    groups = {
-        op.number: weights.linears_of(op, bound.weights) for op in ops if op.number not in kept
-    }
-    if isinstance(output, Matrix):
-        groups[-1] = [output]
-    groups = {
-        number: linears
-        for number, linears in groups.items()
-        if weights.needs_copy(linears, dtype) and weights.can_join(linears)
-    }
-    with torch.cuda.device(like.device) if like.is_cuda else nullcontext():
-        made = weights.join([*groups.values()], dtype)
-    matrices = {**bound.matrices, **dict(zip(groups, made))}
-    output = matrices.pop(-1, output)
-    joined = StepWeights(bound._replace(matrices=matrices), output, autocast)
-    return joined, weights.shares(made, [*groups.values()])
-
-
 class JoinedWeights:
     """With Q, K and V joined, and in autocast's dtype, once for all steps."""
 
     def __init__(self, given: StepWeights, like: Tensor) -> None:
-        self.given = given
         with given.autocast():
-            self.weights, self._shares = _joined(given, like)
+            self.dtype = autocast_dtype(like)
+        groups = self._groups(given)
+        with torch.cuda.device(like.device) if like.is_cuda else nullcontext():
+            made = weights.join([*groups.values()], self.dtype)
+        self.copies = dict(zip(groups, made))
+        self._take(given)
 
-    def renew(self) -> None:
-        """For another search, since the originals may have changed."""
-        weights.refill(self._shares)
+    def _groups(self, given: StepWeights) -> dict[int, weights.Linears]:
+        """Those that need a copy, by `Project.number`."""
+        bound, output, _ = given
+        ops = [op for op in bound.plan.ops if isinstance(op, Project) and not op.merged]
+        kept = {*bound.matrices, *bound.packed}
+        groups: dict[int, weights.Linears] = {
+            op.number: weights.linears_of(op, bound.weights) for op in ops if op.number not in kept
+        }
+        if isinstance(output, Matrix):
+            groups[_OUTPUT_LAYER] = [output]
+        return {
+            number: linears
+            for number, linears in groups.items()
+            if weights.needs_copy(linears, self.dtype) and weights.can_join(linears)
+        }
+
+    def _take(self, given: StepWeights) -> None:
+        matrices = {**given.bound.matrices, **self.copies}
+        output = matrices.pop(_OUTPUT_LAYER, given.output)
+        self.weights = StepWeights(given.bound._replace(matrices=matrices), output, given.autocast)
+
+    def put_away(self) -> None:
+        """Between searches only the copies are held, so a weight that is replaced is freed."""
+        del self.weights
+
+    def renew(self, given: StepWeights) -> None:
+        """For another search on weights at the same addresses, whose values may have changed."""
+        weights.refill(weights.shares([*self.copies.values()], [*self._groups(given).values()]))
+        self._take(given)
 
     @property
     def nbytes(self) -> int:
-        return sum(copy.nbytes for copies, _ in self._shares.values() for copy in copies)
+        return sum(matrix.weight.nbytes for matrix in self.copies.values())
 
 
 class CachedDecoder:
@@ -115,14 +124,14 @@ class CachedDecoder:
     def __init__(
         self, joined: JoinedWeights, io: DecoderIO, memory: Tensor, beams: int, room: Room | None
     ) -> None:
-        self.io, self.known, self.weights = io, io.known, joined.weights
+        self.io, self.known, self.joined = io, io.known, joined
         self.cache = KeyValueCache(beams, memory, room)
         self.x: Tensor | None = None
-        self.native = NativeStep.of(*joined.given[:2], io.output_scale, memory)
+        self.native = NativeStep.of(*joined.weights[:2], io.output_scale, memory)
 
     def start(self, memory: Tensor, padding: Tensor | None) -> None:
-        with self.weights.autocast():
-            self.cache.start(self.weights.bound, memory, padding)
+        with self.joined.weights.autocast():
+            self.cache.start(self.joined.weights.bound, memory, padding)
 
     def reserve(self, positions: int) -> Tensor:
         self.cache.reserve(positions)
@@ -139,7 +148,7 @@ class CachedDecoder:
 
     def _run(self, x: Tensor, layout: Layout) -> Tensor:
         """The logits of each row's last position."""
-        bound, output, autocast = self.weights
+        bound, output, autocast = self.joined.weights
         scale, bias = self.io.output_scale, self.io.logits_bias
         with autocast():
             last = execute(bound, x, Context(layout, cache=self.cache))

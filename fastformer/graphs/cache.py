@@ -59,12 +59,9 @@ class _Call:
                 requires_grad = (*inputs, *[one.requires_grad for one in state.parameters])
         self.settings: Hashable = (state.settings, numeric_modes(job.like))
         if job.ends is not None:
-            # Their addresses are part of the key, so that calls with and without ends share lanes.
-            ends = fingerprint((), job.ends.modules)
-            assert isinstance(ends, Fingerprint)
-            self.settings = (self.settings, ends.settings, ends.addresses, job.ends.settings)
-        kind = (self.settings, requires_grad, *map(_form, job.operands))
-        self.key = Key(kind, capacities_for(job))
+            self.settings = (self.settings, job.ends.settings)
+        self.kind = (self.settings, requires_grad, *map(_form, job.operands))
+        self.capacities = capacities_for(job)
 
     @property
     def ledger(self) -> Ledger:
@@ -72,7 +69,8 @@ class _Call:
 
 
 def _call_for(job: Job) -> _Call | str:
-    state = obstacle(job) or fingerprint([one.bound for one in job.passes])
+    ends = () if job.ends is None else job.ends.modules
+    state = obstacle(job) or fingerprint([one.bound for one in job.passes], ends)
     if isinstance(state, str):
         return state
     call = _Call(job, state)
@@ -134,18 +132,15 @@ class GraphCache:
         if place not in self.places:
             self.places[place] = Lanes(device, self.lock)
         lanes = self.places[place]
-        if lanes.addresses != call.state.addresses:
-            lanes.move_to(call.state.addresses, call.state.parameters)
-            for stack in stacks:
-                stack.state.ledger.add(lanes)
-            # If the weights move with every call, no key may count as one that recurs.
-            for key in [key for key in self.admission.demand if key[0] is lanes]:  # type: ignore[index]
-                del self.admission.demand[key]
+        for stack in () if lanes.placements else stacks:  # it is new, or has been released
+            stack.state.ledger.add(lanes)
         return lanes
 
     def _replay(self, call: _Call) -> list[Tensor] | str:
         """The results, or why there is no graph just now."""
-        lanes, key, is_warm = self._lanes_for(call), call.key, call.ledger.phase == "warm"
+        lanes, is_warm = self._lanes_for(call), call.ledger.phase == "warm"
+        placement = lanes.placement(call.state.addresses, call.state.parameters)
+        key = Key((call.kind, placement), call.capacities)
         self.admission.count((lanes, key))
         if not is_warm:
             lanes.count_call()
@@ -156,8 +151,8 @@ class GraphCache:
         if program is None and is_warm:
             program = lane.larger_program(key) or AFTER_WARM_UP
         elif program is None:
-            program = self._refusal(call, lanes) or self._make_room((lanes, key))
-            program = program or self._capture(call, lanes, lane)
+            program = self._refusal(call, lanes, key) or self._make_room((lanes, key))
+            program = program or self._capture(call, lanes, lane, key)
         if isinstance(program, str):
             return program
         results = program.run(call.job)
@@ -168,13 +163,13 @@ class GraphCache:
         lane.occupy(activations, sink)
         return [attach(results[0], activations, sink, call.trained.inputs_of(call.job))]
 
-    def _refusal(self, call: _Call, lanes: Lanes) -> str | None:
+    def _refusal(self, call: _Call, lanes: Lanes, key: Key) -> str | None:
         """Why nothing may be captured for this call, if nothing may."""
-        admission, entry = self.admission, (lanes, call.key)
+        admission, entry = self.admission, (lanes, key)
         failure = admission.recent_failure(call.settings) or admission.recent_failure(entry)
         if reason := memory_obstacle() or failure or compat.graph_obstacle():
             return reason
-        if lanes.too_many_tokens is not None and call.key.tokens >= lanes.too_many_tokens:
+        if lanes.too_many_tokens is not None and key.tokens >= lanes.too_many_tokens:
             return "a graph for so large a batch would hold too much memory"
         return None if call.ledger.phase == "warming" else admission.budget_obstacle(entry)
 
@@ -197,8 +192,8 @@ class GraphCache:
             return graphs >= self.max_graphs
         return graphs * _BYTES_PER_GRAPH >= self._spare_bytes(device)
 
-    def _capture(self, call: _Call, lanes: Lanes, lane: Lane) -> Program | str:
-        key, entry = call.key, (lanes, call.key)
+    def _capture(self, call: _Call, lanes: Lanes, lane: Lane, key: Key) -> Program | str:
+        entry = (lanes, key)
         self.admission.spend(1 / len(lanes.lanes))  # each lane has to capture for itself
         try:
             with torch.inference_mode(False), torch.no_grad():

@@ -10,8 +10,9 @@ from itertools import chain
 from typing import NamedTuple
 
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import is_parametrized
 
-from ..compat import has_hooks, tensor_tables
+from ..compat import caches_parametrizations, has_hooks, tensor_tables
 from ..engine.backends.table import Bound
 from ..engine.plan import Call
 from ..locks import fork_safe_lock
@@ -49,6 +50,7 @@ class Modules(NamedTuple):
     # Live views of the modules' own tables, so a tensor that is replaced shows here.
     parameter_tables: list[Iterable[Tensor | None]]
     buffer_tables: list[Iterable[Tensor | None]]
+    are_parametrized: bool
 
 
 def summarize(roots: Iterable[nn.Module]) -> Modules | str:
@@ -56,7 +58,8 @@ def summarize(roots: Iterable[nn.Module]) -> Modules | str:
     settings: list[object] = []
     parameter_tables: list[Iterable[Tensor | None]] = []
     buffer_tables: list[Iterable[Tensor | None]] = []
-    for path, module in [one for root in roots for one in root.named_modules()]:
+    modules = [one for root in roots for one in root.named_modules()]
+    for path, module in modules:
         if has_hooks(module):
             return "a module has hooks, which a replay would skip"
         # Any attribute may matter: an adapter is switched through one.
@@ -71,7 +74,8 @@ def summarize(roots: Iterable[nn.Module]) -> Modules | str:
     if not all(isinstance(x, nn.Parameter) for x in _tensors_in(parameter_tables)):
         return _COMPUTED
     settings += [_forms(_tensors_in(parameter_tables + buffer_tables))]
-    return Modules(_token(tuple(settings)), parameter_tables, buffer_tables)
+    parametrized = any(is_parametrized(module) for _, module in modules)
+    return Modules(_token(tuple(settings)), parameter_tables, buffer_tables, parametrized)
 
 
 class _Summary(NamedTuple):
@@ -104,7 +108,7 @@ def _summary(bound: Bound) -> _Summary | str:
 
 
 class Fingerprint(NamedTuple):
-    addresses: tuple[int, ...]  # a graph whose tensors have moved is dead
+    addresses: tuple[int, ...]  # of all that it reads, beside its inputs
     settings: Hashable  # a graph with other settings may be wanted again, as after `train()`
     parameters: list[Tensor]  # one that is used twice comes twice
     buffers: list[Tensor]  # of the modules that are called
@@ -123,6 +127,8 @@ def fingerprint(bounds: Sequence[Bound], others: Sequence[Modules] = ()) -> Fing
         parameters += _parameters(bound)
         constants += _tensors_in(bound.matrices.values())
         constants += [bound.weights[slot] for slot in bound.plan.position_bias or ()]
+    if any(one.are_parametrized for one in called) and caches_parametrizations():
+        return "parametrize.cached() keeps weights that would be freed before the graph"
     parameters += _tensors_in(chain(*[one.parameter_tables for one in called]))
     buffers = _tensors_in(chain(*[one.buffer_tables for one in called]))
     addresses = tuple(map(Tensor.data_ptr, parameters + buffers + constants))

@@ -21,6 +21,7 @@ from .program import Program
 from .sink import Sink
 
 MOST_LANES = 16
+_MOST_PLACEMENTS = 16
 _CALLS_PER_REVIEW = 1024
 
 
@@ -85,21 +86,27 @@ class Lanes:
     def __init__(self, device: torch.device, lock: AbstractContextManager[object]) -> None:
         self.device, self.lock, self.calls = device, lock, 0
         self.lanes: list[Lane] = []
-        self.addresses: tuple[int, ...] = ()
-        self.watchers: list[object] = []
+        # For each set of the weights' addresses, what stands for it in keys, and its watchers.
+        self.placements: dict[tuple[int, ...], tuple[object, list[object]]] = {}
         self.too_many_tokens: int | None = None  # a size whose pool would break the memory's bound
 
     def release(self) -> None:
         with self.lock:
-            self.lanes, self.addresses, self.watchers, self.too_many_tokens = [], (), [], None
+            self.lanes, self.placements, self.too_many_tokens = [], {}, None
 
     def reserved_bytes(self) -> int:
         return sum(lane.reserved for lane in self.lanes)
 
-    def move_to(self, addresses: tuple[int, ...], weights: Sequence[Tensor]) -> None:
-        """The weights are not where the graphs would read them."""
-        self.release()
-        self.addresses, self.watchers = addresses, release_with(weights, self)
+    def placement(self, addresses: tuple[int, ...], weights: Sequence[Tensor]) -> object:
+        """What stands for these addresses in a key, until one of the weights is freed.
+
+        Several sets may be in use in turn, as when adapters are switched.
+        """
+        if (found := self.placements.get(addresses)) is None:
+            if len(self.placements) >= _MOST_PLACEMENTS:
+                self.release()
+            found = self.placements[addresses] = object(), release_with(weights, self)
+        return found[0]
 
     def held(self) -> set[Key]:
         return {key for lane in self.lanes for key in lane.programs}

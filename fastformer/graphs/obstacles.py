@@ -11,9 +11,10 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from .. import compat
+from ..engine.backends.kernels.spans import handed_off
 from ..engine.backends.table import Bound
 from ..engine.plan import Activate, Attend, LowRank
-from ..ops import routing
+from ..ops import routing, turing
 from ..ops.attention import MAX_HEAD_DIM
 from ..ops.layer_norm import MAX_WIDTH
 from .job import Job
@@ -27,9 +28,9 @@ def _has_wide_heads(bound: Bound) -> bool:
 
 
 def pads_sequences(job: Job) -> bool:
-    """Whether attention is the reference's, which pads each sequence to the longest."""
+    """Whether attention may be torch's, which pads each sequence to the longest."""
     wide = any(one.bound.remember(_has_wide_heads) for one in job.passes)
-    return wide or routing.obstacle(job.like) is not None
+    return wide or routing.obstacle(job.like) is not None or turing.is_turing(job.like.get_device())
 
 
 def _drops_beyond_the_kernels(bound: Bound) -> bool:
@@ -51,7 +52,14 @@ def _our_dropout_falls_back(job: Job) -> bool:
 
 def drops_in_torch(job: Job) -> bool:
     """Whether torch draws any mask. It goes by the tensor's shape, where ours go by the token."""
-    return any(one.stack.spec.calls_dropout for one in job.passes) or _our_dropout_falls_back(job)
+    for one in job.passes:
+        if one.stack.spec.calls_dropout:
+            return True
+        if rules := handed_off(one.bound.plan.blocks, one.context, job.like):
+            ops = [op for op in one.bound.plan.ops if type(op) is Attend]
+            if any(op.dropout is not None and op.number in rules for op in ops):
+                return True
+    return _our_dropout_falls_back(job)
 
 
 def _is_torchs(function: Callable[..., Tensor]) -> bool:

@@ -4,9 +4,18 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from . import attention, cross_entropy, delivery, layer_norm, renewal, rotary, search
+    from . import attention, cross_entropy, delivery, layer_norm, padding, renewal, rotary, search
 
-__all__ = ["attention", "cross_entropy", "delivery", "layer_norm", "renewal", "rotary", "search"]
+__all__ = [
+    "attention",
+    "cross_entropy",
+    "delivery",
+    "layer_norm",
+    "padding",
+    "renewal",
+    "rotary",
+    "search",
+]
 
 
 def __getattr__(name: str) -> object:

@@ -21,7 +21,7 @@ from . import row_parts as parts
 from . import tuned
 from .dropout import only_stream
 from .launching import Launch
-from .target import processors
+from .target import architecture, processors
 
 SUMS = 4  # the gradients of the weight, the bias, x_bias and x_scale
 
@@ -227,6 +227,7 @@ def backward_launches(
     programs = min(-(-n_rows // rows), processors(device) * per_processor)
     operands = sum(s is not None for s in strides) + vectors[-1]
     stages = min(3, 1 + _PIPELINE_BYTES // (4 * operands * rows * -(-width // columns) * columns))
+    stages = stages if architecture(device) >= 80 else 1  # the pipeline needs asynchronous copies
     launch = Launch(
         add_norm_backward, (programs, 1), *strides, *dropout_constants(dropout_p),
         n_rows, rms, *vectors, width, columns, rows, stages, warps=warps,

@@ -16,7 +16,7 @@ from ..reference import attention as reference
 from ..reference import packed_attention
 from ..reference.visibility import PackedSequences as PackedSequences
 from ..reference.visibility import Visibility
-from . import hand_offs, routing
+from . import hand_offs, routing, turing
 from .arguments import autocast, check_rate, seed_for
 from .library import Context, Gradients, define, trains
 
@@ -262,6 +262,21 @@ def _hand_off_reason(q: Tensor, k: Tensor, v: Tensor) -> str | None:
     return hand_offs.reason(rule) if rule and all(map(_moves_in_vectors, (q, k, v))) else None
 
 
+def _rule_without_tensor_cores(
+    q: Tensor,
+    k: Tensor | None,
+    v: Tensor | None,
+    sequences: PackedSequences | None,
+    heads: int,
+    batch_axis: int,
+) -> hand_offs.Rule | None:
+    if not (q.is_cuda and turing.is_turing(q.device.index)):
+        return None
+    q, k, _ = split_inputs(q, k, v, heads, batch_axis)
+    length = k.shape[2] if sequences is None else sequences.longest_key
+    return hand_offs.without_tensor_cores(q, q.dtype, q.shape[1], q.shape[3], length)
+
+
 def _moves_in_vectors(x: Tensor) -> bool:
     """Torch's fused kernels need this, and it does not check all of it."""
     *outer, inner = x.stride()
@@ -302,6 +317,8 @@ def attend(
         limit = f"the bias by distance reaches further than {MAX_REACH}"
     elif distances is not None and trains(mask):
         limit = "a mask that requires a gradient comes with a bias by distance"
+    elif rule := _rule_without_tensor_cores(q, k, v, sequences, heads, batch_axis):
+        limit = hand_offs.reason(rule)
     elif not dropout_p and visibility.is_plain() and hand_offs.are_open(q):
         limit = _hand_off_reason(*split_inputs(q, k, v, heads, batch_axis))
 

@@ -1,12 +1,16 @@
 """The cases that `auto` gives to torch's own kernels, because those are faster.
 
 A tuned table overrides the published rules, and it alone can hand off training: SDPA's fused
-backward adds with atomics, so the same seed would no longer give the same bits. Dropout is never
+backward adds with atomics, so the same seed would no longer give the same bits. Dropout is not
 handed off, since cuDNN can round its rate to a 16th and FlashAttention 2 rounds it to a 256th.
+
+The rule for sm_75 is the exception to both. That GPU has neither of those back ends, and torch's
+memory-efficient attention keeps the rate.
 """
 
 import math
 import os
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -14,7 +18,7 @@ from torch import Tensor
 
 from ..kernels import tuned
 from ..kernels.target import architecture
-from . import routing
+from . import routing, turing
 from .library import needs_dispatcher
 
 TUNED = "the tuned table"
@@ -49,6 +53,43 @@ PUBLISHED = (
     # the host some 50 us more than torch's.
     Rule(LAYER_NORM, None, 0, 2**23, "Liger Kernel 0.2.1, benchmark data for layer_norm"),
 )
+
+
+# On a T4 our attention gets no tensor cores. It is kept for the lengths at which it takes under
+# a tenth of the time of the layer's matmuls. For a token, forward and backward, those take
+# 72 * width ** 2 FLOPs, and attention takes `length` scores for each 64 columns.
+# The tables go by the size of an element. The rates are from NVIDIA's data sheet.
+_INSTRUCTIONS_PER_SCORE = {2: 1352, 4: 1845}  # counted by benchmarks/test_recipes.py
+_T4_INSTRUCTIONS = 4.05e12  # a second: half its float32 FLOPs, as an FMA is two
+_T4_FLOPS = {2: 65e12, 4: 8.1e12}
+_T4_ROW_BYTES = 512  # of a head, beyond which no tile fits the 64 KiB of shared memory
+_T4 = "the instructions that ours needs without tensor cores"
+
+
+@cache
+def _turing_rule(itemsize: int, width: int) -> Rule:
+    matmuls = 72 * width**2 / _T4_FLOPS[itemsize]
+    per_key = width / 64 * _INSTRUCTIONS_PER_SCORE[itemsize] / _T4_INSTRUCTIONS
+    # Graphs round lengths up, but never past a power of two. So they choose as eager calls do.
+    longest = 2 ** int(0.1 * matmuls / per_key).bit_length() // 2
+    return Rule("attention", turing.ARCH, longest + 1, math.inf, _T4)
+
+
+def without_tensor_cores(
+    x: Tensor, dtype: torch.dtype, heads: int, dim: int, length: int
+) -> Rule | None:
+    """The rule, if any, that gives torch an attention to so many keys, in any mode and mask."""
+    if not (x.is_cuda and turing.is_turing(x.device.index)) or routing.obstacle(x) or not heads * dim:
+        return None
+    if dtype.itemsize * dim > _T4_ROW_BYTES:
+        return Rule("attention", turing.ARCH, 0, math.inf, "the shared memory that ours would need")
+    forced = routing.current_backend() != "auto" or turing.is_checking()
+    if forced or torch.are_deterministic_algorithms_enabled():
+        return None
+    if torch.compiler.is_compiling():  # a look at the length would tie its graph to one side
+        return Rule("attention", turing.ARCH, 0, math.inf, _T4)
+    rule = _turing_rule(dtype.itemsize, heads * dim)
+    return rule if length >= rule.least else None
 
 
 class CpuRule(NamedTuple):

@@ -17,6 +17,8 @@ from torch import Tensor
 
 from .. import compat
 from ..kernels import extension
+from . import turing
+from .arguments import autocast_dtype
 
 KERNEL_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 
@@ -122,7 +124,11 @@ def _gpu_error(index: int) -> str | None:
     if torch.version.hip:
         return "the kernels are for NVIDIA GPUs"
     major, minor = torch.cuda.get_device_capability(index)
-    return f"the GPU is sm_{major}{minor}, and the kernels need sm_80" if major < 8 else None
+    return (
+        f"the GPU is sm_{major}{minor}, and the kernels need sm_75"
+        if (major, minor) < (7, 5)
+        else None
+    )
 
 
 @cache
@@ -145,7 +151,8 @@ def _triton_error() -> str | None:
 def _platform_obstacle(kind: str, index: int, cuda_cpp: bool) -> str | None:
     if kind != "cuda":
         return f"the tensors are on {kind}, and the kernels need an NVIDIA GPU"
-    return _gpu_error(index) or (extension.device_error(index) if cuda_cpp else _triton_error())
+    reason = _gpu_error(index) or (extension.device_error(index) if cuda_cpp else _triton_error())
+    return reason or (turing.obstacle(index, "layers") if turing.is_turing(index) else None)
 
 
 def triton_obstacle(x: Tensor) -> str | None:
@@ -171,6 +178,8 @@ def obstacle(x: Tensor, cuda_cpp: bool = False) -> str | None:
         return reason
     if x.dtype not in KERNEL_DTYPES:
         return f"the kernels do not take {x.dtype}"
+    if turing.is_turing(device.index) and torch.bfloat16 in (x.dtype, autocast_dtype(x)):
+        return "sm_75 has no bfloat16"
     if x.is_nested or not is_ordinary(x):
         return "the kernels take plain dense tensors"
     return transform_obstacle()
@@ -195,6 +204,8 @@ def transform_obstacle() -> str | None:
 def use_kernel(op: str, x: Tensor, limit: str | None = None, cuda_cpp: bool = False) -> bool:
     """Decide for one call. `limit` is whatever in this case lies beyond the op's kernel."""
     reason = obstacle(x, cuda_cpp) or limit
+    if reason is None and turing.is_turing(x.device.index):
+        reason = turing.obstacle(x.device.index, turing.group_of(op))
     if reason is None:
         note(op, "cuda" if cuda_cpp else "triton")
         return True

@@ -59,6 +59,21 @@ def with_window_and_distances(
     return with_distances(q, k, mask, distances)
 
 
+def additive_mask(q: Tensor, k: Tensor, visibility: Visibility) -> Tensor | None:
+    """All that hides or biases a padded batch's keys, as torch's attention takes it with no copy.
+
+    Its memory-efficient back end and its maths both give zeros for a query that sees no key.
+    """
+    mask, padding, causal, _, distances, window = visibility
+    mask = with_window_and_distances(q, k, mask, distances, window)
+    if (mask := merge_masks(q, k, mask, padding, causal)) is None:
+        return None
+    if mask.dtype == torch.bool:
+        mask = torch.where(mask, 0.0, -torch.inf)
+    keys = k.shape[2]
+    return F.pad(mask.to(q.dtype).expand(*mask.shape[:-1], keys), (0, -keys % 16))[..., :keys]
+
+
 def _ungroup(x: Tensor, heads: int) -> Tensor:
     return x if x.shape[1] == heads else x.repeat_interleave(heads // x.shape[1], 1)
 

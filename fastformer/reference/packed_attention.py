@@ -27,6 +27,16 @@ def _grid(starts: Tensor, lengths: Tensor, longest: int, n_rows: int) -> _Grid:
     return _Grid((starts[:, None] + offsets * real).clamp(max=n_rows - 1), real)
 
 
+def hidden_slots(visibility: Visibility, length: int) -> Tensor:
+    """Of the keys, padded to `length`: the (sequences, length) padding, in which True hides."""
+    assert visibility.sequences is not None
+    starts, padding = visibility.sequences.key_starts, visibility.padding
+    if padding is None:
+        return torch.arange(length, device=starts.device) >= starts.diff()[:, None]
+    grid = _grid(starts[:-1], starts.diff(), length, padding.shape[1])
+    return ~grid.real | padding[0][grid.rows]
+
+
 def _groups(
     sequences: PackedSequences, n_queries: int, n_keys: int, regroup: bool
 ) -> list[list[_Grid]]:

@@ -1,6 +1,7 @@
 """Graphs give their memory back, without the garbage collector, and when the GPU is full."""
 
 import gc
+import weakref
 from unittest import mock
 
 import pytest
@@ -158,3 +159,10 @@ def test_a_pool_waits_for_its_last_replay_as_a_bare_graph_does_not():
     settings = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
     done = python("-m", "tests.simulator", "-c", UNMAPPED, ok=False, **settings)
     assert done.stdout == "True\n" and "a dead graph may still run" in done.stderr
+
+
+def test_a_kept_search_holds_no_weight_that_has_been_replaced():
+    model = searched()
+    old = [weakref.ref(one) for one in model.parameters()]
+    model.load_state_dict({k: x.clone() for k, x in model.state_dict().items()}, assign=True)
+    assert not any(one() is not None for one in old)

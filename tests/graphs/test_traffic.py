@@ -205,3 +205,24 @@ def test_explain_gives_the_account_and_one_warning_says_that_most_calls_are_eage
         "captures: 1, replays: 3, eager calls: 40, memory held: 2 MiB",
         "40 eager, since hidden states were asked for",
     ]
+
+
+@on_a_gpu
+def test_calls_with_and_without_autocast_keep_each_others_graphs(without_values):
+    model = frozen(bert())
+
+    def both():
+        for enabled in (False, True):
+            with torch.autocast("cuda", torch.bfloat16, enabled):
+                request(model, 2, 8)
+
+    ff.warm_up(model, both)
+    assert replays(both) == 2
+
+
+@pytest.mark.parametrize("padded", [False, True])
+def test_a_result_without_gradients_can_be_changed_in_place_with_them(padded):
+    with torch.no_grad():
+        states = frozen(bert())(**INPUTS if padded else {"input_ids": INPUTS["input_ids"]})[0]
+    states += torch.ones_like(states, requires_grad=True)
+    assert states.requires_grad

@@ -206,3 +206,16 @@ def test_torchs_dropout_is_the_same_in_a_capture_a_replay_and_a_call_that_finds_
 
 def assert_differs(first, second):
     assert not torch.allclose(first, second)
+
+
+def test_cached_parametrisations_run_eagerly():
+    model, inputs = encoder(), batch(5, 3)
+    torch.nn.utils.parametrizations.weight_norm(model.layers[0].linear1)
+
+    def step(model):
+        with torch.nn.utils.parametrize.cached():
+            model(**inputs).sin().sum().backward()
+
+    models = with_and_without_graphs(model)
+    with pytest.warns(UserWarning, match=r"parametrize\.cached"):
+        assert_close(*[gradients(one, step) for one in models])

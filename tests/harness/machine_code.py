@@ -6,6 +6,7 @@ The real ops make the launches, on a simulated GPU of each architecture that com
 """
 
 import argparse
+import itertools
 import multiprocessing
 import os
 import sys
@@ -25,8 +26,10 @@ from fastformer.engine.layout import Layout
 from fastformer.engine.plan import BRANCH, HIDDEN, RESIDUAL, AddNorm, NormSlots
 from fastformer.kernels.attention import tiles
 from fastformer.kernels.delivery import deliver
-from fastformer.kernels.renewal import Renewal
+from fastformer.kernels.padding import pack, pad
+from fastformer.kernels.renewal import Merge, MergeRenewal, Renewal
 from fastformer.ops import search as search_ops
+from fastformer.ops import turing
 from fastformer.ops.attention import PackedSequences, Visibility, attend
 from fastformer.ops.layer_norm import Norm, add_norm
 from fastformer.ops.rotary import rotate
@@ -37,7 +40,7 @@ from tests.simulator.environment import environment
 from .binaries import report
 from .launchers import triton_launches
 
-ARCHS = (80, 86, 89, 90, 100, 120)
+ARCHS = (75, 80, 86, 89, 90, 100, 120)
 TUNED = (80, 90)  # where spills and instruction counts are held to targets
 
 
@@ -120,7 +123,10 @@ def layer_scale():
     x, total = _leaf(64, 768, dtype=torch.bfloat16), _leaf(64, 768, dtype=torch.float32)
     bound = Bound(None, None, (), [_leaf(768, dtype=torch.float32)], ())
     frame = Frame(bound, Context(Layout(1, 64)), Randomness(), total)
-    tape, grads = Tape(Run(x.device, x.dtype, total.dtype), frame, {}, False), Gradients()
+    tape, grads = (
+        Tape(Run(x.device, x.dtype, total.dtype), frame, range(1), {}, {}, False),
+        Gradients(),
+    )
     tape.values[BRANCH], tape.values[RESIDUAL], tape.waiting_bias = x, total, 0
     tape.wanted[BRANCH] = tape.wanted[RESIDUAL] = True
     norm = NormSlots(0, 0, 1e-6)
@@ -156,7 +162,15 @@ def delivery():
 
 
 def renewal():
-    Renewal([torch.empty(4096, dtype=torch.bfloat16)], [torch.empty(4096)], 256)()
+    copy, base, factor = torch.empty(64, 64, dtype=torch.half), *torch.empty(2, 64, 64)
+    Renewal([copy], [base], 256)()
+    MergeRenewal([Merge(copy, base, [(factor, factor, 1.0)])], 256)()
+
+
+def padding():
+    x, starts = torch.empty(64, 768, dtype=torch.half), torch.zeros(3, dtype=torch.int32)
+    heads = pad(x, starts, 32).view(2, 32, 12, 64).transpose(1, 2)
+    pack([heads] * 3, starts, 64, True)
 
 
 def _variants(table, dim, strict):
@@ -196,7 +210,28 @@ def _attention_cases(arch):
                 )
 
 
+def _turing_cases():
+    """It has no bfloat16, and 64 KiB of shared memory."""
+    for dtype, dim in [*itertools.product((torch.half, torch.float32), (64, 128)), (torch.half, 256)]:
+        for features in (
+            "packed dropout",
+            "bias causal padded dropout",
+            "distances packed dropout",
+        ):
+            run = partial(attention, dtype, dim, 16, features)
+            is_usual = dim == 64 and features == "packed dropout"
+            yield Case(f"attention [turing] {dtype}, dim {dim}: {features}", 75, run, is_usual)
+    for width in (768, 16384):
+        yield Case(f"layer norm, width {width}", 75, partial(placed_layer_norm, torch.half, width))
+    yield Case("cross entropy", 75, partial(cross_entropy, torch.half, 30522))
+    for run in (renewal, padding, delivery):
+        yield Case(run.__name__, 75, partial(run))
+
+
 def cases(arch):
+    if arch == 75:
+        yield from _turing_cases()
+        return
     yield from _attention_cases(arch)
     for dtype, width in (
         (torch.bfloat16, 768),
@@ -219,10 +254,12 @@ def cases(arch):
         yield Case(f"search, {beams} beams", arch, partial(search, beams), arch in TUNED)
     yield Case("cross entropy", arch, partial(cross_entropy, torch.half, 30522), True, "LDG.E.128")
     yield Case("renewal of frozen weights", arch, partial(renewal), True)
+    yield Case("padding for torch's attention", arch, partial(padding), True, "STG.E.128")
     yield Case("delivery", arch, partial(delivery), True, "STG.E.128")
 
 
 SAMPLE = {
+    75: "[turing] torch.float16, dim 64: packed dropout",
     80: "[ampere] dim 64, length 1024: padded dropout",
     86: "[ampere] dim 128, length 1024",
     89: "layer norm torch.float32",
@@ -235,6 +272,8 @@ SAMPLE = {
 def _compile(arch, run, disassemble=True):
     """Triton itself raises OutOfResources for a kernel past that GPU's shared memory."""
     torch.cuda.set_device(ARCHS.index(arch))
+    # These GPUs compute no values, so the kernels could not pass their check at first use.
+    turing._passed.update((ARCHS.index(75), group) for group in turing.GROUPS)
     with torch.device("cuda"), triton_launches() as kernels, ff.backend("fused"):
         run()
     return [report(kernel, disassemble) for kernel in kernels]

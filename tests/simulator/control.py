@@ -50,6 +50,21 @@ def attach() -> None:
     torch.empty(1, device="cuda")
 
 
+def check_kernels() -> None:
+    """On sm_75 the package checks its kernels at their first use, which takes values."""
+    import torch
+
+    if all(torch.cuda.get_device_capability(i) >= (8, 0) for i in range(torch.cuda.device_count())):
+        return
+    from fastformer.ops import turing
+
+    before = driver().simulated_gpu_set_values(1)
+    for index in filter(turing.is_turing, range(torch.cuda.device_count())):
+        for group in turing.GROUPS:
+            turing.obstacle(index, group)
+    driver().simulated_gpu_set_values(before)
+
+
 def _collect() -> None:
     """The device has one log, so each open trace takes a copy whenever one begins or ends."""
     rows = (line.split("\t") for line in driver().simulated_gpu_end_trace().decode().splitlines())
@@ -98,6 +113,7 @@ def without_values() -> Iterator[None]:
     from torch.nn.attention import SDPBackend, sdpa_kernel
 
     attach()
+    check_kernels()
     backends = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
     before = driver().simulated_gpu_set_values(0)
     try:

@@ -28,7 +28,7 @@ def capturable(parts: list[Module], module_name: str) -> Modules | None:
     if not all(sees_only_rows(part, module_name) for part in parts):
         return None
     summary = summarize(parts)
-    return None if isinstance(summary, str) else summary
+    return None if isinstance(summary, str) or summary.are_parametrized else summary
 
 
 class _Own(NamedTuple):

@@ -64,7 +64,8 @@ def _shared_arguments(problem: Problem, *others: Sizes) -> tuple[tuple[Hashable,
         *problem.strides, batch, heads, heads // key_heads, n_queries, n_keys,
         problem.padding_stride, *(problem.mask_strides or (0, 0, 0, 1)),
         *dropout_constants(problem.dropout_p), problem.scale, problem.reach,
-        dim, value_dim, align, problem.causal, problem.window, dot_precision(problem.dtype),
+        dim, value_dim, align, problem.causal, problem.window,
+        dot_precision(problem.dtype, problem.device),
     )  # fmt: skip
     dense = problem.mask_strides is not None or problem.reach > 0
     return arguments, tiles.choose(problem.device, problem.dtype, (dim, value_dim), length, dense)

@@ -35,6 +35,8 @@ def matmul(a, b, total, PRECISION: tl.constexpr, TRANSPOSED: tl.constexpr = Fals
     """
     if a.dtype != tl.float32:
         result = tl.dot(a, b, total)
+    elif PRECISION == "ieee":
+        result = tl.dot(a, b, total, input_precision="ieee")
     elif PRECISION == "tf32":
         result = tl.dot(_rounded(a), _rounded(b), total, input_precision="tf32")
     else:

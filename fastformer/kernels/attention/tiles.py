@@ -86,10 +86,17 @@ TABLES: dict[str, Table] = {
         (64, ANY): _same(Tile(16, 16, 2, 1)),
         (256, ANY): _same(Tile(16, 16, 4, 1)),
     },
+    # Without tensor cores a thread holds whole rows of both operands, so tiles are the smallest.
+    "turing": {
+        (64, ANY): Plan(*[Tile(16, 16, 4, 1)] * 4),
+        (256, ANY): _same(Tile(16, 16, 4, 1)),
+    },
 }
 
 
 def table_name(arch: int, dtype: torch.dtype, dense_mask: bool) -> str:
+    if arch < 80:
+        return "turing"
     if dtype == torch.float32:
         return "float32"
     if dense_mask:
@@ -115,7 +122,7 @@ def choose(
     row = next(row for row in TABLES[table] if dim <= row[0] and length <= row[1])
     plan, choices = TABLES[table][row], tuned.table(device.index).choices
     # A tuned tile serves only what it was checked on: that width, and no dense mask in float32.
-    if choices and 2 * min(dims) > row[0] and not (dense_mask and table == "float32"):
+    if choices and 2 * min(dims) > row[0] and not (dense_mask and table != "dense mask"):
         chosen = [choices.get(choice_name(table, row, k), t) for k, t in plan._asdict().items()]
         plan = Plan(*[Tile(*tile) if tile else None for tile in chosen])  # type: ignore[arg-type]
     return plan

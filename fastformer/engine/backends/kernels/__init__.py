@@ -31,7 +31,7 @@ from ...plan import (
 )
 from ...weights import Linears, Matrix, join, join_matrices, linears_of
 from ..table import Backend, Frame, Implementation, run_ops
-from . import attention, checks, low_rank, rows
+from . import attention, checks, low_rank, rows, spans
 from .tape import Gradients, Run, Step, Tape, play_back
 
 TABLE = {
@@ -155,6 +155,12 @@ def run(blocks: Sequence[Block], frame: Frame) -> None:
         tape.values[MEMORY] = memory.detach().to(dtype)
     narrows = any(type(op) is Select for op in blocks[-1].ops)
     final_shape = x.shape if x.dim() > 2 and not narrows else None
+    if rules := spans.handed_off(blocks, frame.context, x):
+        results = spans.run(TABLE, blocks, tape, rules, (hidden, residual, memory))
+        for value, result in zip((HIDDEN, RESIDUAL), results):
+            is_final = result is None or final_shape is None
+            frame.values[value] = result if is_final else result.view(final_shape)  # type: ignore[union-attr, arg-type]
+        return
     for block in blocks:
         shape = final_shape if block is blocks[-1] else None
         tape.start_layer(hidden, residual)

@@ -57,6 +57,7 @@ class Gradients:
         # By slot. What is written under None, for a bias that is not there, is never read.
         self.weights: dict[Slot | None, Tensor | None] = {}
         self.distances: Tensor | None = None
+        self.heads: Sequence[Tensor] = ()  # of Q, K and V, from an attention that is torch's
         # Steps whose input was not saved wait here for the Activate that recomputes it.
         self.awaiting_input: list[Callable[[Tensor], None]] = []
 
