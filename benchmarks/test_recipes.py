@@ -113,7 +113,10 @@ def test_another_gpu_on_the_simulator(bench, gpu):
 def instructions_per_score(dtype):
     """Of our attention with dropout, forward and backward, on sequences of 16 tokens."""
     simulator.check_kernels()
-    qkv = [torch.randn(4, 2, 16, 64).to("cuda", getattr(torch, dtype)).requires_grad_() for _ in range(3)]
+    qkv = [
+        torch.randn(4, 2, 16, 64).to("cuda", getattr(torch, dtype)).requires_grad_()
+        for _ in range(3)
+    ]
 
     def step():
         with ff.backend("fused"):
@@ -130,7 +133,9 @@ def test_the_count_behind_the_rule_for_sm_75(bench, dtype):
         pytest.skip("tests/test_turing.py rehearses that GPU")
     code = f"import {__name__} as m; print(m.instructions_per_score({dtype!r}))"
     count = float(python("-m", "tests.simulator", "-c", code, SIMULATED_GPUS="75").stdout)
-    bench.record("attention on sm_75", f"head dimension 64, {dtype}", "fastformer", ptx_per_score=count)
+    bench.record(
+        "attention on sm_75", f"head dimension 64, {dtype}", "fastformer", ptx_per_score=count
+    )
 
 
 @pytest.mark.gpu

@@ -194,6 +194,9 @@ def lay_out(
             reason = "the input is unbatched"
         if reason is None and stack.spec.calls_dropout and batches[0].unasked:
             reason = "a called module drops by row, so skipping padding needs skip_padding=True"
+        if reason is None and stack.spec.drops and batches[0].unasked and x.is_cuda:
+            # Torch's dropout would have to draw for the padded batch, at a cost to the host.
+            reason = routing.obstacle(x) and "without the kernels, skipping padding has to be asked"
         if reason is None and compiled:
             reason = _mask_obstacle(batches) or _compiled_obstacle(batches)
         elif reason is None:

@@ -79,7 +79,11 @@ def without_tensor_cores(
     x: Tensor, dtype: torch.dtype, heads: int, dim: int, length: int
 ) -> Rule | None:
     """The rule, if any, that gives torch an attention to so many keys, in any mode and mask."""
-    if not (x.is_cuda and turing.is_turing(x.device.index)) or routing.obstacle(x) or not heads * dim:
+    if (
+        not (x.is_cuda and turing.is_turing(x.device.index))
+        or routing.obstacle(x)
+        or not heads * dim
+    ):
         return None
     if dtype.itemsize * dim > _T4_ROW_BYTES:
         return Rule("attention", turing.ARCH, 0, math.inf, "the shared memory that ours would need")

@@ -59,14 +59,19 @@ def with_window_and_distances(
     return with_distances(q, k, mask, distances)
 
 
+def dense_mask(q: Tensor, k: Tensor, visibility: Visibility) -> Tensor | None:
+    """All that hides or biases a padded batch's keys, or None if nothing does."""
+    mask, padding, causal, _, distances, window = visibility
+    mask = with_window_and_distances(q, k, mask, distances, window)
+    return merge_masks(q, k, mask, padding, causal)
+
+
 def additive_mask(q: Tensor, k: Tensor, visibility: Visibility) -> Tensor | None:
-    """All that hides or biases a padded batch's keys, as torch's attention takes it with no copy.
+    """`dense_mask`, as torch's attention takes it with no copy.
 
     Its memory-efficient back end and its maths both give zeros for a query that sees no key.
     """
-    mask, padding, causal, _, distances, window = visibility
-    mask = with_window_and_distances(q, k, mask, distances, window)
-    if (mask := merge_masks(q, k, mask, padding, causal)) is None:
+    if (mask := dense_mask(q, k, visibility)) is None:
         return None
     if mask.dtype == torch.bool:
         mask = torch.where(mask, 0.0, -torch.inf)
@@ -86,13 +91,13 @@ def weights(
     mask = merge_masks(q, k, mask, padding, causal)
     if mask is None:
         return scores.softmax(-1)
-    mask, blind = _open_blind_rows(mask, scores.dtype)
+    mask, blind = open_blind_rows(mask, scores.dtype)
     if mask.dtype == torch.bool:  # an add has a free backward, which a select has not
         mask = torch.zeros_like(mask, dtype=scores.dtype).masked_fill(~mask, -torch.inf)
     return (scores + mask).softmax(-1) * ~blind
 
 
-def _open_blind_rows(mask: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+def open_blind_rows(mask: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """Unmask the rows that hide every key, whose softmax would be NaN, and say which they are."""
     if mask.dtype == torch.bool:
         blind = ~mask.any(-1, keepdim=True)
@@ -142,7 +147,7 @@ def fallback(
         if q.device.type != "cpu" or torch.compiler.is_exporting():
             # They also want a whole, unit-stride key axis.
             mask = mask.expand(*mask.shape[:-1], k.shape[2]).contiguous()
-            mask, blind = _open_blind_rows(mask, q.dtype)
+            mask, blind = open_blind_rows(mask, q.dtype)
         elif mask.is_floating_point():
             mask = mask.to(q.dtype)
     grouped = q.shape[1] != k.shape[1]

@@ -15,16 +15,30 @@ from .visibility import PackedSequences, Visibility
 _LENGTH_STEP = 16
 
 
-class _Grid(NamedTuple):
+class Grid(NamedTuple):
     rows: Tensor  # (sequences, length): the packed row of each slot
     real: Tensor
 
+    @staticmethod
+    def of(starts: Tensor, longest: int, n_rows: int) -> "Grid":
+        return _grid(starts[:-1], starts.diff(), longest, n_rows)
 
-def _grid(starts: Tensor, lengths: Tensor, longest: int, n_rows: int) -> _Grid:
+    def hidden(self, padding: Tensor | None) -> Tensor:
+        """The slots that are no keys, given any (1, rows) padding among the packed ones."""
+        return ~self.real if padding is None else ~self.real | padding[0][self.rows]
+
+    def slots(self, n_rows: int) -> Tensor:
+        """Each packed row's place in the flattened grid. A row of no sequence gets the first."""
+        targets = torch.where(self.real, self.rows, n_rows).flatten()
+        places = torch.arange(len(targets), device=targets.device)
+        return places.new_zeros(n_rows + 1).scatter_(0, targets, places)[:n_rows]
+
+
+def _grid(starts: Tensor, lengths: Tensor, longest: int, n_rows: int) -> Grid:
     offsets = torch.arange(max(longest, 1), device=starts.device)
     real = offsets < lengths[:, None]
     # A spare slot repeats its own sequence's first row, so no NaN can cross between sequences.
-    return _Grid((starts[:, None] + offsets * real).clamp(max=n_rows - 1), real)
+    return Grid((starts[:, None] + offsets * real).clamp(max=n_rows - 1), real)
 
 
 def hidden_slots(visibility: Visibility, length: int) -> Tensor:
@@ -33,13 +47,12 @@ def hidden_slots(visibility: Visibility, length: int) -> Tensor:
     starts, padding = visibility.sequences.key_starts, visibility.padding
     if padding is None:
         return torch.arange(length, device=starts.device) >= starts.diff()[:, None]
-    grid = _grid(starts[:-1], starts.diff(), length, padding.shape[1])
-    return ~grid.real | padding[0][grid.rows]
+    return Grid.of(starts, length, padding.shape[1]).hidden(padding)
 
 
 def _groups(
     sequences: PackedSequences, n_queries: int, n_keys: int, regroup: bool
-) -> list[list[_Grid]]:
+) -> list[list[Grid]]:
     starts = torch.stack([sequences.query_starts, sequences.key_starts]).long()
     starts, lengths = starts[:, :-1], starts.diff()
     parts = [(starts, lengths, [sequences.longest_query, sequences.longest_key])]
@@ -55,7 +68,7 @@ def _groups(
     ]
 
 
-def _gather(x: Tensor, grids: list[_Grid]) -> list[Tensor]:
+def _gather(x: Tensor, grids: list[Grid]) -> list[Tensor]:
     # One gather for all groups, so that backward fills one buffer.
     rows = x[0].transpose(0, 1).index_select(0, torch.cat([g.rows.flatten() for g in grids]))
     pieces = rows.split([g.rows.numel() for g in grids]) if len(grids) > 1 else [rows]
@@ -76,8 +89,7 @@ def fallback(
     queries, keys = [group[0] for group in groups], [group[1] for group in groups]
     outs = []
     for grid, *inputs in zip(keys, _gather(q, queries), _gather(k, keys), _gather(v, keys)):
-        hidden = ~grid.real if padding is None else ~grid.real | padding[0][grid.rows]
-        seen = Visibility(None, hidden, causal, None, distances, window)
+        seen = Visibility(None, grid.hidden(padding), causal, None, distances, window)
         out = attention.fallback(inputs[0], inputs[1], inputs[2], seen, scale, dropout_p)
         outs.append(out.transpose(1, 2).flatten(0, 1))
     # Spare slots land in an extra row, which is cut off.

@@ -212,7 +212,10 @@ def _attention_cases(arch):
 
 def _turing_cases():
     """It has no bfloat16, and 64 KiB of shared memory."""
-    for dtype, dim in [*itertools.product((torch.half, torch.float32), (64, 128)), (torch.half, 256)]:
+    for dtype, dim in [
+        *itertools.product((torch.half, torch.float32), (64, 128)),
+        (torch.half, 256),
+    ]:
         for features in (
             "packed dropout",
             "bias causal padded dropout",

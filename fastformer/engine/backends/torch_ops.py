@@ -48,14 +48,18 @@ from ..plan import (
     Select,
     Slot,
 )
+from . import torch_attention
 from .table import Backend, Frame, Implementation, run_ops
+from .torch_attention import TorchAttention
 
 
 class State:
     """A frame, and what an op has left for the next one to finish."""
 
     def __init__(self, frame: Frame) -> None:
-        self.frame, self.on_kernels = frame, routing.obstacle(frame[RESIDUAL]) is None
+        self.frame, self.obstacle = frame, routing.obstacle(frame[RESIDUAL])
+        self.on_kernels = self.obstacle is None
+        self.attentions: dict[object, TorchAttention] = {}  # by their kind
         self.waiting_bias: Tensor | None = None
         self.waiting_activation: Callable[..., Tensor] | None = None
         self.has_selected = False  # whether the rows are now the request's alone
@@ -172,7 +176,23 @@ def _attend_padded(op: Attend, projected: Projected, context: Context) -> Tensor
     return own.pack(attend_heads(op, (own.unpack(q), k, v), keys, context))
 
 
-def run_attend(op: Attend, frame: Frame) -> None:
+def _attend_without_kernels(op: Attend, projected: Projected, state: State) -> Tensor:
+    routing.note("attention", "reference", state.obstacle or "")
+    context, kind = state.frame.context, (op.cross, op.window, op.position_bias)
+    check_mask_heads(context.key_layout(op.cross).keys.mask, op.heads)
+    if kind not in state.attentions:
+        state.attentions[kind] = TorchAttention(op, context, projected)
+    return state.attentions[kind](op, projected)
+
+
+def _lacks_kernels(state: State, x: Tensor) -> bool:
+    """Whether `x` is on a GPU that they do not serve, and nothing forbids torch's plain ops."""
+    if state.on_kernels or not x.is_cuda or not routing.is_ordinary(x):
+        return False
+    return routing.current_backend() != "fused" and routing.transform_obstacle() is None
+
+
+def run_attend(op: Attend, frame: Frame, state: State | None = None) -> None:
     context, projected = frame.context, frame.take_projected()
     q, seed = projected[0], frame.random.of(op.dropout)[1]
     if q.shape[-1] != op.heads * op.head_dim * (1 if op.cross or projected[1] is not None else 3):
@@ -184,6 +204,8 @@ def run_attend(op: Attend, frame: Frame) -> None:
     as_padded = op.dropout is not None and context.layout.places is not None
     if as_padded and (seed is None or op.head_dim > MAX_HEAD_DIM):
         frame.values[BRANCH] = _attend_padded(op, projected, context)
+    elif state and _lacks_kernels(state, q) and torch_attention.applies(op, context, projected):
+        frame.values[BRANCH] = _attend_without_kernels(op, projected, state)
     else:
         frame.values[BRANCH] = attend_heads(op, projected, context.keys(op), context, seed)
 
@@ -263,7 +285,7 @@ TABLE = {
     Project: Implementation(_project, ("rows", "cast", "has_adapters", "merged")),
     LowRank: Implementation(_low_rank, ("dropout",)),
     Rotate: Implementation(lambda op, state: run_rotate(op, state.frame)),
-    Attend: Implementation(lambda op, state: run_attend(op, state.frame), ATTEND_OPTIONS),
+    Attend: Implementation(lambda op, state: run_attend(op, state.frame, state), ATTEND_OPTIONS),
     Activate: Implementation(_activate, ("gated", "dropout", "custom", "recomputable")),
     AddNorm: Implementation(_add_norm, ("rms", "dropout", "scale", "clamp")),
     Select: Implementation(_select),
