@@ -33,11 +33,15 @@ def labelled_sentences():
     return [(words, int("a" in words)) for words in sentences]
 
 
-def train(model, folder):
-    sentences = labelled_sentences()[: STEPS * BATCH]
+def tokenizer_for(sentences):
     common = Counter(word for words, _ in sentences for word in words).most_common(WORDS - 4)
     vocabulary = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", *(word for word, _ in common)]
-    tokenizer = transformers.BertTokenizer({word: i for i, word in enumerate(vocabulary)})
+    return transformers.BertTokenizer({word: i for i, word in enumerate(vocabulary)})
+
+
+def train(model, folder):
+    sentences = labelled_sentences()[: STEPS * BATCH]
+    tokenizer = tokenizer_for(sentences)
     rows = [{**tokenizer(" ".join(words)), "labels": label} for words, label in sentences]
     arguments = transformers.TrainingArguments(
         folder,
