@@ -31,9 +31,12 @@ RECIPES = {
     "activation checkpointing": partial(steps.fine_tuning, checkpoints=True),
     "compiled": partial(steps.fine_tuning, compiled=True),
 }
-OTHER_GPUS = {
-    "sm_75, float16": {"SIMULATED_GPUS": "75"},
-    "a GPU that our kernels do not serve": {"FASTFORMER_BACKEND": "reference"},
+T4, UNSERVED = {"SIMULATED_GPUS": "75"}, {"FASTFORMER_BACKEND": "reference"}
+OTHER_GPUS = {  # the recipe, and the environment
+    "sm_75, float16": ("plain", T4),
+    "sm_75, float16, LoRA on Q and V": ("LoRA on Q and V", T4),
+    "a GPU that our kernels do not serve": ("plain", UNSERVED),
+    "the same, LoRA on Q and V": ("LoRA on Q and V", UNSERVED),
 }
 
 
@@ -100,12 +103,12 @@ def test_a_recipe_on_the_simulator(bench, recipe):
 @pytest.mark.parametrize("gpu", OTHER_GPUS)
 def test_another_gpu_on_the_simulator(bench, gpu):
     """In a process of its own, since the simulated GPU is chosen at the start."""
-    if gpu.startswith("sm_75") and bench.size(False, True):
-        pytest.skip("tests/test_turing.py rehearses it")
-    sizes = bench.size((8, 12, 15), (1, 1, 1))
-    code = f"import json, {__name__} as m; print(json.dumps(m.costs_of('plain', *{sizes})))"
+    if ("sm_75" in gpu or "LoRA" in gpu) and bench.size(False, True):
+        pytest.skip("tests/test_turing.py and the other cases rehearse it")
+    (recipe, variables), sizes = OTHER_GPUS[gpu], bench.size((8, 12, 15), (1, 1, 1))
+    code = f"import json, {__name__} as m; print(json.dumps(m.costs_of({recipe!r}, *{sizes})))"
     threads = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(torch.get_num_threads()))}
-    done = python("-m", "tests.simulator", "-c", code, **OTHER_GPUS[gpu], **threads)
+    done = python("-m", "tests.simulator", "-c", code, **variables, **threads)
     for name, figures in json.loads(done.stdout.splitlines()[-1]).items():
         bench.record("recipes", gpu, name, **figures)
 

@@ -71,15 +71,14 @@ def accelerate(
     _check(model)
     if isinstance(skip_padding, str) and skip_padding != "always":
         raise ValueError(f"skip_padding must be False, True or 'always', got {skip_padding!r}")
-    if (label_smoothing or predicted_tokens) and not fused_loss:
-        raise ValueError("label_smoothing and predicted_tokens need fused_loss=True")
     check_rate(label_smoothing or 0.0, "label_smoothing")
     left: list[str] = []
     with whole_or_not_at_all(model):
         converted = convert(model, Asked(skip_padding, fused_loss), left)
         heads = [*filter(huggingface.has_fused_loss, model.modules())]
         if (label_smoothing or predicted_tokens) and not heads:
-            raise ValueError(f"label_smoothing and predicted_tokens need {_A_LANGUAGE_HEAD}")
+            missing = _A_LANGUAGE_HEAD if fused_loss else "fused_loss=True"
+            raise ValueError(f"label_smoothing and predicted_tokens need {missing}")
         for head in heads:
             huggingface.set_loss_options(head, label_smoothing, predicted_tokens)
         for stack in stacks_of(model) if converted and graphs else ():

@@ -35,8 +35,8 @@ def halves(sentences):
 
 
 def embedder(source):
-    # Loaded onto a GPU, it would ask the hub for kernels.
-    return library.SentenceTransformer(str(source), device="cpu").to(DEVICE)
+    # On a GPU, transformers would otherwise download kernels from the hub.
+    return library.SentenceTransformer(str(source), model_kwargs={"use_kernels": False})
 
 
 def with_adapters(model, **options):

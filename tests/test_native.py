@@ -20,7 +20,7 @@ def test_a_sample_of_the_triton_kernels_meets_its_targets_on_every_gpu():
     if reason := obstacle():
         pytest.skip(f"the simulated GPU cannot run here: {reason}")
     done = python("-m", "tests.harness.machine_code", "--sample", "--jobs", "1")
-    assert "6 of 6 cases pass" in done.stdout
+    assert "7 of 7 cases pass" in done.stdout
 
 
 def dump(*options):
@@ -50,4 +50,4 @@ def test_the_aligned_activation_kernels_move_16_bytes_at_a_time():
 
 def test_the_extension_links_neither_torch_nor_a_cuda_library():
     needed = subprocess.check_output(["ldd", SHIPPED], text=True)
-    assert "libc.so" in needed and not re.search("torch|c10|cuda", needed)
+    assert "libc.so" in needed and not re.search("lib(torch|c10|cu)", needed)

@@ -40,7 +40,7 @@ def test_on_a_simulated_t4():
 
 
 @pytest.mark.parametrize(
-    ("itemsize", "width", "longest"), [(2, 768, 16), (2, 1024, 16), (2, 384, 4), (4, 768, 64)]
+    ("itemsize", "width", "longest"), [(2, 768, 16), (2, 1024, 16), (2, 384, 8), (4, 768, 64)]
 )
 def test_our_attention_is_kept_while_it_takes_under_a_tenth_of_the_matmuls(
     itemsize, width, longest
@@ -104,7 +104,8 @@ def test_short_sequences_and_deterministic_runs_keep_our_attention():
 
 
 @on_turing
-def test_float16_under_a_gradient_scaler_follows_stock():
+@pytest.mark.parametrize("with_lora", [False, True])
+def test_float16_under_a_gradient_scaler_follows_stock(with_lora):
     def trained(model):
         scaler, optimizer = (
             torch.amp.GradScaler(init_scale=256),
@@ -118,7 +119,8 @@ def test_float16_under_a_gradient_scaler_follows_stock():
         assert scaler.get_scale() == 256
         return torch.cat([one.detach().flatten() for one in model.parameters()])
 
-    ours, stock = pair(build("Bert", "ForSequenceClassification"), graphs=True)
+    stock = build("Bert", "ForSequenceClassification")
+    ours, stock = pair(adapted(stock) if with_lora else stock, graphs=True)
     start = torch.cat([one.detach().flatten() for one in stock.parameters()])
     with counted() as counts:
         moves = [trained(model) - start for model in (ours, stock)]

@@ -1,7 +1,7 @@
 """Checking the kernels on a GPU that Triton does not promise, before they first run there.
 
 Each op is checked once per process, in float16 and in float32, against its explicit maths. If one
-fails, all Triton kernels step aside on that GPU, since dropout's masks assume that all or none run.
+fails, all our kernels step aside on that GPU, since dropout's masks assume that all or none run.
 """
 
 from collections.abc import Callable, Iterator
@@ -21,10 +21,13 @@ from .selfcheck import Case, cases, worst_result
 
 _RATE = 0.25
 _SELF_CHECKS = {  # those of `python -m fastformer` that stand for each group of kernels
-    "layers": ("short sequences", "rotary positions", "gated GELU"),
+    "layers": (
+        "attention", "short sequences", "window + position bias", "rotary positions",
+        "add + RMSNorm", "gated GELU",
+    ),
     "linear_cross_entropy": ("linear + cross entropy",),
     "search": ("cached attention", "beam top-k"),
-}
+}  # fmt: skip
 
 
 def _dropping_cases(device: torch.device) -> list[Case]:

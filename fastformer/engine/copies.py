@@ -162,7 +162,8 @@ class DeviceCopies:
                 base = linears[index].weight
                 merge = kernels.renewal.Merge(copy, base, own)
                 merges.setdefault((copy.dtype, base.dtype, *dtypes), []).append(merge)
-                linears[index] = linears[index]._replace(weight=copy)  # so it is no plain share
+                # The merge renews this weight. `shares` leaves out one that is its own copy.
+                linears[index] = linears[index]._replace(weight=copy)
             groups.append(linears)
         copies = shares([*self.matrices.values()], groups).values()
         renewals: list[Callable[[], None]] = []

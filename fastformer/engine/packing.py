@@ -139,22 +139,35 @@ def read_on_host(batches: Sequence[Batch]) -> list[Batch]:
     return simplified
 
 
-def _mask_obstacle(batches: Sequence[Batch]) -> str | None:
+def _stack_obstacle(stack: "Stack", x: Tensor, unasked: bool, compiled: bool) -> str | None:
+    """What rules out packing, whatever the masks hold."""
+    if reason := stack.spec.padded_reason or (None if compiled else read_obstacle(x)):
+        return reason
+    if x.dim() < 3:
+        return "the input is unbatched"
+    if unasked and stack.spec.calls_dropout:
+        return "a called module drops by row, so skipping padding needs skip_padding=True"
+    if unasked and stack.spec.drops and x.is_cuda and routing.obstacle(x):
+        # Torch's dropout would have to draw for the padded batch, at a cost to the host.
+        return "without the kernels, skipping padding has to be asked"
+    return None
+
+
+def _mask_obstacle(batches: Sequence[Batch], compiled: bool) -> str | None:
+    """Unless the call is compiled, the masks have been through `read_on_host`."""
     for index, batch in enumerate(batches):
         if _trains(batch):
             return "a mask requires a gradient"
         if index and (batch.mask is not None or batch.causal):
             return "there is a memory_mask"
+        if batch.mask is not None and compiled:
+            return "a compiler cannot read an attention mask. For a causal one, pass is_causal=True"
         if batch.mask is not None:
             return "an attention mask says more than padding and causality"
         if batch.padding is not None and batch.padding.is_floating_point():
             return "a float padding mask may hold more than 0 and -inf"
-    return None
-
-
-def _compiled_obstacle(batches: Sequence[Batch]) -> str | None:
-    if any(batch.cuts is not None for batch in batches):
-        return "a compiler cannot know how many sequences share a row"
+        if batch.cuts is not None and compiled:
+            return "a compiler cannot know how many sequences share a row"
     return None
 
 
@@ -187,31 +200,22 @@ def lay_out(
 
     `obstacle` is the caller's own reason against packing. Packing reads the masks on the host.
     """
-    if may_pack(stack, x, batches, skip):
-        compiled = is_compiled_for_here() and not routing.transform_obstacle()
-        reason = obstacle or stack.spec.padded_reason or (None if compiled else read_obstacle(x))
-        if reason is None and x.dim() < 3:
-            reason = "the input is unbatched"
-        if reason is None and stack.spec.calls_dropout and batches[0].unasked:
-            reason = "a called module drops by row, so skipping padding needs skip_padding=True"
-        if reason is None and stack.spec.drops and batches[0].unasked and x.is_cuda:
-            # Torch's dropout would have to draw for the padded batch, at a cost to the host.
-            reason = routing.obstacle(x) and "without the kernels, skipping padding has to be asked"
-        if reason is None and compiled:
-            reason = _mask_obstacle(batches) or _compiled_obstacle(batches)
-        elif reason is None:
-            batches = read_on_host(batches)
-            reason = _mask_obstacle(batches)
-        if reason is None and compiled:
-            batches = _keeping_positions(stack, batches, skip)
-            layouts = [_packed_when_compiled(batch, x.device) for batch in batches]
-            return _note_packed(stack, x, batches[0].unasked, layouts)
-        if reason is None:
-            return _pack_if_it_pays(stack, x, _keeping_positions(stack, batches, skip))
+    if not may_pack(stack, x, batches, skip):
+        return [padded(batch, x.device) for batch in batches]
+    compiled = is_compiled_for_here() and not routing.transform_obstacle()
+    reason = obstacle or _stack_obstacle(stack, x, batches[0].unasked, compiled)
+    if reason is None and not compiled:
+        batches = read_on_host(batches)
+    if reason := reason or _mask_obstacle(batches, compiled):
         routing.note("packing", "padded", reason, stack.module)
         if skip and any(batch.padding is not None for batch in batches):
             stack.warn_of_padding(reason)
-    return [padded(batch, x.device) for batch in batches]
+        return [padded(batch, x.device) for batch in batches]
+    batches = _keeping_positions(stack, batches, skip)
+    if not compiled:
+        return _pack_if_it_pays(stack, x, batches)
+    layouts = [_packed_when_compiled(batch, x.device) for batch in batches]
+    return _note_packed(stack, x, batches[0].unasked, layouts)
 
 
 def _keeping_positions(stack: "Stack", batches: Sequence[Batch], skip: bool) -> Sequence[Batch]:

@@ -32,7 +32,7 @@ from ..generation.step import (
     is_known,
 )
 from ..ops import routing
-from ..ops.cross_entropy import projected_loss
+from ..ops.cross_entropy import loss_and_tokens
 from ..ops.host import read_obstacle, upload
 from . import encoder_decoder_checkpoint, limits, stack_calls
 from .parts import Embeddings, Generator, PositionalEncoding
@@ -247,7 +247,7 @@ class EncoderDecoder(nn.Module):
         if layout.rows is None:
             hidden = self._relaid(layout.output(hidden))
         labels, options = layout.pack_labels(labels), (-100, label_smoothing, reduction)
-        return projected_loss(hidden, head.weight, labels, head.bias, *options, select=True)
+        return loss_and_tokens(hidden, head.weight, labels, head.bias, *options, select=True)[0]
 
     def _head(self) -> nn.Module:
         """What gives the logits, or log-probabilities, which serve as well."""

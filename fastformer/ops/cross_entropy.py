@@ -195,7 +195,7 @@ def _forward(
     return loss, d_hidden, d_weight, d_bias
 
 
-@wraps(_forward)
+@wraps(_forward)  # `define` reads the names of the arguments from the signature
 def _forward_with_tokens(hidden: Tensor, *args: Any, launch: bool = True) -> Any:
     tokens = hidden.new_zeros(hidden.shape[:1], dtype=torch.int64)
     return *_forward(hidden, *args, launch=launch, tokens=tokens), tokens  # type: ignore[misc]
@@ -341,11 +341,6 @@ def loss_and_tokens(
     return loss.view(target.shape) if per_row else loss, others[-1] if predicts else None
 
 
-def projected_loss(*args: Any, **kwargs: Any) -> Tensor:
-    """The loss alone."""
-    return loss_and_tokens(*args, **kwargs)[0]
-
-
 def linear_cross_entropy(
     hidden: Tensor,
     weight: Tensor,
@@ -372,4 +367,4 @@ def linear_cross_entropy(
         >>> loss = linear_cross_entropy(torch.randn(2, 8), torch.randn(50, 8), torch.tensor([3, 7]))
     """
     options = (ignore_index, label_smoothing, reduction)
-    return projected_loss(hidden, weight, target, bias, *options, True, class_weight)
+    return loss_and_tokens(hidden, weight, target, bias, *options, True, class_weight)[0]

@@ -9,7 +9,8 @@ import torch
 from torch import nn
 
 import fastformer as ff
-from fastformer.engine import fusable, layout
+from fastformer.engine import fusable
+from fastformer.ops import host
 from tests.harness.compare import EVERYTHING, check_module, randn, randomized
 from tests.harness.device import DEVICE, ON_GPU
 from tests.integration.test_huggingface import CLASSES, INPUTS, loss, pair
@@ -116,11 +117,11 @@ def test_every_module_is_checked_before_the_masks_are_read(name):
         model = pair()[0] if name == "transformers" else ff.models.BertModel(SIZES).to(DEVICE)
         inputs = INPUTS
     model.eval()  # a change, after which the model has to be described again
-    calls, download = mock.Mock(), layout.download
+    calls, download = mock.Mock(), host.download
     calls.layer.side_effect, calls.download.side_effect = fusable.layer, download
     with (
         mock.patch.object(fusable, "layer", calls.layer),
-        mock.patch.object(layout, "download", calls.download),
+        mock.patch("fastformer.engine.packing.download", calls.download),
         mock.patch("fastformer.models.token_masks.download", calls.download),
         mock.patch("fastformer.models.bert.model.download", calls.download),
     ):

@@ -15,6 +15,7 @@ from . import seq2seq
 from .encoders import CLASSES, IDS, INPUTS, LABELS, MASK, build
 from .test_lora import adapted
 
+transformers = pytest.importorskip("transformers")
 ONE_LAYER = {"num_hidden_layers": 1}
 
 
@@ -112,6 +113,34 @@ def test_inductor_skips_the_padding_and_in_its_cuda_graphs_computes_it(rows):
         torch.compiler.cudagraph_mark_step_begin()
         assert_close(results(fast, IDS, mask), results(model, IDS, mask))
     assert rows[0] < IDS.numel() == rows[-1]
+
+
+@pytest.mark.gpu
+def test_under_trainer_with_torch_compile(rows, tmp_path, monkeypatch):
+    # The flag would otherwise turn on TF32, and in some releases set this variable, for good.
+    monkeypatch.setattr(transformers.training_args, "enable_tf32", lambda enable: None)
+    monkeypatch.setattr(type(torch.backends.cuda.matmul), "__setattr__", lambda *args: None)
+    monkeypatch.setenv("ACCELERATE_DYNAMO_BACKEND", "no")
+    examples = [
+        {"input_ids": ids[kept.bool()].tolist(), "labels": int(label)}
+        for ids, kept, label in zip(IDS, MASK, CLASSES)
+    ]
+    collate = transformers.DataCollatorWithPadding(transformers.BertTokenizer())
+
+    def trained(**options):
+        torch.manual_seed(0)
+        model = ff.accelerate(build("Bert", "ForSequenceClassification"))
+        arguments = transformers.TrainingArguments(
+            tmp_path, max_steps=2, optim="sgd", learning_rate=0.1, report_to=[], disable_tqdm=True,
+            save_strategy="no", **options,
+        )  # fmt: skip
+        arguments._n_gpu = 1  # or it would wrap the model in DataParallel
+        transformers.Trainer(model, arguments, collate, examples).train()
+        return model.state_dict()
+
+    eager = trained()
+    assert_close(trained(torch_compile=True), eager)
+    assert {*rows} == {MASK.sum().item()}
 
 
 def test_export_computes_the_padding(rows):

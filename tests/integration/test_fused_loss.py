@@ -222,7 +222,7 @@ def test_predicted_tokens_stand_in_for_the_logits(family):
     def check(**options):
         out = ours(**given, **options)
         assert out.logits is None and torch.equal(out.predicted_tokens, expected)
-        assert isinstance(out, type(stock(**given))) and out.to_tuple()[-1] is out.predicted_tokens
+        assert isinstance(out, type(stock(**given))) and out.to_tuple()[1] is out.predicted_tokens
         torch.testing.assert_close(out.loss, loss(stock, **given))
 
     check(), check(output_hidden_states=True)
@@ -243,7 +243,7 @@ def test_the_pre_training_head_smooths_its_tokens_alone():
     for _ in range(2):
         actual = ours(**given)
         torch.testing.assert_close(actual.loss, expected + entropy(out[1], CLASSES))
-        assert [*actual] == ["loss", "seq_relationship_logits", "predicted_tokens"]
+        assert [*actual] == ["loss", "predicted_tokens", "seq_relationship_logits"]
         ours.cls.register_forward_hook(lambda *args: None)
 
 
@@ -261,6 +261,7 @@ def test_under_trainer_with_accumulation_and_a_metric(tmp_path):
             gradient_accumulation_steps=2, report_to=[], disable_tqdm=True, save_strategy="no",
             **options,
         )  # fmt: skip
+        arguments._n_gpu = min(arguments.n_gpu, 1)  # its own smoothed loss grows with their number
         trainer = transformers.Trainer(model, arguments, None, rows, rows, compute_metrics=metric)
         trainer.train()
         results = trainer.evaluate()
@@ -269,6 +270,30 @@ def test_under_trainer_with_accumulation_and_a_metric(tmp_path):
     ours, stock, _ = smoothed_case("Bert", label_smoothing=0.2, predicted_tokens=True)
     expected = run(stock, lambda logits: logits.argmax(-1), label_smoothing_factor=0.2)
     torch.testing.assert_close(run(ours, lambda tokens: tokens), expected)
+
+
+@pytest.mark.unsimulated
+def test_an_encoder_decoders_tokens_come_first_among_trainers_predictions(tmp_path):
+    ours, _, given = smoothed_case("Bart", predicted_tokens=True)
+    rows = [dict(zip(given, row)) for row in zip(*[x.cpu() for x in given.values()])]
+    arguments = transformers.Seq2SeqTrainingArguments(tmp_path, report_to=[], disable_tqdm=True)
+    predictions = transformers.Seq2SeqTrainer(ours, arguments).predict(rows).predictions
+    assert predictions[0].tolist() == ours(**given).predicted_tokens.tolist()
+
+
+def test_label_smoothing_refuses_to_replace_a_custom_loss(monkeypatch):
+    ours, stock, given = smoothed_case("ModernBert")
+    ff.accelerate(ours.eval(), label_smoothing=0.2)
+    ours.loss_function = lambda logits, *args, **options: logits.sum()
+    with pytest.raises(ValueError, match="custom loss function"):
+        ours(**given)
+    assert (out := ff.accelerate(ours, label_smoothing=0)(**given)).loss == out.logits.sum()
+
+    ours, stock, given = smoothed_case("Bart", label_smoothing=0.2)
+    forward = type(stock).forward
+    monkeypatch.setattr(type(stock), "forward", lambda *args, **named: forward(*args, **named))
+    with pytest.raises(ValueError, match="patched forward"):
+        ours.eval()(**given)
 
 
 def test_the_options_need_a_fused_loss_and_the_warning_names_one():

@@ -11,6 +11,7 @@ import fastformer as ff
 from fastformer.engine.backends.kernels import low_rank
 from fastformer.engine.plan import LowRank
 from fastformer.engine.stack import stacks_of
+from tests import simulator
 from tests.graphs.counting import counted
 from tests.harness.compare import EVERYTHING, check_module
 from tests.harness.device import DEVICE, ON_GPU
@@ -124,6 +125,10 @@ def with_two_adapters():
     return stock.eval()
 
 
+def with_graphs(model):
+    return ff.accelerate(model, skip_padding=True, graphs=True)
+
+
 CHANGES = [
     lambda model: None,
     lambda model: model.set_adapter("other"),
@@ -139,7 +144,10 @@ CHANGES = [
 ]
 
 
-@pytest.mark.parametrize("prepare", [ff.accelerate, ff.freeze])
+@pytest.mark.parametrize(
+    "prepare",
+    [ff.accelerate, ff.freeze, pytest.param(with_graphs, marks=pytest.mark.gpu)],
+)
 def test_switching_disabling_and_merging_between_calls(prepare):
     stock = with_two_adapters()
     ours = prepare(copy.deepcopy(stock))
@@ -244,6 +252,19 @@ def test_no_mask_is_saved_and_no_input_for_a_frozen_weight():
     assert saved(r".*(intermediate|\d\.output)\.dense") == [2, 3, 3, 16, 16, 32]
 
 
+@pytest.mark.simulator
+def test_autocast_casts_no_more_bytes_than_under_stock():
+    def cast_bytes(model):
+        with simulator.tracing() as events:
+            with torch.autocast("cuda", torch.bfloat16):
+                value = states(model, **INPUTS).sum()
+            value.backward()
+        return sum(one.bytes for one in events if one.kind == "op" and "copy" in one.name)
+
+    ours, stock = pair(adapted(build("Bert"), ["query", "value"]))
+    assert 0 < cast_bytes(ours) <= cast_bytes(stock)
+
+
 @pytest.mark.parametrize("dtype", [None, torch.bfloat16, *[torch.int8] * (not ON_GPU)])
 def test_freeze_merges_the_adapters_and_leaves_the_originals(dtype):
     stock = adapted(build("Bert")).eval()
@@ -274,6 +295,13 @@ def test_generate_runs_the_adapters_in_our_step(prepare):
     assert torch.equal(ours.generate(**options), stock.generate(**options))
     assert "fused" in paths(ours.generate, "search", **options)
     assert not paths(ours.generate, "linear", **options)
+    first = stock.generate(**options)
+    for model in (ours, stock):
+        torch.manual_seed(2)
+        model.add_adapter("other", config(task_type="SEQ_2_SEQ_LM"))
+        model.eval().set_adapter("other")
+    assert torch.equal(ours.generate(**options), second := stock.generate(**options))
+    assert not torch.equal(first, second)
 
 
 @pytest.mark.parametrize(

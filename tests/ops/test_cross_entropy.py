@@ -134,9 +134,10 @@ def test_infinite_logits_give_what_torch_gives(value, smoothing):
 
 
 def test_rows_that_cannot_be_dropped_are_ignored_by_the_kernel():
-    ours = partial(
-        op.projected_loss, ignore_index=-100, label_smoothing=0.1, reduction="mean", select=False
-    )
+    def ours(**inputs):
+        options = {"ignore_index": -100, "label_smoothing": 0.1, "reduction": "mean"}
+        return op.loss_and_tokens(**inputs, **options, select=False)[0]
+
     explicit = partial(reference.explicit, label_smoothing=0.1)
     check_op(ours, explicit, operands())
     check_op(ours, explicit, operands(), LOSS)

@@ -14,7 +14,7 @@ from ...engine.packing import lay_out
 from ...engine.run import run_stack
 from ...engine.stack import Stacks, prepare
 from ...ops.arguments import check_tensor
-from ...ops.cross_entropy import projected_loss
+from ...ops.cross_entropy import loss_and_tokens
 from ...ops.host import check_ids, download, read_obstacle, upload
 from ...reference.activation import FUNCTIONS
 from .checkpoint import Pretrained
@@ -299,7 +299,8 @@ class BertForPreTraining(Pretrained):
         if head is None:
             return F.cross_entropy(self.mlm_logits(hidden).flatten(0, -2), labels.flatten())
         hidden, options = self._transform(hidden), (IGNORE, 0.0, "mean")
-        return projected_loss(hidden, head.weight, labels, head.bias, *options, select=not readable)
+        operands = (hidden, head.weight, labels, head.bias)
+        return loss_and_tokens(*operands, *options, select=not readable)[0]
 
     @optional_label("next_sentence_label")
     def forward(

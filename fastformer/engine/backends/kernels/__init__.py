@@ -7,19 +7,17 @@ dtype, and has a gradient of its own, which the norm's backward kernel adds for 
 
 from collections.abc import Sequence
 from itertools import islice
-from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from ....compat import below_autograd
 from ....ops.arguments import autocast_dtype
-from ....ops.library import first_order, trains
+from ....ops.library import first_order
 from ...plan import (
     HIDDEN,
     MEMORY,
     RESIDUAL,
-    VALUE_COUNT,
     Activate,
     AddNorm,
     Attend,
@@ -32,7 +30,7 @@ from ...plan import (
 from ...weights import Linears, Matrix, join, join_matrices, linears_of
 from ..table import Backend, Frame, Implementation, run_ops
 from . import attention, checks, low_rank, rows, spans
-from .tape import Gradients, Run, Step, Tape, play_back
+from .tape import Gradients, NodeContext, Run, Tape, play_back
 
 TABLE = {
     # A block's weights have one dtype, so `cast` has nothing left to do.
@@ -60,40 +58,26 @@ def _forward(tape: Tape, block: Block, shape: torch.Size | None) -> tuple[Tensor
     return hidden, residual.detach() if tape.training and residual is hidden else residual
 
 
-class _LayerContext(Protocol):
-    """What a layer's forward leaves for its backward."""
-
-    steps: list[tuple[Step, int]]
-    slots: range
-    saved_tensors: tuple[Tensor | None, ...]
-
-    def save_for_backward(self, *tensors: Tensor | None) -> None: ...
-
-
 class FusedLayer(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: _LayerContext,
+        ctx: NodeContext,
         tape: Tape,
         block: Block,
         shape: torch.Size | None,
         *inputs: Tensor | None,
     ) -> tuple[Tensor | None, Tensor]:
         """`inputs` are HIDDEN, RESIDUAL, MEMORY, the position bias and the block's weights."""
-        tape.wanted, tape.steps, tape.saved = [False] * VALUE_COUNT, [], []
-        for value, given in zip((HIDDEN, RESIDUAL, MEMORY), inputs):
-            tape.wanted[value] = trains(given)
+        tape.start_node((HIDDEN, RESIDUAL, MEMORY), inputs)
         with below_autograd():
             outputs = _forward(tape, block, shape)
-        ctx.steps, ctx.slots = tape.steps, block.slots
-        ctx.save_for_backward(*tape.saved)
-        tape.saved = []
+        tape.finish_node(ctx, block.slots)
         return outputs
 
     @staticmethod
     @first_order
     def backward(
-        ctx: _LayerContext, d_hidden: Tensor | None, d_residual: Tensor
+        ctx: NodeContext, d_hidden: Tensor | None, d_residual: Tensor
     ) -> tuple[Tensor | None, ...]:
         saved, grads = [*ctx.saved_tensors], Gradients()  # a checkpoint runs forward again here
         with below_autograd():

@@ -69,10 +69,10 @@ def low_rank(op: LowRank, tape: Tape) -> None:
 
     wants_downs = any(adapter.down in tape.trained for adapter in op.adapters)
     wants_ups = any(adapter.up in tape.trained for adapter in op.adapters)
-    wants_x, is_last = tape.wanted[INPUT], not tape.wanted[op.outs[0]]
+    wants_x, frees_gradient = tape.wanted[INPUT], not tape.wanted[op.outs[0]]
     if wants_x or wants_downs or wants_ups:
         tape.wanted[op.outs[0]], stored = True, tape.weights[op.adapters[0].down].dtype
-        step = _LowRankStep(op, run, rate, stored, wants_x, wants_downs, wants_ups, is_last)
+        step = _LowRankStep(op, run, rate, stored, wants_x, wants_downs, wants_ups, frees_gradient)
         saved_x = x if wants_downs and not tape.input_is_recomputed else None
         tape.record(step, saved_x, low, seed, mask.rows, down, *ups)
 
@@ -85,7 +85,7 @@ class _LowRankStep(NamedTuple):
     wants_x: bool
     wants_downs: bool
     wants_ups: bool
-    is_last: bool  # of the steps that read the gradient of the Project's result
+    frees_gradient: bool  # of the Project's result, which no step after this one reads
 
     def backward(
         self,
@@ -99,7 +99,7 @@ class _LowRankStep(NamedTuple):
     ) -> None:
         op, run, mask = self.op, self.run, _Mask(self.rate, seed, rows)
         d_out = grads.need(op.outs[0])
-        grads.values[op.outs[0]] = None if self.is_last else d_out
+        grads.values[op.outs[0]] = None if self.frees_gradient else d_out
         ranks, d_low = [up.shape[1] for up in ups], torch.empty_like(low)
         d_lows = d_low.split_with_sizes(ranks, 1) if len(ups) > 1 else [d_low]
         each = zip(op.adapters, _per_adapter(op, ups, d_out, low), d_lows)

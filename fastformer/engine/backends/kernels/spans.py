@@ -6,7 +6,7 @@ span ends by padding Q, K and V, and the next begins by packing the attention's 
 
 from collections.abc import Sequence
 from functools import cache
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -17,14 +17,14 @@ from ....compat import below_autograd
 from ....ops import hand_offs, routing, turing
 from ....ops.arguments import autocast_dtype
 from ....ops.attention import merge_heads
-from ....ops.library import first_order, trains
+from ....ops.library import first_order
 from ....reference.attention import additive_mask
 from ....reference.packed_attention import hidden_slots
 from ...context import Context
 from ...layout import Layout
-from ...plan import BRANCH, HIDDEN, KEYS, MEMORY, RESIDUAL, VALUE_COUNT, Attend, Block, Op, slots_of
+from ...plan import BRANCH, HIDDEN, KEYS, MEMORY, RESIDUAL, Attend, Block, Op, slots_of
 from ..table import Bound, Table, run_ops
-from .tape import Gradients, Step, Tape, play_back
+from .tape import Gradients, NodeContext, Tape, play_back
 
 
 def handed_off(blocks: Sequence[Block], context: Context, x: Tensor) -> dict[int, hand_offs.Rule]:
@@ -43,8 +43,8 @@ def handed_off(blocks: Sequence[Block], context: Context, x: Tensor) -> dict[int
     return {number: rule for number, rule in rules.items() if rule is not None}
 
 
-class _Grid(NamedTuple):
-    """A layout's tokens as a padded batch. Its `starts` go through the tape, like any tensor."""
+class _Padding(NamedTuple):
+    """Pads and packs a layout's tokens. Its `starts` go through the tape, like any tensor."""
 
     sequences: int
     length: int
@@ -52,10 +52,10 @@ class _Grid(NamedTuple):
     has_filler: bool
 
     @staticmethod
-    def of(layout: Layout) -> "_Grid":
+    def of(layout: Layout) -> "_Padding":
         if layout.starts is None:
-            return _Grid(layout.sequences, layout.length, 0 if layout.batch_first else 1, False)
-        return _Grid(layout.starts.shape[0] - 1, layout.longest, 0, layout.static)
+            return _Padding(layout.sequences, layout.length, 0 if layout.batch_first else 1, False)
+        return _Padding(layout.starts.shape[0] - 1, layout.longest, 0, layout.static)
 
     def pad(self, x: Tensor, starts: Tensor | None, heads: int) -> Tensor:
         """To (sequences, heads, length, dim)."""
@@ -74,12 +74,12 @@ class _PadStep(NamedTuple):
     """For Q, K and V, or in cross-attention for the queries or for the other two."""
 
     value: int
-    grid: _Grid
+    padding: _Padding
     tokens: int
     parts: slice  # of Q, K and V
 
     def backward(self, grads: Gradients, starts: Tensor | None) -> None:
-        grads.values[self.value] = self.grid.pack(grads.heads[self.parts], starts, self.tokens)
+        grads.values[self.value] = self.padding.pack(grads.heads[self.parts], starts, self.tokens)
 
 
 def _pad_projections(op: Attend, tape: Tape) -> list[Tensor]:
@@ -89,26 +89,26 @@ def _pad_projections(op: Attend, tape: Tape) -> list[Tensor]:
     sources = [(BRANCH, context.layout, slice(0, 1 if op.cross else 3))]
     sources += [(KEYS, context.key_layout(True), slice(1, 3))] if op.cross else []
     for value, layout, parts in sources:
-        x, grid, count = tape.values.pop(value), _Grid.of(layout), parts.stop - parts.start
-        heads += grid.pad(x, layout.starts, count * op.heads).chunk(count, 1)
+        x, padding, count = tape.values.pop(value), _Padding.of(layout), parts.stop - parts.start
+        heads += padding.pad(x, layout.starts, count * op.heads).chunk(count, 1)
         if tape.wanted[value]:
-            tape.record(_PadStep(value, grid, x.shape[0], parts), layout.starts)
+            tape.record(_PadStep(value, padding, x.shape[0], parts), layout.starts)
     return heads
 
 
 class _PackStep(NamedTuple):
-    grid: _Grid
+    padding: _Padding
     heads: int
 
     def backward(self, grads: Gradients, starts: Tensor | None) -> None:
-        grads.values[BRANCH] = self.grid.pad(grads.need(BRANCH), starts, self.heads)
+        grads.values[BRANCH] = self.padding.pad(grads.need(BRANCH), starts, self.heads)
 
 
 def _pack_output(attended: Tensor, tape: Tape) -> None:
     layout, tokens = tape.frame.context.layout, tape.values[RESIDUAL].shape[0]
-    tape.values[BRANCH] = (grid := _Grid.of(layout)).pack([attended], layout.starts, tokens)
+    tape.values[BRANCH] = (padding := _Padding.of(layout)).pack([attended], layout.starts, tokens)
     if tape.wanted[BRANCH]:
-        tape.record(_PackStep(grid, attended.shape[1]), layout.starts)
+        tape.record(_PackStep(padding, attended.shape[1]), layout.starts)
 
 
 class _Span(NamedTuple):
@@ -145,37 +145,25 @@ def _forward(
     return None, None if residual is before else residual, *_pad_projections(span.attention, tape)
 
 
-class _SpanContext(Protocol):
-    steps: list[tuple[Step, int]]
-    slots: list[int]
-    saved_tensors: tuple[Tensor | None, ...]
-
-    def save_for_backward(self, *tensors: Tensor | None) -> None: ...
-
-
 _INPUTS = (HIDDEN, RESIDUAL, MEMORY, BRANCH)  # the last is the output of torch's attention
 
 
 class FusedSpan(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: _SpanContext, table: Table, tape: Tape, span: _Span, *inputs: Tensor | None
+        ctx: NodeContext, table: Table, tape: Tape, span: _Span, *inputs: Tensor | None
     ) -> tuple[Tensor | None, ...]:
         """`inputs` are those of `_INPUTS`, the position bias and the weights."""
-        tape.wanted, tape.steps, tape.saved = [False] * VALUE_COUNT, [], []
-        for value, given in zip(_INPUTS, inputs):
-            tape.wanted[value] = trains(given)
+        tape.start_node(_INPUTS, inputs)
         with below_autograd():
             outputs = _forward(table, tape, span, inputs[3])
-        ctx.steps, ctx.slots = tape.steps, span.slots
-        ctx.save_for_backward(*tape.saved)
-        tape.saved = []
+        tape.finish_node(ctx, span.slots)
         return outputs
 
     @staticmethod
     @first_order
     def backward(
-        ctx: _SpanContext, d_hidden: Tensor | None, d_residual: Tensor | None, *d_heads: Tensor
+        ctx: NodeContext, d_hidden: Tensor | None, d_residual: Tensor | None, *d_heads: Tensor
     ) -> tuple[Tensor | None, ...]:
         saved, grads = [*ctx.saved_tensors], Gradients()
         with below_autograd():

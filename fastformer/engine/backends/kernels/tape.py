@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ....compat import empty_matrix
+from ....ops.library import trains
 from ...plan import HIDDEN, RESIDUAL, VALUE_COUNT, Slot, Value
 from ...weights import Matrix
 from ..table import Frame
@@ -84,6 +85,16 @@ class Step(Protocol):
         """Takes the `Gradients`, and then the tensors that were recorded with the step."""
 
 
+class NodeContext(Protocol):
+    """What the forward of one of our autograd nodes leaves for its backward."""
+
+    steps: list[tuple[Step, int]]
+    slots: Sequence[Slot]
+    saved_tensors: tuple[Tensor | None, ...]
+
+    def save_for_backward(self, *tensors: Tensor | None) -> None: ...
+
+
 class Tape:
     """The values of a section, and in training what the present layer's backward needs.
 
@@ -122,6 +133,17 @@ class Tape:
         self.values[RESIDUAL] = residual
         if hidden is not None:
             self.values[HIDDEN] = hidden
+
+    def start_node(self, values: Sequence[Value], inputs: Sequence[Tensor | None]) -> None:
+        """The node's first `inputs` are these values."""
+        self.wanted, self.steps, self.saved = [False] * VALUE_COUNT, [], []
+        for value, given in zip(values, inputs):
+            self.wanted[value] = trains(given)
+
+    def finish_node(self, ctx: NodeContext, slots: Sequence[Slot]) -> None:
+        ctx.steps, ctx.slots = self.steps, slots
+        ctx.save_for_backward(*self.saved)
+        self.saved = []
 
     def statistics(self, rows: int, width: int) -> Tensor:
         """For what a kernel leaves to its backward. In inference, the layers share one."""

@@ -15,8 +15,8 @@ from ..family import ENCODERS, Arguments, are_stock, family_of
 from ..reads import IGNORE, READS, HeadReads
 from . import ignoring_padding, masked_lm
 from .classifier import WithBase, classifier_for_a_graph
+from .rescoring import call_altered_head, call_and_rescore
 from .state import as_asked, fuses_loss, head_state, unpickle, warn_of_logits
-from .vocabulary_loss import as_it_is_written, from_logits
 
 LANGUAGE_HEADS = ("ForMaskedLM", "BertForPreTraining")
 TOKEN_HEADS = (*LANGUAGE_HEADS, "ForTokenClassification")
@@ -71,7 +71,9 @@ def _forward(head: Module, original: type[nn.Module], arguments: Arguments) -> o
         reads = None if labels is None else HeadReads(read=labels != IGNORE)
     if reads is not None and reads.classifier is not None:
         return _classify(head, original, calls.without_nones(arguments), reads)
-    return from_logits(head, partial(_stock_forward, head, original, reads), arguments)
+    return call_and_rescore(
+        head, original, partial(_stock_forward, head, original, reads), arguments
+    )
 
 
 def _stock_forward(
@@ -98,7 +100,7 @@ def head_mixin(original: type[nn.Module]) -> type:
             return calls.with_retry(self, lambda: _forward(self, original, {**arguments}))
         if arguments is None:
             return original.forward(self, *args, **kwargs)
-        return as_it_is_written(self, original, args, kwargs, arguments)
+        return call_altered_head(self, original, args, kwargs, arguments)
 
     members = {"forward": forward, "__setstate__": unpickle, "_stock_head": original}
     return type("ReadingHead", (), members)

@@ -9,6 +9,7 @@ from ....compat import children, has_hooks, has_own_forward
 from ..encoder import is_fused_encoder
 from ..family import ENCODERS, Arguments, sees_only_rows
 from ..reads import IGNORE, READS, HeadReads, Scored
+from .rescoring import has_own_loss_function
 from .vocabulary_loss import head_output, next_sentence_loss, targets_of, vocabulary_loss
 
 _LABELS = ("labels", "next_sentence_label")
@@ -16,9 +17,7 @@ _LABELS = ("labels", "next_sentence_label")
 
 def obstacle(head: Module, original: type[nn.Module], arguments: Arguments) -> str | None:
     """Why the head's original `forward` has to make the logits, if it has."""
-    from transformers.loss.loss_utils import ForMaskedLMLoss
-
-    base, family = head.base_model, ENCODERS[original.__module__]
+    base = head.base_model
     if has_own_forward(base) or not is_fused_encoder(base):
         return "its base model, or the forward of that, has been replaced"
     for name, child in children(head).items():
@@ -28,10 +27,9 @@ def obstacle(head: Module, original: type[nn.Module], arguments: Arguments) -> s
             and not sees_only_rows(child, original.__module__)
         ):
             return f"its {name} is custom or has hooks"
-    if family.uses_loss_function:
-        sparse = vars(head).get("sparse_prediction") and head.sparse_pred_ignore_index != IGNORE
-        if head.loss_function is not ForMaskedLMLoss or "ignore_index" in arguments or sparse:
-            return "its loss function is not the usual one"
+    sparse = vars(head).get("sparse_prediction") and head.sparse_pred_ignore_index != IGNORE
+    if sparse or has_own_loss_function(head, original, arguments):
+        return "its loss function is not the usual one"
     if (
         original.__name__.endswith("ForPreTraining")
         and arguments.get("next_sentence_label") is None

@@ -22,8 +22,9 @@ from ..family import SEQ2SEQ, Arguments, Seq2Seq
 from ..reads import IGNORE, READS, Seq2SeqReads
 from ..seq2seq_stacks import CACHE_NAMES, passes_reads_on
 from .ignoring_padding import drop_labels
+from .rescoring import call_altered_head, call_and_rescore
 from .state import as_asked, fuses_loss, head_state, unpickle, warn_of_logits
-from .vocabulary_loss import as_it_is_written, from_logits, head_output, targets_of, vocabulary_loss
+from .vocabulary_loss import head_output, targets_of, vocabulary_loss
 
 _CACHE_ARGUMENTS = {"use_cache", *CACHE_NAMES}
 _LEFT_TO_STOCK = (*_CACHE_ARGUMENTS, "decoder_inputs_embeds")
@@ -162,7 +163,7 @@ def _forward(
             return original.forward(head, **given | {READS: reads})
         return as_asked(Seq2SeqLMOutput(**fields), head, given)
 
-    return from_logits(head, with_logits, arguments)
+    return call_and_rescore(head, original, with_logits, arguments)
 
 
 def head_mixin(original: type[nn.Module]) -> type:
@@ -179,7 +180,7 @@ def head_mixin(original: type[nn.Module]) -> type:
             return _forward(self, original, family, calls.without_nones(arguments))
         if arguments is None:
             return original.forward(self, *args, **kwargs)
-        return as_it_is_written(self, original, args, kwargs, arguments)
+        return call_altered_head(self, original, args, kwargs, arguments)
 
     @wraps(original.train)
     def train(self: Module, *args: Any, **kwargs: Any) -> object:

@@ -1,6 +1,5 @@
 """The loss over a vocabulary that `fused_loss=True` gives a head of transformers."""
 
-from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch.nn.functional as F
@@ -14,7 +13,7 @@ from ....ops.cross_entropy import loss_and_tokens
 from ....ops.host import check_ids, upload
 from ..family import Arguments
 from ..reads import IGNORE
-from .state import as_asked, fuses_loss, head_state, warn_of_logits
+from .state import as_asked, head_state
 
 
 class Targets(NamedTuple):
@@ -53,7 +52,7 @@ def _finished(loss: Tensor, tokens: Tensor | None, targets: Targets) -> Score:
     return Score(loss, tokens.view(labels.shape).masked_fill(unlabelled, IGNORE))
 
 
-def _score_logits(head: nn.Module, logits: Tensor, targets: Targets) -> Score:
+def score_logits(head: nn.Module, logits: Tensor, targets: Targets) -> Score:
     state, logits = head_state(head), logits.flatten(0, -2)
     labels = targets.labels if targets.chosen is None else targets.chosen[1]
     loss = F.cross_entropy(
@@ -76,7 +75,7 @@ def vocabulary_loss(
         routing.note("linear_cross_entropy", "module", reason, output_layer)
         warn_once(state.warned, "fused_loss", reason, "still makes logits")
         logits = output_layer(hidden) if added is None else output_layer(hidden) + added
-        return _score_logits(head, logits, targets)
+        return score_logits(head, logits, targets)
     (weight, bias), labels = layer, targets.labels
     if added is not None:
         bias = added.flatten() if bias is None else bias + added.flatten()
@@ -106,44 +105,6 @@ def head_output(
 
         output = with_tokens(output, tokens)  # type: ignore[arg-type, assignment]
     return as_asked(output, head, arguments)
-
-
-def from_logits(
-    head: Module, forward: Callable[[Arguments], Module], arguments: Arguments
-) -> object:
-    """For a call that makes logits, as in eval mode. The head's settings hold for it too."""
-    state, labels = head_state(head), arguments.get("labels")
-    if labels is None or not (state.label_smoothing or state.predicts_tokens):
-        return forward(arguments)
-    output = forward(arguments | {"return_dict": True})
-    logits = output.prediction_logits if hasattr(output, "prediction_logits") else output.logits
-    targets = targets_of(head, labels, arguments)
-    if logits.shape[:-1].numel() != labels.numel():  # as under ModernBERT's `sparse_prediction`
-        flat = labels.flatten().cpu()
-        positions = (flat != head.sparse_pred_ignore_index).nonzero()[:, 0]
-        targets = targets._replace(chosen=(positions, flat[positions]))
-    loss, tokens = _score_logits(head, logits, targets)
-    if state.label_smoothing and output.loss is not None:
-        output.loss = loss + next_sentence_loss(
-            getattr(output, "seq_relationship_logits", None), arguments
-        )
-    return head_output(head, output, tokens, arguments)
-
-
-def as_it_is_written(
-    head: Module,
-    original: type[nn.Module],
-    args: Sequence[object],
-    kwargs: Arguments,
-    arguments: Arguments,
-) -> object:
-    """The call of a head whose code is not stock's. `arguments` are all of them by name."""
-    if fuses_loss(head, arguments):
-        warn_of_logits(head, "its forward, or that of its base model, has been replaced")
-    state = head_state(head)
-    if state.label_smoothing or state.predicts_tokens:
-        return from_logits(head, lambda named: original.forward(head, **named), arguments)
-    return original.forward(head, *args, **kwargs)
 
 
 def next_sentence_loss(logits: Tensor | None, arguments: Arguments) -> Tensor | int:
