@@ -46,7 +46,7 @@ def accelerate(
     graphs: bool = False,
     fused_loss: bool = False,
     label_smoothing: float | None = None,
-    predicted_tokens: bool = False,
+    predicted_tokens: bool | None = None,
 ) -> Model:
     """Move a model onto the fused kernels, in place, and return it.
 
@@ -63,7 +63,7 @@ def accelerate(
         label_smoothing: With `fused_loss`, the loss is smoothed as under Trainer's
             `label_smoothing_factor`, in eval mode too. None keeps the present setting.
         predicted_tokens: With `fused_loss`, a call with labels returns the likeliest token at each
-            labelled position in place of the logits, in eval mode too.
+            labelled position in place of the logits, in eval mode too. None keeps the setting.
 
     Example:
         >>> model = fastformer.accelerate(torch.nn.Transformer(), skip_padding=True)

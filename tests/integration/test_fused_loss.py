@@ -232,6 +232,8 @@ def test_predicted_tokens_stand_in_for_the_logits(family):
     ours.get_output_embeddings().register_forward_hook(lambda *args: None)
     with pytest.warns(UserWarning, match="fused_loss"):
         check()
+    assert ff.accelerate(ours)(**given).logits is None
+    assert ff.accelerate(ours, predicted_tokens=False)(**given).logits is not None
 
 
 def test_the_pre_training_head_smooths_its_tokens_alone():

@@ -20,10 +20,13 @@ def has_fused_loss(module: nn.Module) -> bool:
     return HEAD_ATTRIBUTE in vars(module) and head_state(module).fused_loss
 
 
-def set_loss_options(head: nn.Module, label_smoothing: float | None, predicts_tokens: bool) -> None:
-    """For a head that `has_fused_loss`."""
+def set_loss_options(
+    head: nn.Module, label_smoothing: float | None, predicts_tokens: bool | None
+) -> None:
+    """For a head that `has_fused_loss`. None keeps a setting as it is."""
     state = head_state(head)
-    state.predicts_tokens |= predicts_tokens
+    if predicts_tokens is not None:
+        state.predicts_tokens = bool(predicts_tokens)
     if label_smoothing is not None:
         state.label_smoothing = float(label_smoothing)
     if state.predicts_tokens:
