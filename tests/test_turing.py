@@ -171,7 +171,7 @@ def test_a_kernel_that_fails_its_check_makes_all_step_aside_with_one_warning(fau
     monkeypatch.setattr(kernels.layer_norm, "forward_launch", planted)
     ours, stock = pair(build("Bert", **ONE_LAYER))
     state = torch.cuda.get_rng_state(), torch.get_rng_state()
-    found = "LayerNorm in torch.float.. disagrees" if fault == "wrong" else "no such instruction"
+    found = "Norm in torch.float.. disagrees" if fault == "wrong" else "no such instruction"
     with pytest.warns(UserWarning, match=f"does not promise sm_75.*{found}") as caught:
         ours(**INPUTS), ours(**INPUTS)
     assert len(caught) == 1

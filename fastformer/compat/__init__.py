@@ -23,7 +23,6 @@ from .torch_hooks import (
 )
 from .torch_modes import (
     backward_pass_id,
-    caches_parametrizations,
     dispatch_mode_obstacle,
     in_checkpoint,
     in_dispatch_mode,
@@ -31,6 +30,7 @@ from .torch_modes import (
     in_func_transform,
     is_tracer_tensor,
     offloads_activations,
+    parametrization_obstacle,
     recomputation_scope,
     unseen_recomputation,
     unseen_transforms,
@@ -111,7 +111,6 @@ __all__ = [
     "backward_pass_id",
     "below_autograd",
     "below_autograd_obstacle",
-    "caches_parametrizations",
     "can_intercept_moves",
     "changes_loop",
     "changes_masks",
@@ -158,6 +157,7 @@ __all__ = [
     "optional_label",
     "overrides_blocks",
     "own_parameters",
+    "parametrization_obstacle",
     "parts_packed_sequences",
     "recomputation_scope",
     "release_pool",

@@ -53,13 +53,14 @@ def unseen_transforms() -> str | None:
     return first_missing("_are_functorch_transforms_active", "_current_level")
 
 
-def caches_parametrizations() -> bool:
-    """Whether `parametrize.cached()` is active."""
+def parametrization_obstacle() -> str | None:
+    """Why no graph may hold a parametrised weight just now, if none may."""
     try:
-        return bool(parametrize._cache_enabled)
+        if parametrize._cache_enabled:
+            return "parametrize.cached() keeps weights that would be freed before the graph"
     except AttributeError:
-        step_aside("_cache_enabled")
-        return True
+        return step_aside("_cache_enabled")
+    return None
 
 
 def _packing_hook() -> object:

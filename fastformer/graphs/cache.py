@@ -64,6 +64,11 @@ class _Call:
         self.capacities = capacities_for(job)
 
     @property
+    def size(self) -> Hashable:
+        """A failed capture is remembered under this, since a key is lost when graphs are freed."""
+        return self.kind, self.capacities
+
+    @property
     def ledger(self) -> Ledger:
         return self.job.passes[-1].stack.state.ledger
 
@@ -166,7 +171,7 @@ class GraphCache:
     def _refusal(self, call: _Call, lanes: Lanes, key: Key) -> str | None:
         """Why nothing may be captured for this call, if nothing may."""
         admission, entry = self.admission, (lanes, key)
-        failure = admission.recent_failure(call.settings) or admission.recent_failure(entry)
+        failure = admission.recent_failure(call.settings) or admission.recent_failure(call.size)
         if reason := memory_obstacle() or failure or compat.graph_obstacle():
             return reason
         if lanes.too_many_tokens is not None and key.tokens >= lanes.too_many_tokens:
@@ -193,7 +198,6 @@ class GraphCache:
         return graphs * _BYTES_PER_GRAPH >= self._spare_bytes(device)
 
     def _capture(self, call: _Call, lanes: Lanes, lane: Lane, key: Key) -> Program | str:
-        entry = (lanes, key)
         self.admission.spend(1 / len(lanes.lanes))  # each lane has to capture for itself
         try:
             with torch.inference_mode(False), torch.no_grad():
@@ -204,12 +208,13 @@ class GraphCache:
             if isinstance(error, CaptureError | torch.OutOfMemoryError):  # the pool is in doubt
                 lane.clear()
             reason = f"its capture failed: {error}".splitlines()[0]
-            self.admission.fail(call.settings if isinstance(error, CaptureError) else entry, reason)
+            failed = call.settings if isinstance(error, CaptureError) else call.size
+            self.admission.fail(failed, reason)
             if isinstance(error, torch.OutOfMemoryError):
                 raise
             return reason
         self.admission.succeed(call.settings)
-        self.admission.succeed(entry)
+        self.admission.succeed(call.size)
         call.ledger.captures += 1
         lane.programs[key], lane.reserved = program, pool.reserved_bytes()
         if self.max_graphs is None and lane.reserved > _most_bytes(lanes.device):

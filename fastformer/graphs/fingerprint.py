@@ -12,7 +12,7 @@ from typing import NamedTuple
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import is_parametrized
 
-from ..compat import caches_parametrizations, has_hooks, tensor_tables
+from ..compat import has_hooks, parametrization_obstacle, tensor_tables
 from ..engine.backends.table import Bound
 from ..engine.plan import Call
 from ..locks import fork_safe_lock
@@ -127,8 +127,8 @@ def fingerprint(bounds: Sequence[Bound], others: Sequence[Modules] = ()) -> Fing
         parameters += _parameters(bound)
         constants += _tensors_in(bound.matrices.values())
         constants += [bound.weights[slot] for slot in bound.plan.position_bias or ()]
-    if any(one.are_parametrized for one in called) and caches_parametrizations():
-        return "parametrize.cached() keeps weights that would be freed before the graph"
+    if any(one.are_parametrized for one in called) and (reason := parametrization_obstacle()):
+        return reason
     parameters += _tensors_in(chain(*[one.parameter_tables for one in called]))
     buffers = _tensors_in(chain(*[one.buffer_tables for one in called]))
     addresses = tuple(map(Tensor.data_ptr, parameters + buffers + constants))
