@@ -1,7 +1,6 @@
 """Graphs in the loops that embedders are trained in: triplets, gradient caching and checkpoints."""
 
 import copy
-import gc
 
 import pytest
 import torch
@@ -93,9 +92,10 @@ def test_a_pass_for_the_input_alone_adds_nothing_to_the_next():
 def test_passes_for_the_input_alone_keep_no_gradients_of_the_weights():
     inputs, allocated = batch(5, 3), []
     loss = ff.graphed(encoder())(**inputs | {"src": (x := inputs["src"].requires_grad_())}).sum()
-    gc.collect()  # or an earlier test's tensors might go between two readings
     for _ in range(3):
-        torch.autograd.grad(loss, x, retain_graph=True)
+        # Autograd's own thread would let go of the input's gradient a moment after the call.
+        with torch.autograd.set_multithreading_enabled(False):
+            torch.autograd.grad(loss, x, retain_graph=True)
         allocated.append(torch.cuda.memory_allocated())
     assert len({*allocated}) == 1
 
