@@ -26,6 +26,9 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "cpu_only: measures the CPU fallback")
     if SIMULATED:
         simulator.attach()
+        # The simulator computes masks with the CPU's ops. A second thread would go on spinning
+        # after each, and that would count as the host's time.
+        torch.set_num_threads(1)
 
 
 def pytest_runtest_setup(item):

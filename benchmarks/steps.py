@@ -55,9 +55,7 @@ def _bert(head, name, layers, device="cuda"):
         return _prepared(getattr(transformers, head)(config), name)
 
 
-def fine_tuning(
-    name, count, layers=12, corpus="sst2", lora=None, checkpoints=False, compiled=False
-):
+def fine_tuning(name, count, layers=12, corpus="sst2", lora=None, checkpoints=False, compiler=None):
     """BERT with fused AdamW under autocast, over `count` batches of 32 with a corpus's lengths."""
     model = _bert("BertForSequenceClassification", name, layers)
     if lora:
@@ -67,7 +65,7 @@ def fine_tuning(
         model = peft.get_peft_model(model, config)
     if checkpoints:
         model.gradient_checkpointing_enable()
-    forward = torch.compile(model, dynamic=True) if compiled else model
+    forward = torch.compile(model, dynamic=True, backend=compiler) if compiler else model
     batches = [
         {key: batch[key].cuda() for key in ("input_ids", "attention_mask")}
         | {"labels": batch["next_sentence_label"].cuda()}

@@ -7,7 +7,6 @@ On an H100, a LoRA step is 3 times as fast as stock's.
 """
 
 import json
-import os
 import statistics
 from functools import partial
 
@@ -29,14 +28,14 @@ RECIPES = {
     "triplets": steps.triplets,
     "gradient caching": steps.gradient_caching,
     "activation checkpointing": partial(steps.fine_tuning, checkpoints=True),
-    "compiled": partial(steps.fine_tuning, compiled=True),
+    "compiled": partial(steps.fine_tuning, compiler="inductor"),
 }
 T4, UNSERVED = {"SIMULATED_GPUS": "75"}, {"FASTFORMER_BACKEND": "reference"}
 OTHER_GPUS = {  # the recipe, and the environment
     "sm_75, float16": ("plain", T4),
     "sm_75, float16, LoRA on Q and V": ("LoRA on Q and V", T4),
     "a GPU that our kernels do not serve": ("plain", UNSERVED),
-    "the same, LoRA on Q and V": ("LoRA on Q and V", UNSERVED),
+    "such a GPU, LoRA on Q and V": ("LoRA on Q and V", UNSERVED),
 }
 
 
@@ -48,14 +47,16 @@ def repeated(step, count):
     return lambda: [step() for _ in range(count)]
 
 
+def gflop(events):
+    return sum(event.flops for event in events) / 1e9
+
+
 def host_costs(recipe, count, layers, rounds):
     """On batches of 32 with SST-2's lengths."""
     works = {
         name: repeated(RECIPES[recipe](name, count, layers), count) for name in names_for(recipe)
     }
-    in_turns(
-        works, 3, simulator.host_seconds
-    )  # compiles, captures, and fills the allocator's cache
+    in_turns(works, 3)  # compiles, captures, and fills the allocator's cache
     times = in_turns(works, rounds, simulator.host_seconds)
     costs = {}
     for name, work in works.items():
@@ -65,8 +66,15 @@ def host_costs(recipe, count, layers, rounds):
             "launches": events.count_of("launch") / count,
         }
         if "graphs" not in name:  # the ops inside a replay are not traced
-            costs[name]["matrix_gflop"] = sum(event.flops for event in events) / count / 1e9
+            costs[name]["matrix_gflop"] = gflop(events) / count
     return costs
+
+
+def compiled_gflop(count, layers):
+    """Inductor's kernels get no values here, so they would lose the mask. These ops keep it."""
+    work = repeated(steps.fine_tuning(NAMES[0], count, layers, compiler="aot_eager"), count)
+    work()
+    return gflop(simulator.trace(work)) / count
 
 
 def activation_mib(step, count):
@@ -86,6 +94,8 @@ def costs_of(recipe, count, layers, rounds):
         for name in NAMES[:2]:  # a graph's pool is reserved, and so shows in test_graph_memory.py
             step = RECIPES[recipe](name, count, layers, corpus="wikitext")
             costs[name]["activation_mib"] = activation_mib(step, count)
+        if recipe == "compiled":
+            costs[NAMES[0]]["matrix_gflop"] = compiled_gflop(count, layers)
     return costs
 
 
@@ -107,8 +117,7 @@ def test_another_gpu_on_the_simulator(bench, gpu):
         pytest.skip("tests/test_turing.py and the other cases rehearse it")
     (recipe, variables), sizes = OTHER_GPUS[gpu], bench.size((8, 12, 15), (1, 1, 1))
     code = f"import json, {__name__} as m; print(json.dumps(m.costs_of({recipe!r}, *{sizes})))"
-    threads = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(torch.get_num_threads()))}
-    done = python("-m", "tests.simulator", "-c", code, **variables, **threads)
+    done = python("-m", "tests.simulator", "-c", code, **variables, OMP_NUM_THREADS="1")
     for name, figures in json.loads(done.stdout.splitlines()[-1]).items():
         bench.record("recipes", gpu, name, **figures)
 
