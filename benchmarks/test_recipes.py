@@ -7,6 +7,7 @@ On an H100, a LoRA step is 3 times as fast as stock's.
 """
 
 import json
+import os
 import statistics
 from functools import partial
 
@@ -40,6 +41,8 @@ OTHER_GPUS = {  # the recipe, and the environment
 
 
 def names_for(recipe):
+    if os.environ.get("FASTFORMER_BACKEND") == "reference":  # where skipping costs the host extra
+        return (*NAMES, "fastformer")
     return NAMES[:2] if recipe == "compiled" else NAMES
 
 
