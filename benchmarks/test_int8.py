@@ -36,7 +36,11 @@ TEXT_ENCODERS = (
     "sentence-transformers/all-mpnet-base-v2",
     "answerdotai/ModernBERT-base",
 )
-IMAGE_ENCODERS = ("google/vit-base-patch16-224", "facebook/dinov2-small")
+IMAGE_ENCODERS = (
+    "google/vit-base-patch16-224",
+    "facebook/dinov2-small",
+    "facebook/dinov2-with-registers-small",
+)
 ODD_TEXTS = ["a", "?", "0 1 2 3 4 5 6 7 8 9", "the " * 40, "def f(x): return x ** 2", "你好，世界"]  # noqa: RUF001
 
 

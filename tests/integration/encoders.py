@@ -29,14 +29,19 @@ CONFIGS = {
         "vocab_size": 23, "intermediate_size": 24, "local_attention": 4, "num_hidden_layers": 3,
         "global_attn_every_n_layers": 2,
     },
+    "NomicBert": _TEXT | {"head_dim": 12},
+    "Gte": _TEXT,
     "DistilBert": {
         "vocab_size": 23, "dim": 16, "n_layers": 2, "n_heads": 2, "hidden_dim": 32, "dropout": 0.0,
         "attention_dropout": 0.0, "qa_dropout": 0.0, "initializer_range": 0.3,
     },
     "ViT": _IMAGE | {"intermediate_size": 32},
     "Dinov2": _IMAGE | {"mlp_ratio": 2},
+    "Dinov2WithRegisters": _IMAGE | {"mlp_ratio": 2, "num_register_tokens": 2},
 }  # fmt: skip
-IMAGE = ["ViT", "Dinov2"]
+# An older transformers lacks some.
+CONFIGS = {name: own for name, own in CONFIGS.items() if hasattr(transformers, f"{name}Model")}
+IMAGE = ["ViT", "Dinov2", "Dinov2WithRegisters"]
 TEXT = [name for name in CONFIGS if name not in IMAGE]
 
 # Full, padded on the right, and padded on the left with a hole.
@@ -49,6 +54,11 @@ ANSWERS = {
     "start_positions": torch.tensor([4, 1, 2], device=DEVICE),
     "end_positions": torch.tensor([6, 2, 3], device=DEVICE),
 }
+
+
+def with_head(families, head="Model"):
+    """Those for which the installed transformers has this head."""
+    return [family for family in families if hasattr(transformers, family + head)]
 
 
 def inputs(family):

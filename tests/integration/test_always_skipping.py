@@ -10,7 +10,7 @@ import fastformer as ff
 from tests.harness.compare import EVERYTHING, check_call, check_module
 
 from . import seq2seq
-from .encoders import ANSWERS, IDS, INPUTS, MASK, TEXT, loss, pair, paths
+from .encoders import ANSWERS, IDS, INPUTS, MASK, TEXT, loss, pair, paths, with_head
 
 ALWAYS = {"skip_padding": "always"}
 
@@ -31,7 +31,7 @@ def check_answers(ours, stock, inputs, kernels=None):
 
 
 @pytest.mark.unsimulated
-@pytest.mark.parametrize("family", TEXT)
+@pytest.mark.parametrize("family", with_head(TEXT, "ForQuestionAnswering"))
 def test_question_answering(family):
     check_answers(*pair(family, "ForQuestionAnswering", ALWAYS), INPUTS)
 

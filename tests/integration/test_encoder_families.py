@@ -1,4 +1,4 @@
-"""ModernBERT, MPNet, ELECTRA, CamemBERT, ViT and DINOv2 beside stock."""
+"""ModernBERT, NomicBERT, GTE, MPNet, ELECTRA, CamemBERT, ViT and DINOv2 beside stock."""
 
 import copy
 import functools
@@ -28,9 +28,11 @@ from .encoders import (
     pair,
     paths,
     transformers,
+    with_head,
 )
 
-TEXT = ["ModernBert", "MPNet", "Electra", "Camembert"]
+NOMIC = with_head(["NomicBert", "Gte"])
+TEXT = ["ModernBert", "MPNet", "Electra", "Camembert", *NOMIC]
 HEADS = {
     "ForSequenceClassification": {"labels": CLASSES},
     "ForMaskedLM": {"labels": LABELS},
@@ -46,8 +48,9 @@ def classifier(family):
 
 
 @pytest.mark.unsimulated
-@pytest.mark.parametrize("family", TEXT)
-@pytest.mark.parametrize("head", HEADS)
+@pytest.mark.parametrize(
+    "family, head", [(family, head) for head in HEADS for family in with_head(TEXT, head)]
+)
 def test_skipping_padding_changes_no_loss_or_gradient(family, head):
     ours, stock = pair(family, head)
     check(ours, stock, INPUTS | HEADS[head], call=loss)
@@ -56,7 +59,7 @@ def test_skipping_padding_changes_no_loss_or_gradient(family, head):
 @pytest.mark.parametrize(
     "family, changes",
     [
-        *[(family, {}) for family in TEXT],
+        *[(family, {}) for family in with_head(TEXT, "ForMultipleChoice")],
         ("ModernBert", {"classifier_pooling": "mean"}),
         ("Electra", {"summary_type": "mean"}),
         ("Electra", {"summary_type": "last"}),
@@ -85,10 +88,12 @@ def test_modernberts_classifier_skips_padding_without_being_asked(pooling):
     [
         ("ModernBert", {}, ROTARY),
         ("ModernBert", {"attention_bias": True, "mlp_bias": True, "norm_bias": True}, ROTARY),
+        *[(family, {}, ROTARY) for family in NOMIC],
         ("MPNet", {}, EVERYTHING),
         ("ViT", {}, EVERYTHING),
         ("Dinov2", {}, EVERYTHING),
         ("Dinov2", {"use_swiglu_ffn": True, "qkv_bias": False}, GATED),
+        ("Dinov2WithRegisters", {}, EVERYTHING),
     ],
 )
 @pytest.mark.parametrize("path", ["reference", "kernels"])
@@ -152,6 +157,31 @@ def test_modernbert_follows_given_positions_and_stretched_angles():
     given = INPUTS | {"labels": LABELS, "position_ids": (IDS % 4).cumsum(1)}
     check(ours, stock, given, call=loss)
     assert paths(ours, "packing", **given) == {"packed"}
+
+
+@pytest.mark.parametrize("family", NOMIC)
+def test_nomic_and_gte_follow_given_positions_token_types_and_stretched_angles(family):
+    rope = {"rope_type": "dynamic", "rope_theta": 100.0, "factor": 2.0}
+    changes = {"rope_parameters": rope, "type_vocab_size": 2, "max_position_embeddings": 16}
+    ours, stock = pair(family, "ForMaskedLM", **changes)
+    given = INPUTS | {"labels": LABELS, "position_ids": (IDS % 9).cumsum(1)}
+    assert given["position_ids"].max() > stock.config.max_position_embeddings
+    check(ours, stock, given | {"token_type_ids": IDS % 2}, call=loss)
+    assert paths(ours, "packing", **given) == {"packed"}
+
+
+@pytest.mark.parametrize("family", NOMIC)
+@pytest.mark.parametrize("change", ["fewer layers", "a hook"])
+def test_what_nomic_and_gte_do_in_another_way_goes_to_transformers(family, change):
+    ours, stock = pair(family)
+    ours(IDS)
+    for model in (ours, stock):
+        if change == "a hook":
+            model.rotary_emb.register_forward_hook(lambda module, args, out: out[::-1])
+        else:
+            model.config.num_hidden_layers = 1
+    assert paths(ours, "model", input_ids=IDS) == {"transformers"}
+    torch.testing.assert_close(ours(IDS), stock(IDS))
 
 
 def test_eager_modernbert_keeps_its_loss_where_padding_sees_no_key():
@@ -250,7 +280,7 @@ def test_copying_saving_and_restoring(family, tmp_path):
     assert [*map(type, ff.restore(ours).modules())] == [*map(type, stock.modules())]
 
 
-@pytest.mark.parametrize("family", ["ModernBert", "Dinov2"])
+@pytest.mark.parametrize("family", ["ModernBert", "NomicBert", "Dinov2"])
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_gradient_checkpointing(family, reentrant, monkeypatch):
     runs, run_layer = [], execute._run_section
@@ -276,7 +306,7 @@ def test_lora_on_modernbert():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("family", ["ModernBert", "MPNet", "Dinov2"])
+@pytest.mark.parametrize("family", ["ModernBert", "MPNet", "Dinov2", *NOMIC[-1:]])
 def test_a_replay_follows_each_batchs_positions(family):
     ours, stock = pair(family, classifier(family), {"skip_padding": True, "graphs": True})
     for order in ([0, 1, 2], [2, 0, 1], [1, 2, 0]):
@@ -286,7 +316,7 @@ def test_a_replay_follows_each_batchs_positions(family):
             assert paths(ours, "graph", **given) == {"replayed"}
 
 
-@pytest.mark.parametrize("family", ["ModernBert", "MPNet", "ViT"])
+@pytest.mark.parametrize("family", ["ModernBert", "NomicBert", "MPNet", "ViT"])
 def test_compiling_whole(family):
     (ours, stock), given = pair(family, classifier(family)), inputs(family)
     torch.compiler.reset()

@@ -60,7 +60,9 @@ def low_ranks(model):
     return [op for op in stack.bind(stack.variant, None).plan.ops if isinstance(op, LowRank)]
 
 
-@pytest.mark.parametrize("family", ["Bert", "DistilBert", "MPNet", "ModernBert", "ViT", "Dinov2"])
+@pytest.mark.parametrize(
+    "family", ["Bert", "DistilBert", "MPNet", "ModernBert", "NomicBert", "ViT", "Dinov2"]
+)
 def test_on_every_linear_of_an_encoder(family):
     check(*pair(adapted(build(family))), inputs(family))
 

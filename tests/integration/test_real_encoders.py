@@ -23,6 +23,7 @@ from .test_real_seq2seq import read
 pytestmark = pytest.mark.skipif("REAL_CHECKPOINTS" not in os.environ, reason="set REAL_CHECKPOINTS")
 MODERNBERT, MPNET = "answerdotai/ModernBERT-base", "sentence-transformers/all-mpnet-base-v2"
 VIT, DINOV2 = "google/vit-base-patch16-224", "facebook/dinov2-small"
+REGISTERS = "facebook/dinov2-with-registers-small"
 
 
 def load(name, kind, **options):
@@ -73,7 +74,8 @@ def test_mpnet_through_sentence_transformers():
 
 @pytest.mark.unsimulated
 @pytest.mark.parametrize(
-    "name, kind", [(VIT, "AutoModelForImageClassification"), (DINOV2, "AutoModel")]
+    "name, kind",
+    [(VIT, "AutoModelForImageClassification"), (DINOV2, "AutoModel"), (REGISTERS, "AutoModel")],
 )
 def test_images(name, kind):
     ours, stock = load(name, getattr(transformers, kind))

@@ -28,7 +28,10 @@ TEXT_HEADS = (
     "ForQuestionAnswering",
 )
 HEADS = {
-    **dict.fromkeys(encoders.TEXT, TEXT_HEADS),
+    **{
+        family: [head for head in TEXT_HEADS if hasattr(transformers, family + head)]
+        for family in encoders.TEXT
+    },
     **dict.fromkeys(encoders.IMAGE, ("Model", "ForImageClassification")),
     **dict.fromkeys(seq2seq.CONFIGS, (None, "Model")),
 }

@@ -9,6 +9,7 @@ from . import (  # noqa: F401
     marian,
     modernbert,
     mpnet,
+    nomic_bert,
     t5,
     vit,
     whisper,

@@ -30,7 +30,7 @@ def _describe_layer(layer: Module, module_name: str) -> tuple[Sublayer, ...] | N
     return bert_sublayers(layer, heads, head_dim, own.scaling, function)
 
 
-def _embed(model: Module, arguments: Arguments) -> Tensor:
+def embed(model: Module, arguments: Arguments) -> Tensor:
     names = ("input_ids", "position_ids", "token_type_ids", "inputs_embeds")
     x = model.embeddings(**{name: arguments.get(name) for name in names})
     narrow = children(model).get("embeddings_project")  # ELECTRA's
@@ -46,7 +46,7 @@ def _roberta_transform(head: Module, x: Tensor) -> Tensor:
 
 
 ROBERTA_HEAD = LanguageHead(_roberta_transform, "lm_head.decoder")
-_BERT_HEAD = LanguageHead(
+BERT_HEAD = LanguageHead(
     lambda head, x: head.cls.predictions.transform(x), "cls.predictions.decoder"
 )
 _ELECTRA_HEAD = LanguageHead(lambda head, x: head.generator_predictions(x), "generator_lm_head")
@@ -63,7 +63,7 @@ def _family(name: str, language_head: LanguageHead, output: str) -> Family:
         stack="encoder",
         layers="layer",
         describe_layer=_describe_layer,
-        embed=_embed,
+        embed=embed,
         output=output,
         first_token_heads=heads,
         language_head=language_head,
@@ -78,7 +78,7 @@ def _electra_pooling(head: Module) -> str:
 
 _ELECTRA = _family("Electra", _ELECTRA_HEAD, "BaseModelOutputWithPastAndCrossAttentions")
 _POOLED = "BaseModelOutputWithPoolingAndCrossAttentions"
-register("bert", _family("Bert", _BERT_HEAD, _POOLED))
+register("bert", _family("Bert", BERT_HEAD, _POOLED))
 register("roberta", _family("Roberta", ROBERTA_HEAD, _POOLED))
 register("xlm-roberta", _family("XLMRoberta", ROBERTA_HEAD, _POOLED))
 register("camembert", _family("Camembert", ROBERTA_HEAD, _POOLED))

@@ -1,5 +1,6 @@
 """DINOv2: ViT's layers with a learned scale on each branch, and in the largest a gate.
 
+Registers are more tokens from the embeddings, and change nothing in the layers.
 Transformers has named and nested its modules in two ways, and both are described.
 """
 
@@ -78,3 +79,4 @@ DINOV2 = Family(
     pools_first=True,
 )
 register("dinov2", DINOV2)
+register("dinov2_with_registers", DINOV2._replace(base_model="Dinov2WithRegistersModel"))

@@ -1,17 +1,15 @@
 """ModernBERT: pre-norm and gated, with rotary positions, and a sliding window in most layers."""
 
-import torch
 from torch import Tensor, nn
 
 from ....compat import DynamicModule as Module
-from ....compat import children, is_own_function
 from ....engine.fusable import dropout, is_fusable, linear, norm
 from ....engine.spec import FeedForward, Sublayer
 from ..family import Arguments, Family, LanguageHead, activation, are_stock, attention, register
+from . import rotary_positions
 
 _POOLINGS = {"cls": "first", "mean": "real"}
 _KINDS = ("full_attention", "sliding_attention")  # each has its own rotary table
-_ROTARY_FUNCTIONS = ("apply_rotary_pos_emb", "rotate_half")
 
 
 def _describe_layer(layer: Module, module_name: str) -> tuple[Sublayer, ...] | None:
@@ -41,22 +39,9 @@ def _embed(model: Module, arguments: Arguments) -> Tensor:
 
 
 def _rotary_tables(model: Module, x: Tensor, positions: Tensor | None) -> Tensor:
-    """From stock's own module, so every way of stretching the positions is followed."""
-    if positions is None:
-        positions = torch.arange(x.shape[1], device=x.device)[None]
-    used = model.config.layer_types
+    positions, used = rotary_positions.positions_or_default(x, positions), model.config.layer_types
     tables = {kind: model.rotary_emb(x, positions, kind) for kind in _KINDS if kind in used}
-    both = [table for kind in _KINDS for table in tables.get(kind, tables[used[0]])]
-    halves = [table[..., : table.shape[-1] // 2] for table in both]
-    return torch.cat(halves, -1).unflatten(-1, (len(_KINDS), -1))
-
-
-def _obstacle(model: Module) -> str | None:
-    module_name, rotary = model._stock_model.__module__, children(model)["rotary_emb"]
-    known = all(is_own_function(module_name, name) for name in _ROTARY_FUNCTIONS)
-    if known and are_stock(module_name, rotary) and next(rotary.parameters(), None) is None:
-        return None
-    return "its rotary positions are custom, hooked or learned"
+    return rotary_positions.stacked([tables.get(kind, tables[used[0]]) for kind in _KINDS])
 
 
 MODERNBERT = Family(
@@ -71,7 +56,7 @@ MODERNBERT = Family(
     language_head=LanguageHead(lambda head, x: head.head(x), "decoder"),
     final_norm="final_norm",
     rotary=_rotary_tables,
-    obstacle=_obstacle,
+    obstacle=rotary_positions.obstacle,
     pooling=lambda head: _POOLINGS.get(head.config.classifier_pooling, "all"),
     uses_loss_function=True,
 )
