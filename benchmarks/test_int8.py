@@ -35,6 +35,7 @@ TEXT_ENCODERS = (
     "distilbert/distilbert-base-uncased",
     "sentence-transformers/all-mpnet-base-v2",
     "answerdotai/ModernBERT-base",
+    "albert/albert-base-v2",
 )
 IMAGE_ENCODERS = (
     "google/vit-base-patch16-224",

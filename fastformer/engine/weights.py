@@ -96,8 +96,18 @@ def project(
 def join(groups: Sequence[Linears], dtype: torch.dtype | None) -> list[Matrix]:
     """A matrix for each group that `can_join`, in `dtype` if that is given, in very few launches.
 
-    A lone Linear that needs no cast is not copied. On a GPU, theirs must be the current device.
+    A lone Linear that needs no cast is not copied, and layers that share their weights share the
+    copy. On a GPU, theirs must be the current device.
     """
+    if len({id(linears[0].weight) for linears in groups}) == len(groups):
+        return _join_each(groups, dtype)
+    keys = [tuple(id(x) for linear in linears for x in linear) for linears in groups]
+    distinct = dict(zip(keys, groups))
+    made = dict(zip(distinct, _join_each([*distinct.values()], dtype)))
+    return [made[key] for key in keys]
+
+
+def _join_each(groups: Sequence[Linears], dtype: torch.dtype | None) -> list[Matrix]:
     zeros: dict[object, Tensor] = {}
     parts: list[list[Tensor]] = []
     for linears in groups:
@@ -160,7 +170,8 @@ Shares = dict[tuple[torch.dtype, torch.dtype], tuple[list[Tensor], list[Tensor]]
 def shares(matrices: Sequence[Matrix], groups: Sequence[Linears]) -> Shares:
     """The parts of what `join` made, and the original of each, by their two dtypes."""
     found: Shares = {}
-    for matrix, linears in zip(matrices, groups):
+    distinct = {id(matrix): (matrix, linears) for matrix, linears in zip(matrices, groups)}
+    for matrix, linears in distinct.values():
         for whole, originals in zip(matrix, zip(*linears)):
             for share, original in zip(
                 () if whole is None else whole.chunk(len(linears)), originals

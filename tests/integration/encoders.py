@@ -31,6 +31,7 @@ CONFIGS = {
     },
     "NomicBert": _TEXT | {"head_dim": 12},
     "Gte": _TEXT,
+    "Albert": _TEXT | {"embedding_size": 8, "classifier_dropout_prob": 0.0},
     "DistilBert": {
         "vocab_size": 23, "dim": 16, "n_layers": 2, "n_heads": 2, "hidden_dim": 32, "dropout": 0.0,
         "attention_dropout": 0.0, "qa_dropout": 0.0, "initializer_range": 0.3,

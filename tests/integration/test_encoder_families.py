@@ -1,4 +1,4 @@
-"""ModernBERT, NomicBERT, GTE, MPNet, ELECTRA, CamemBERT, ViT and DINOv2 beside stock."""
+"""The encoders other than BERT, beside stock."""
 
 import copy
 import functools
@@ -32,7 +32,7 @@ from .encoders import (
 )
 
 NOMIC = with_head(["NomicBert", "Gte"])
-TEXT = ["ModernBert", "MPNet", "Electra", "Camembert", *NOMIC]
+TEXT = ["ModernBert", "MPNet", "Electra", "Camembert", "Albert", *NOMIC]
 HEADS = {
     "ForSequenceClassification": {"labels": CLASSES},
     "ForMaskedLM": {"labels": LABELS},
@@ -90,6 +90,7 @@ def test_modernberts_classifier_skips_padding_without_being_asked(pooling):
         ("ModernBert", {"attention_bias": True, "mlp_bias": True, "norm_bias": True}, ROTARY),
         *[(family, {}, ROTARY) for family in NOMIC],
         ("MPNet", {}, EVERYTHING),
+        ("Albert", {}, EVERYTHING),
         ("ViT", {}, EVERYTHING),
         ("Dinov2", {}, EVERYTHING),
         ("Dinov2", {"use_swiglu_ffn": True, "qkv_bias": False}, GATED),
@@ -255,6 +256,7 @@ def test_each_dropout_site_at_a_rate_of_1(family):
         for name, module in stock.named_modules()
         for rate in ("p", "attention_dropout", "dropout_prob")
         if isinstance(vars(module).get(rate), float)
+        and not name.endswith("albert_layers.0.dropout")  # which stock never calls
     ]
     for name, rate in sites:
         setattr(stock.get_submodule(name), rate, 0.0)
@@ -269,7 +271,7 @@ def test_each_dropout_site_at_a_rate_of_1(family):
     assert len(sites) >= 3
 
 
-@pytest.mark.parametrize("family", ["ModernBert", "MPNet", "Dinov2"])
+@pytest.mark.parametrize("family", ["ModernBert", "MPNet", "Albert", "Dinov2"])
 def test_copying_saving_and_restoring(family, tmp_path):
     (ours, stock), given = pair(family, classifier(family)), inputs(family)
     for twin in (copy.deepcopy(ours), pickle.loads(pickle.dumps(ours))):
@@ -306,7 +308,7 @@ def test_lora_on_modernbert():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("family", ["ModernBert", "MPNet", "Dinov2", *NOMIC[-1:]])
+@pytest.mark.parametrize("family", ["ModernBert", "MPNet", "Dinov2", "Albert", *NOMIC[-1:]])
 def test_a_replay_follows_each_batchs_positions(family):
     ours, stock = pair(family, classifier(family), {"skip_padding": True, "graphs": True})
     for order in ([0, 1, 2], [2, 0, 1], [1, 2, 0]):
@@ -316,7 +318,7 @@ def test_a_replay_follows_each_batchs_positions(family):
             assert paths(ours, "graph", **given) == {"replayed"}
 
 
-@pytest.mark.parametrize("family", ["ModernBert", "NomicBert", "MPNet", "ViT"])
+@pytest.mark.parametrize("family", ["ModernBert", "NomicBert", "Albert", "MPNet", "ViT"])
 def test_compiling_whole(family):
     (ours, stock), given = pair(family, classifier(family)), inputs(family)
     torch.compiler.reset()

@@ -61,7 +61,7 @@ def low_ranks(model):
 
 
 @pytest.mark.parametrize(
-    "family", ["Bert", "DistilBert", "MPNet", "ModernBert", "NomicBert", "ViT", "Dinov2"]
+    "family", ["Bert", "DistilBert", "MPNet", "ModernBert", "NomicBert", "Albert", "ViT", "Dinov2"]
 )
 def test_on_every_linear_of_an_encoder(family):
     check(*pair(adapted(build(family))), inputs(family))

@@ -23,7 +23,7 @@ from .test_real_seq2seq import read
 pytestmark = pytest.mark.skipif("REAL_CHECKPOINTS" not in os.environ, reason="set REAL_CHECKPOINTS")
 MODERNBERT, MPNET = "answerdotai/ModernBERT-base", "sentence-transformers/all-mpnet-base-v2"
 VIT, DINOV2 = "google/vit-base-patch16-224", "facebook/dinov2-small"
-REGISTERS = "facebook/dinov2-with-registers-small"
+ALBERT, REGISTERS = "albert/albert-base-v2", "facebook/dinov2-with-registers-small"
 
 
 def load(name, kind, **options):
@@ -60,6 +60,19 @@ def test_modernbert_fills_masks_in_a_text_longer_than_its_window():
     logits = check_module(ours, stock, inputs, call=call)["output 1"]
     assert tokenizer.decode(logits[-1].argmax()) == " Paris"
     assert paths(ours, "packing", **inputs) == {"packed"}
+
+
+@pytest.mark.unsimulated
+def test_albert_fills_a_mask():
+    ours, stock = load(ALBERT, transformers.AutoModelForMaskedLM)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(ALBERT)
+    texts = [paragraphs()[0][:200], "The capital of France is [MASK]."]
+    batch = dict(tokenizer(texts, padding=True, return_tensors="pt").to(DEVICE))
+    chosen = batch["input_ids"] == tokenizer.mask_token_id
+
+    logits = check_module(ours, stock, batch, call=lambda model, **x: model(**x).logits[chosen])
+    assert logits["output 0"].argmax() == stock(**batch).logits[chosen].argmax()
+    assert paths(ours, "packing", **batch) == {"packed"}
 
 
 @pytest.mark.unsimulated

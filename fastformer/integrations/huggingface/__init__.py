@@ -66,11 +66,15 @@ def convert_base(model: Module, skip_padding: bool | str) -> str | None:
     if not hasattr(type(model), "_stock_model"):
         if type(model).forward is not stock.forward:
             return "it has its own forward"
-        encodes = isinstance(family, Family)
-        owner = encoder.layers_owner(model, family) if isinstance(family, Family) else model
-        mixin = encoder.base_mixin if encodes else seq2seq_stacks.stack_mixin
+        if isinstance(family, Family):
+            mixin, layers = (
+                encoder.base_mixin,
+                family.layers_of(encoder.layers_owner(model, family)),
+            )
+        else:
+            mixin, layers = seq2seq_stacks.stack_mixin, children(model)[family.layers]
         model.__class__ = subclass(type(model), mixin, stock)
-        for layer in children(owner)[family.layers]:
+        for layer in dict.fromkeys(layers):  # one may run several times
             if type(layer).__module__ == stock.__module__:
                 layer.__class__ = subclass(type(layer), layer_mixin, type(layer))
     if skip_padding:

@@ -58,7 +58,7 @@ def _describe(model: Module) -> StackSpec | str:
         return masks_obstacle(model._stock_model) or "it makes its own masks"
     if owner is not model and not are_stock(module_name, owner):
         return f"its {family.stack} is custom or has hooks"
-    layers = describe_layers(children(owner)[family.layers], family.describe_layer, module_name)
+    layers = describe_layers(family.layers_of(owner), family.describe_layer, module_name)
     if isinstance(layers, str):
         return layers
     if isinstance(bias := family.position_bias(owner), str):
@@ -169,7 +169,8 @@ def _scored(stack: Stack, x: Tensor, layout: Layout, labels: Tensor) -> Scored:
     others = labelled.flatten().index_fill(0, firsts, False).nonzero()[:, 0]
     positions = torch.cat([firsts, others])
     hidden = run_stack(stack, x, layout, Request(upload(layout.rows_of(positions), x.device)))
-    pooled = None if pooler is None else pooler(hidden[: len(firsts), None])
+    model: Module = stack.module  # type: ignore[assignment]
+    pooled = None if pooler is None else _family(model).pool(model, hidden[: len(firsts), None])
     if len(firsts) and len(others) and not labelled[:, 0].any():  # the loss needs none of those
         hidden, positions = hidden[len(firsts) :], others
     return Scored(hidden, positions, labels.flatten()[positions], pooled)
@@ -212,7 +213,8 @@ def _encode(
         return _encode_in_one_graph(stack, family, call, arguments, head)
     request, x = Request(None, states, maps), family.embed(model, arguments)
     pooler, obstacle = children(model).get("pooler"), request.obstacle()
-    if pooler is not None and not are_stock(model._stock_model.__module__, unwrapped(pooler)):
+    reader_of_all = None if pooler is None or family.pool_first else unwrapped(pooler)
+    if reader_of_all is not None and not are_stock(model._stock_model.__module__, reader_of_all):
         obstacle = "the pooler is custom or has hooks, and may read the padding"
     if obstacle or stack.spec.padded_reason or states is not None:
         head = HeadReads(read=head.read)
@@ -240,7 +242,7 @@ def _encode(
             fields["cross_attentions"] = ()
     if pooler is not None:
         whole = last if head.first_only else layout.with_unread(last, hidden)
-        fields["pooler_output"] = pooler(whole)
+        fields["pooler_output"] = family.pool(model, whole)
     elif family.pools_first:
         fields["pooler_output"] = last[:, 0]
     return fields

@@ -14,10 +14,8 @@ from ...graphs.job import Ends
 from ...ops import routing
 from ...ops.arguments import autocast_dtype
 from ...ops.host import read_obstacle
-from .family import Arguments, Family, sees_only_rows
+from .family import ENCODERS, Arguments, Family, sees_only_rows
 from .reads import HeadReads
-
-_PARTS = ("embeddings", "embeddings_project", "pooler")
 
 
 def capturable(parts: list[Module], module_name: str) -> Modules | None:
@@ -41,8 +39,10 @@ class _Own(NamedTuple):
 
 def _own_parts(stack: Stack) -> _Own | None:
     model: Module = stack.module  # type: ignore[assignment]
-    parts = [part for name in _PARTS if (part := children(model).get(name)) is not None]
-    modules, tokens = capturable(parts, model._stock_model.__module__), model.get_input_embeddings()
+    named = dict(model.named_modules(remove_duplicate=False))
+    module_name = model._stock_model.__module__
+    parts = [named[path] for path in ENCODERS[module_name].ends if path in named]
+    modules, tokens = capturable(parts, module_name), model.get_input_embeddings()
     if modules is None or type(tokens) is not nn.Embedding:
         return None
     return _Own(modules, lambda: tokens.weight, model.config.hidden_size)
@@ -76,7 +76,8 @@ def embeddable(
         return None
     if "position_ids" in arguments and "attention_mask" not in arguments:
         return None  # a row may hold several sequences
-    if (own := stack.remember(_own_parts)) is None or not routing.is_ordinary(table := own.table()):
+    own = stack.remember(_own_parts)
+    if own is None or not routing.is_ordinary(table := own.table()):
         return None
     # Embeddings end in a LayerNorm, whose output autocast makes float32.
     dtype = table.dtype if autocast_dtype(table) is None else torch.float32
@@ -94,7 +95,7 @@ def embeddable(
 
     def pool(first: Tensor) -> list[Tensor]:
         first = first[:, None]
-        pooled = [] if pooler is None else [pooler(first)]
+        pooled = [] if pooler is None else [family.pool(model, first)]
         if classifier is not None:
             return [classifier.logits(first, *pooled)]
         return [first, *pooled] if head.first_only else pooled

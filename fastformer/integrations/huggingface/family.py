@@ -1,6 +1,6 @@
 """What the engine has to know about a family of transformers' models, and the registry of them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -67,6 +67,21 @@ class Family(NamedTuple):
     pooling: Callable[[Module], str] = lambda head: "first"
     passes_kwargs: bool = True  # whether the heads hand unknown arguments to the base model
     uses_loss_function: bool = False  # or else the heads take a plain mean of cross entropy
+    # Takes the stack. Gives its layers as they run, if that is not each child of `layers` once.
+    in_order: Callable[[Module], list[Module]] | None = None
+    # Takes the model and position 0. It stands for a `pooler` that is not handed all positions.
+    pool_first: Callable[[Module, Tensor], Tensor] | None = None
+    # The paths of the modules that `embed` and the pooler may call, which a graph can hold too.
+    ends: tuple[str, ...] = ("embeddings", "embeddings_project", "pooler")
+
+    def layers_of(self, stack: Module) -> Iterable[Module]:
+        return children(stack)[self.layers] if self.in_order is None else self.in_order(stack)
+
+    def pool(self, model: Module, states: Tensor) -> Tensor:
+        """For a model that has a pooler."""
+        if self.pool_first is None:
+            return model.pooler(states)
+        return self.pool_first(model, states[:, 0])
 
 
 class Seq2Seq(NamedTuple):

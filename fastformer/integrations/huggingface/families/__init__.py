@@ -1,6 +1,7 @@
 """One file for each family of transformers' models. Importing it registers the family."""
 
 from . import (  # noqa: F401
+    albert,
     bart,
     bert,
     dinov2,
