@@ -21,7 +21,7 @@ _NEEDS_A_STACK = (
     "it needs a TransformerEncoder, a TransformerDecoder or a whole model around the layers"
 )
 _A_LANGUAGE_HEAD = (
-    "transformers' masked-LM, pre-training or sequence-to-sequence head, as they wrote it"
+    "transformers' masked-LM or sequence-to-sequence head or BertForPreTraining, as they wrote it"
 )
 _ENGINE_GAINS = (
     "It serves short inputs on the CPU about twice as fast, and its int8 is more accurate. "

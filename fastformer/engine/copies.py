@@ -46,9 +46,19 @@ class Originals(NamedTuple):
         return [self.weights[slot] for slot in self.slots()]
 
     def groups(self, dtype: torch.dtype | None) -> dict[int, Linears]:
-        """Weights with merged adapters come in `dtype`, if that is given."""
-        projects = [op for op in self.ops if type(op) is Project]
-        return {op.number: linears_of(op, self.weights, dtype=dtype) for op in projects}
+        """Weights with merged adapters come in `dtype`, if that is given.
+
+        Layers that share their weights get the same tensors, and so one copy.
+        """
+        groups: dict[int, Linears] = {}
+        made: dict[Hashable, Linears] = {}
+        for op in [op for op in self.ops if type(op) is Project]:
+            merges = [(adapter.linear, scale) for adapter, scale in op.merged]
+            key = (op.rows, *merges, *[id(self.weights[slot]) for slot in op.slots])
+            if key not in made:
+                made[key] = linears_of(op, self.weights, dtype=dtype)
+            groups[op.number] = made[key]
+        return groups
 
 
 def tensors_of(linears: Linears) -> list[Tensor]:
@@ -148,7 +158,9 @@ class DeviceCopies:
             return []
         groups: list[Linears] = []
         merges: dict[Hashable, list[kernels.renewal.Merge]] = {}  # by their three dtypes
-        for op in [op for op in originals.ops if type(op) is Project]:
+        projects = [op for op in originals.ops if type(op) is Project]
+        distinct = {id(self.matrices[op.number]): op for op in projects}.values()
+        for op in distinct:
             linears = base_linears(op, weights)
             for index, copy in enumerate(self.matrices[op.number].weight.chunk(len(linears))):
                 own = [
@@ -165,7 +177,7 @@ class DeviceCopies:
                 # The merge renews this weight. `shares` leaves out one that is its own copy.
                 linears[index] = linears[index]._replace(weight=copy)
             groups.append(linears)
-        copies = shares([*self.matrices.values()], groups).values()
+        copies = shares([self.matrices[op.number] for op in distinct], groups).values()
         renewals: list[Callable[[], None]] = []
         renewals += [kernels.renewal.Renewal(*pairs, _SAMPLES) for pairs in copies]
         renewals += [kernels.renewal.MergeRenewal(alike, _SAMPLES) for alike in merges.values()]

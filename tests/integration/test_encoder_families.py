@@ -224,6 +224,21 @@ def test_is_causal_and_masks_of_the_users_are_left_to_transformers(family):
     torch.testing.assert_close(ours(**INPUTS), stock(**INPUTS))
 
 
+@pytest.mark.parametrize("on_the_class", [False, True])
+@pytest.mark.parametrize(
+    "family, method",
+    [("Bert", "feed_forward_chunk"), ("DistilBert", "ff_chunk"), ("Albert", "ff_chunk")],
+)
+def test_a_patched_feed_forward_step_is_run(family, method, on_the_class, monkeypatch):
+    ours, stock = pair(family)
+    before = ours(IDS)[0]
+    for model in (stock,) if on_the_class else (ours, stock):
+        owner = next(one for one in model.modules() if hasattr(one, method))
+        monkeypatch.setattr(type(owner) if on_the_class else owner, method, lambda *x: -2 * x[-1])
+    torch.testing.assert_close(ours(IDS), stock(IDS))
+    assert not torch.allclose(ours(IDS)[0], before)
+
+
 def test_vit_with_masked_patches_and_another_size():
     ours, stock = pair("ViT", "ForMaskedImageModeling", encoder_stride=4)
     check(ours, stock, inputs("ViT") | {"bool_masked_pos": IDS[:, :4] % 2 == 0}, call=loss)

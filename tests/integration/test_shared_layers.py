@@ -62,8 +62,10 @@ def test_under_autocast_on_the_kernels():
 
 
 @pytest.mark.gpu
-def test_a_frozen_model_copies_each_weight_once():
-    ours = ff.freeze(build("Albert", num_hidden_layers=3), torch.bfloat16)
+@pytest.mark.parametrize("with_lora", [False, True])
+def test_a_frozen_model_copies_each_weight_once(with_lora):
+    ours = build("Albert", num_hidden_layers=3)
+    ff.freeze(adapted(ours) if with_lora else ours, torch.bfloat16)
     with torch.no_grad():
         ours(IDS)
     (kept,) = state_of(ours).frozen.copies.values()

@@ -213,9 +213,10 @@ def _encode(
         return _encode_in_one_graph(stack, family, call, arguments, head)
     request, x = Request(None, states, maps), family.embed(model, arguments)
     pooler, obstacle = children(model).get("pooler"), request.obstacle()
-    reader_of_all = None if pooler is None or family.pool_first else unwrapped(pooler)
-    if reader_of_all is not None and not are_stock(model._stock_model.__module__, reader_of_all):
-        obstacle = "the pooler is custom or has hooks, and may read the padding"
+    if pooler is not None and family.pool_first is None:  # so it is handed all positions
+        is_stock = are_stock(model._stock_model.__module__, unwrapped(pooler))
+        reason = "the pooler is custom or has hooks, and may read the padding"
+        obstacle = obstacle if is_stock else reason
     if obstacle or stack.spec.padded_reason or states is not None:
         head = HeadReads(read=head.read)
     elif head.labels is not None and (read_obstacle(x) or head.labels.shape != x.shape[:2]):

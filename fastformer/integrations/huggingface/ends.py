@@ -79,7 +79,7 @@ def embeddable(
     own = stack.remember(_own_parts)
     if own is None or not routing.is_ordinary(table := own.table()):
         return None
-    # Embeddings end in a LayerNorm, whose output autocast makes float32.
+    # Autocast makes the embeddings' LayerNorm float32, and so the result of a batch with no tokens.
     dtype = table.dtype if autocast_dtype(table) is None else torch.float32
     like = table.new_empty_strided((*tokens.shape, own.width), (0, 0, 0), dtype=dtype)
     given = {name: arguments.get(name) for name in ("input_ids", "token_type_ids", "position_ids")}

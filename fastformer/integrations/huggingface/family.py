@@ -69,7 +69,7 @@ class Family(NamedTuple):
     uses_loss_function: bool = False  # or else the heads take a plain mean of cross entropy
     # Takes the stack. Gives its layers as they run, if that is not each child of `layers` once.
     in_order: Callable[[Module], list[Module]] | None = None
-    # Takes the model and position 0. It stands for a `pooler` that is not handed all positions.
+    # For a `pooler` that takes position 0 alone. Takes the model and that position, and pools it.
     pool_first: Callable[[Module, Tensor], Tensor] | None = None
     # The paths of the modules that `embed` and the pooler may call, which a graph can hold too.
     ends: tuple[str, ...] = ("embeddings", "embeddings_project", "pooler")
@@ -138,6 +138,12 @@ def are_stock(module_name: str, *modules: object) -> bool:
     kinds = [type(module) for module in modules]
     stock = all(kind.__module__ == module_name and is_unpatched(kind) for kind in kinds)
     return stock and not any(has_hooks(module) for module in modules)
+
+
+def replaces_method(module: Module, name: str) -> bool:
+    """For a step that stock's `forward` calls, and that can be patched in its place."""
+    kind = type(module)
+    return name in module.__dict__ or (hasattr(kind, name) and not is_unpatched(kind, name))
 
 
 def sees_only_rows(module: Module, module_name: str) -> bool:

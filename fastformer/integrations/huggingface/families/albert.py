@@ -15,13 +15,14 @@ from ..family import (
     attention,
     counted_positions,
     register,
+    replaces_method,
 )
 from . import bert
 
 
 def _describe_layer(layer: Module, module_name: str) -> tuple[Sublayer, ...] | None:
     own = layer.attention
-    if not are_stock(module_name, own) or own.is_causal:
+    if not are_stock(module_name, own) or own.is_causal or replaces_method(layer, "ff_chunk"):
         return None
     linears = (own.query, own.key, own.value, own.dense)
     attend = attention(own, linears, own.attention_head_size, own.all_head_size)

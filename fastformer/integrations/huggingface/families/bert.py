@@ -16,11 +16,14 @@ from ..family import (
     are_stock,
     counted_positions,
     register,
+    replaces_method,
 )
 
 
 def _describe_layer(layer: Module, module_name: str) -> tuple[Sublayer, ...] | None:
     if not are_stock(module_name, layer.attention, layer.intermediate, layer.output):
+        return None
+    if replaces_method(layer, "feed_forward_chunk"):
         return None
     own = layer.attention.self
     if not are_stock(module_name, own, layer.attention.output) or own.is_causal:

@@ -14,12 +14,13 @@ from ..family import (
     attention,
     counted_positions,
     register,
+    replaces_method,
 )
 
 
 def _describe_layer(layer: Module, module_name: str) -> tuple[Sublayer, ...] | None:
     own, ffn = layer.attention, layer.ffn
-    if not are_stock(module_name, own, ffn) or own.is_causal:
+    if not are_stock(module_name, own, ffn) or own.is_causal or replaces_method(ffn, "ff_chunk"):
         return None
     linears = (own.q_lin, own.k_lin, own.v_lin, own.out_lin)
     attend = attention(own, linears, own.attention_head_size, own.dim)

@@ -19,6 +19,7 @@ def _describe_layer(layer: Module, module_name: str) -> tuple[Sublayer, ...] | N
     rate = own.attention_dropout if own.training else 0.0
     attend = attend._replace(dropout=rate, scale=own.scaling, rotary=0)
     inner_dropout = dropout(mlp.dropout) if "dropout" in children(mlp) else 0.0  # GTE's
+    # Our `up` is the one that gets the activation, which transformers calls the gate.
     up, gate, down = linear(mlp.gate_proj), linear(mlp.up_proj), linear(mlp.down_proj)
     mix = FeedForward(up, activation(mlp.act_fn), down, inner_dropout, gate=gate)
     first, second = norm(layer.post_attention_layernorm), norm(layer.post_mlp_layernorm)
