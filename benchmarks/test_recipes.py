@@ -19,7 +19,7 @@ from tests import simulator
 from tests.harness.processes import python
 
 from . import steps
-from .measuring import in_turns
+from .measuring import SIMULATED, in_turns
 
 NAMES = ("fastformer, skip_padding", "stock", "fastformer, skip_padding, graphs")
 RECIPES = {
@@ -157,8 +157,8 @@ def test_the_count_behind_the_rule_for_sm_75(bench, dtype):
 @pytest.mark.parametrize("corpus", ["sst2", "wikitext"])
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_a_recipe_on_the_gpu(bench, recipe, corpus):
-    if bench.size(False, recipe == "compiled" or corpus == "wikitext"):
-        pytest.skip("the other cases rehearse the same code")
+    if bench.size(False, (recipe, corpus) != ("plain", "sst2")):
+        pytest.skip("the first case rehearses the timing, and the simulator's benchmark the recipe")
     torch.compiler.reset()
     count, layers, rounds = bench.size((16, 12, 5), (1, 1, 1))
     works = {}
@@ -167,5 +167,5 @@ def test_a_recipe_on_the_gpu(bench, recipe, corpus):
         works[name] = lambda work=all_batches: (work(), torch.cuda.synchronize())
     in_turns(works, bench.size(3, 1))
     for name, times in in_turns(works, rounds).items():
-        case = f"{recipe}, {corpus} lengths"
-        bench.record("recipes", case, name, wall_ms=1000 * statistics.median(times) / count)
+        row = {} if SIMULATED else {"wall_ms": 1000 * statistics.median(times) / count}
+        bench.record("recipes", f"{recipe}, {corpus} lengths", name, **row)
