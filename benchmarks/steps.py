@@ -192,9 +192,10 @@ def inference(name, count, layers=12, head="BertModel", length=128, device="cuda
 
 def served_bert(name, layers=12):
     """In bf16, loaded as a server would, so that nothing else is left in the allocator's cache."""
-    return _prepared(
-        _bert("BertModel", "stock", layers, "meta").bfloat16().to_empty(device="cuda"), name
-    )
+    model = _bert("BertModel", "stock", layers, "meta").bfloat16().to_empty(device="cuda")
+    for indices in model.buffers():  # leftover memory would point outside the embeddings
+        indices.zero_()
+    return _prepared(model, name)
 
 
 class _Translator(nn.Module):
