@@ -40,7 +40,8 @@ def test_on_a_simulated_t4():
 
 
 @pytest.mark.parametrize(
-    ("itemsize", "width", "longest"), [(2, 768, 16), (2, 1024, 16), (2, 384, 8), (4, 768, 64)]
+    ("itemsize", "width", "longest"),
+    [(2, 768, 16), (2, 1024, 16), (2, 384, 8), (4, 768, 64), (4, 128, 8), (2, 128, 2)],
 )
 def test_our_attention_is_kept_while_it_takes_under_a_tenth_of_the_matmuls(
     itemsize, width, longest
@@ -94,8 +95,11 @@ def test_torchs_transformer_with_the_batch_second(skip_padding):
 @on_turing
 def test_short_sequences_and_deterministic_runs_keep_our_attention():
     ours, stock = pair(build("Bert", hidden_size=128, **ONE_LAYER, initializer_range=0.05))
-    assert check_on_auto(ours, stock, INPUTS, states)["attention_forward"]
-    assert not check_on_auto(ours.half(), stock.half(), INPUTS, states)["attention_forward"]
+    # At this width the rule keeps 8 tokens in float32, and 2 in float16. INPUTS has 12.
+    short = {name: x[:, :8] for name, x in INPUTS.items()}
+    assert check_on_auto(ours, stock, short, states)["attention_forward"]
+    assert not check_on_auto(ours, stock, INPUTS, states)["attention_forward"]
+    assert not check_on_auto(ours.half(), stock.half(), short, states)["attention_forward"]
     torch.use_deterministic_algorithms(True, warn_only=True)
     try:
         assert check_on_auto(ours, stock, INPUTS, states)["attention_forward"]
