@@ -155,7 +155,7 @@ def gated_activation(*, tiny):
 def rotary(*, tiny):
     qkv = _randn(8 if tiny else 800, 3 * 768)
     table = _randn(len(qkv), 1, 64, dtype=torch.float32)
-    launch = kernels.rotary.launch(len(qkv), 12, table.shape, 0, False, True)
+    launch = kernels.rotary.launch(len(qkv), 12, table.shape, 0, False, True, 12)
     turned = qkv[:, : 2 * 768]
     job = Job(partial(launch, qkv, qkv, table), _size(turned, turned, table), 3 * turned.numel())
     return {"in place": job}

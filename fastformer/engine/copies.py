@@ -20,7 +20,7 @@ from ..ops import routing
 from .backends.table import Pack, PackedWeights
 from .freed import FreedWeight
 from .plan import Op, Project, Slot
-from .weights import Linears, Matrix, base_linears, join, linears_of, refill, shares
+from .weights import Linears, Matrix, base_linears, join, linears_of, parts_of, refill, shares
 
 _SAMPLES = 256
 _RUN = 8  # on the CPU, so many neighbouring values are sampled together
@@ -162,7 +162,7 @@ class DeviceCopies:
         distinct = {id(self.matrices[op.number]): op for op in projects}.values()
         for op in distinct:
             linears = base_linears(op, weights)
-            for index, copy in enumerate(self.matrices[op.number].weight.chunk(len(linears))):
+            for index, copy in enumerate(parts_of(self.matrices[op.number].weight, linears)):
                 own = [
                     (weights[a.down], weights[a.up], s) for a, s in op.merged if a.linear == index
                 ]

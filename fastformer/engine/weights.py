@@ -47,15 +47,26 @@ def linears_of(
     return linears
 
 
+def are_alike(weights: Sequence[Tensor]) -> bool:
+    """In dtype and shape, except that with grouped keys Q has more rows than K and V."""
+    if len({(weight.dtype, weight.shape[1:]) for weight in weights}) > 1:
+        return False
+    return len({weight.shape for weight in (weights[1:] if len(weights) == 3 else weights)}) == 1
+
+
 def can_join(linears: Linears) -> bool:
-    like = linears[0].weight
-    for weight, _ in linears:
-        if not routing.is_ordinary(weight) or (weight.shape, weight.dtype) != (
-            like.shape,
-            like.dtype,
-        ):
-            return False
-    return True
+    weights = [weight for weight, _ in linears]
+    return all(map(routing.is_ordinary, weights)) and are_alike(weights)
+
+
+def heights(op: Project, weights: Sequence[Tensor]) -> list[int]:
+    """How many of a joined matrix's rows, and so of its result's columns, each Linear has."""
+    return [weights[weight].shape[0] for weight, _ in op.linears]
+
+
+def parts_of(joined: Tensor, linears: Linears) -> Sequence[Tensor]:
+    """Each Linear's rows of a joined weight or bias."""
+    return joined.split_with_sizes([weight.shape[0] for weight, _ in linears])
 
 
 def needs_copy(linears: Linears, dtype: torch.dtype | None) -> bool:
@@ -67,10 +78,12 @@ def _biases(linears: Linears, zeros: dict[object, Tensor]) -> list[Tensor]:
     given = [bias for _, bias in linears if bias is not None]
     if len(given) in (0, len(linears)):
         return given
-    kind = (given[0].shape, given[0].dtype)
-    if kind not in zeros:
-        zeros[kind] = torch.zeros_like(given[0])
-    return [zeros[kind] if bias is None else bias for _, bias in linears]
+    biases = []
+    for weight, bias in linears:
+        if bias is None and (kind := (weight.shape[0], given[0].dtype)) not in zeros:
+            zeros[kind] = given[0].new_zeros(weight.shape[0])
+        biases.append(zeros[kind] if bias is None else bias)
+    return biases
 
 
 def project(
@@ -173,9 +186,8 @@ def shares(matrices: Sequence[Matrix], groups: Sequence[Linears]) -> Shares:
     distinct = {id(matrix): (matrix, linears) for matrix, linears in zip(matrices, groups)}
     for matrix, linears in distinct.values():
         for whole, originals in zip(matrix, zip(*linears)):
-            for share, original in zip(
-                () if whole is None else whole.chunk(len(linears)), originals
-            ):
+            parts = () if whole is None else parts_of(whole, linears)
+            for share, original in zip(parts, originals):
                 if original is not None and share.data_ptr() != original.data_ptr():
                     targets, sources = found.setdefault((share.dtype, original.dtype), ([], []))
                     targets.append(share)

@@ -51,16 +51,19 @@ def merge_heads(out: Tensor, batched: bool, batch_axis: int) -> Tensor:
 
 
 def split_inputs(
-    q: Tensor, k: Tensor | None, v: Tensor | None, heads: int, batch_axis: int
+    q: Tensor, k: Tensor | None, v: Tensor | None, heads: int, batch_axis: int, kv_heads: int = 0
 ) -> tuple[Tensor, Tensor, Tensor]:
+    """By default, K and V have as many heads as Q."""
+    kv_heads = kv_heads or heads
     if k is None:
-        q, k, v = split_heads(q, 3 * heads, batch_axis).chunk(3, 1)
+        counts = [heads, kv_heads, kv_heads]
+        q, k, v = split_heads(q, sum(counts), batch_axis).split_with_sizes(counts, 1)
         return q, k, v
     q = split_heads(q, heads, batch_axis)
     if v is None:
-        k, v = split_heads(k, 2 * heads, batch_axis).chunk(2, 1)
+        k, v = split_heads(k, 2 * kv_heads, batch_axis).chunk(2, 1)
         return q, k, v
-    return q, split_heads(k, heads, batch_axis), split_heads(v, heads, batch_axis)
+    return q, split_heads(k, kv_heads, batch_axis), split_heads(v, kv_heads, batch_axis)
 
 
 def mask_strides(mask: Tensor | None, heads: int) -> tuple[int, ...] | None:

@@ -33,40 +33,48 @@ class SequenceAttention:
                 bias = torch.where(bias, 0.0, -torch.inf) if bias.dtype == torch.bool else bias
                 self.bias = bias.view(bias.shape[:-2].numel(), *bias.shape[-2:])
 
-    def __call__(self, q: Tensor, kv: Tensor | None, heads: int, scale: float | None) -> Tensor:
+    def __call__(
+        self,
+        q: Tensor,
+        kv: Tensor | None,
+        heads: int,
+        scale: float | None,
+        kv_heads: int | None = None,
+    ) -> Tensor:
         """Without `kv`, `q` holds Q, K and V side by side. The result has the rows of `q`."""
-        q = q.contiguous()
-        parts, kv = (3, q) if kv is None else (1, kv.contiguous())
+        q, kv_heads = q.contiguous(), kv_heads or heads
+        in_a_row, kv = (heads + 2 * kv_heads, q) if kv is None else (heads, kv.contiguous())
         q_width, kv_width = q.shape[-1], kv.shape[-1]
-        dim, rest = divmod(q_width, parts * heads)
+        dim, rest = divmod(q_width, in_a_row)
         if rest:
-            raise ValueError(f"a width of {q_width // parts} does not divide into {heads} heads")
+            raise ValueError(f"a width of {q_width} does not divide into {in_a_row} heads")
         # `as_strided` would read on beyond a tensor's end, as far as its storage goes.
         if (rows := (q.numel() // q_width, kv.numel() // kv_width)) != self.rows:
             raise ValueError(
                 f"the sequences have {self.rows} queries and keys, but there are {rows}"
             )
-        inner, scale = heads * dim, dim**-0.5 if scale is None else scale
+        inner, scale = kv_heads * dim, dim**-0.5 if scale is None else scale
         bias = None if self.bias is None else self.bias.to(q.dtype)
         # K and V end a row, whether or not Q comes before them.
         q_at, k_at, outs = q.storage_offset(), kv.storage_offset() + kv_width - 2 * inner, []
         for n, m in self.lengths:
             queries = q.as_strided((heads, n, dim), (dim, q_width, 1), q_at)
-            transposed_keys = kv.as_strided((heads, dim, m), (dim, 1, kv_width), k_at)
-            values = kv.as_strided((heads, m, dim), (dim, kv_width, 1), k_at + inner)
+            transposed_keys = kv.as_strided((kv_heads, dim, m), (dim, 1, kv_width), k_at)
+            values = kv.as_strided((kv_heads, m, dim), (dim, kv_width, 1), k_at + inner)
             added = None if bias is None else bias[:, :n, :m]
             outs.append(_attend(queries, transposed_keys, values, added, scale).transpose(0, 1))
             q_at, k_at = q_at + n * q_width, k_at + m * kv_width
-        return (torch.cat(outs) if len(outs) > 1 else outs[0]).reshape(*q.shape[:-1], inner)
+        return (torch.cat(outs) if len(outs) > 1 else outs[0]).reshape(*q.shape[:-1], heads * dim)
 
 
 def _attend(
     q: Tensor, transposed_k: Tensor, v: Tensor, bias: Tensor | None, scale: float
 ) -> Tensor:
-    if v.shape[1] <= _MOST_FOR_MATMULS and q.dtype is torch.float32:
+    grouped = len(q) != len(v)
+    if v.shape[1] <= _MOST_FOR_MATMULS and q.dtype is torch.float32 and not grouped:
         start, beta = (_UNREAD, 0) if bias is None else (bias, 1)
         return torch.baddbmm(start, q, transposed_k, beta=beta, alpha=scale).softmax(-1).bmm(v)
     mask = None if bias is None else bias[None]
     return F.scaled_dot_product_attention(
-        q[None], transposed_k.mT[None], v[None], mask, scale=scale
+        q[None], transposed_k.mT[None], v[None], mask, scale=scale, enable_gqa=grouped
     )[0]

@@ -8,23 +8,25 @@ from ..reference import rotary as reference
 from . import routing
 from .library import Context, Gradients, define, needs_dispatcher
 
-_Context = Context[tuple[Tensor], tuple[int, bool]]
+_Context = Context[tuple[Tensor], tuple[int, bool, int]]
 
 
-def _rotate(qkv: Tensor, table: Tensor, kind: int, backward: bool, launch: bool = True) -> Tensor:
+def _rotate(
+    qkv: Tensor, table: Tensor, kind: int, backward: bool, group: int = 1, launch: bool = True
+) -> Tensor:
     out = qkv.new_empty(qkv.shape)
     if launch and qkv.numel():
-        n_rows, heads = qkv.numel() // qkv.shape[-1], qkv.shape[-1] // (3 * table.shape[-1])
-        run = kernels.rotary.launch(n_rows, heads, table.shape, kind, backward, in_place=False)
+        n_rows, keys = qkv.numel() // qkv.shape[-1], qkv.shape[-1] // table.shape[-1] // (group + 2)
+        run = kernels.rotary.launch(n_rows, group * keys, table.shape, kind, backward, False, keys)
         run(out, qkv.contiguous(), table.contiguous())
     return out
 
 
 def _save(
-    ctx: _Context, out: Tensor, qkv: Tensor, table: Tensor, kind: int, backward: bool
+    ctx: _Context, out: Tensor, qkv: Tensor, table: Tensor, kind: int, backward: bool, group: int
 ) -> None:
     ctx.save_for_backward(table)
-    ctx.settings = (kind, not backward)
+    ctx.settings = (kind, not backward, group)
 
 
 def _gradients(ctx: _Context, d_out: Tensor) -> Gradients:
@@ -32,22 +34,24 @@ def _gradients(ctx: _Context, d_out: Tensor) -> Gradients:
 
 
 _op = define(
-    "rotate(Tensor qkv, Tensor table, int kind, bool backward) -> Tensor",
+    "rotate(Tensor qkv, Tensor table, int kind, bool backward, int group=1) -> Tensor",
     _rotate,
     _save,
     _gradients,
 )
 
 
-def rotate(qkv: Tensor, table: Tensor, kind: int, heads: int) -> Tensor:
-    dim = table.shape[-1]
-    if qkv.shape != (*table.shape[:-2], 3 * heads * dim) or dim % 2:
+def rotate(qkv: Tensor, table: Tensor, kind: int, heads: int, kv_heads: int = 0) -> Tensor:
+    """By default, K and V have as many heads as Q."""
+    dim, kv_heads = table.shape[-1], kv_heads or heads
+    group, rest = divmod(heads, kv_heads)
+    if qkv.shape != (*table.shape[:-2], (heads + 2 * kv_heads) * dim) or dim % 2 or rest:
         shapes = f"{tuple(table.shape)} do not fit {heads} heads in {tuple(qkv.shape)}"
         raise ValueError(f"rotary tables of shape {shapes}")
     limit = "the rotary tables require a gradient" if table.requires_grad else None
     if routing.use_kernel("rotary", qkv, limit):
-        return _op(qkv, table, kind, False)
+        return _op(qkv, table, kind, False, group)
     traced = torch.is_grad_enabled() or needs_dispatcher(qkv) or routing.transform_obstacle()
     if not traced and qkv.dtype == table.dtype == torch.float32:
-        return reference.without_temporaries(qkv, table, kind)
-    return reference.explicit(qkv, table, kind)
+        return reference.without_temporaries(qkv, table, kind, group)
+    return reference.explicit(qkv, table, kind, group)

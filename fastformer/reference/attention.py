@@ -79,7 +79,8 @@ def additive_mask(q: Tensor, k: Tensor, visibility: Visibility) -> Tensor | None
     return F.pad(mask.to(q.dtype).expand(*mask.shape[:-1], keys), (0, -keys % 16))[..., :keys]
 
 
-def _ungroup(x: Tensor, heads: int) -> Tensor:
+def ungroup(x: Tensor, heads: int) -> Tensor:
+    """Grouped keys or values, with a head for each head of the queries."""
     return x if x.shape[1] == heads else x.repeat_interleave(heads // x.shape[1], 1)
 
 
@@ -87,7 +88,7 @@ def weights(
     q: Tensor, k: Tensor, mask: Tensor | None, padding: Tensor | None, causal: bool, scale: float
 ) -> Tensor:
     """The softmax of the scores, before dropout."""
-    scores = (q * scale) @ _ungroup(k, q.shape[1]).mT
+    scores = (q * scale) @ ungroup(k, q.shape[1]).mT
     mask = merge_masks(q, k, mask, padding, causal)
     if mask is None:
         return scores.softmax(-1)
@@ -122,7 +123,7 @@ def explicit(
     attended = weights(q, k, mask, padding, causal, q.shape[-1] ** -0.5 if scale is None else scale)
     if dropout is not None:
         attended = (attended * dropout).to(attended.dtype)
-    return attended @ _ungroup(v, q.shape[1])
+    return attended @ ungroup(v, q.shape[1])
 
 
 def fallback(
@@ -138,7 +139,7 @@ def fallback(
         wide = [x.to(torch.promote_types(x.dtype, torch.float32)) for x in (q, k, v)]
         with torch.autocast("cpu", enabled=False):
             attended = drop(weights(wide[0], wide[1], mask, padding, causal, scale), dropout_p)
-            return (attended @ _ungroup(wide[2], q.shape[1])).to(q.dtype)
+            return (attended @ ungroup(wide[2], q.shape[1])).to(q.dtype)
     blind = None
     if mask is not None or padding is not None:
         mask, causal = merge_masks(q, k, mask, padding, causal), False

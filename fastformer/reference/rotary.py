@@ -4,21 +4,24 @@ import torch
 from torch import Tensor
 
 
-def explicit(qkv: Tensor, table: Tensor, kind: int) -> Tensor:
-    """`table` is (..., kinds, dim): for each token, half a head's cosines and then its sines."""
+def explicit(qkv: Tensor, table: Tensor, kind: int, group: int = 1) -> Tensor:
+    """`table` is (..., kinds, dim): for each token, half a head's cosines and then its sines.
+
+    Q has `group` times as many heads as K and V.
+    """
     cos, sin = table[..., kind, None, :].chunk(2, -1)
-    inner = qkv.shape[-1] // 3
-    qk, v = qkv.split([2 * inner, inner], -1)
+    inner = qkv.shape[-1] // (group + 2)
+    qk, v = qkv.split([(group + 1) * inner, inner], -1)
     wide = qk.to(torch.promote_types(qkv.dtype, torch.float32))
     a, b = wide.unflatten(-1, (-1, table.shape[-1])).chunk(2, -1)
     turned = torch.cat([a * cos - b * sin, b * cos + a * sin], -1)
     return torch.cat([turned.flatten(-2).to(qkv.dtype), v], -1)
 
 
-def without_temporaries(qkv: Tensor, table: Tensor, kind: int) -> Tensor:
+def without_temporaries(qkv: Tensor, table: Tensor, kind: int, group: int = 1) -> Tensor:
     """The same in a third of the passes, outside autograd and for operands of one dtype."""
     cos, sin = table[..., kind, None, :].chunk(2, -1)
-    out, end = qkv.new_empty(qkv.shape), 2 * qkv.shape[-1] // 3
+    out, end = qkv.new_empty(qkv.shape), (group + 1) * qkv.shape[-1] // (group + 2)
     (a, b), (first, second) = (
         x[..., :end].unflatten(-1, (-1, table.shape[-1])).chunk(2, -1) for x in (qkv, out)
     )

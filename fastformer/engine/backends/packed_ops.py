@@ -29,7 +29,7 @@ from ..plan import (
     Rotate,
     Select,
 )
-from ..weights import Matrix
+from ..weights import Matrix, are_alike
 from . import torch_ops
 from .table import Backend, Bound, Frame, Implementation, PackedMatrix, run_ops
 
@@ -86,7 +86,9 @@ def _attend(op: Attend, state: State) -> None:
             source = context.source(q, op.cross)
             state.attentions[kind] = _by_sequence(context.keys(op), q, source, context)
         if (attention := state.attentions[kind]) is not None:
-            frame.values[BRANCH] = attention(q, frame.take_projected()[1], op.heads, op.scale)
+            frame.values[BRANCH] = attention(
+                q, frame.take_projected()[1], op.heads, op.scale, op.kv_heads
+            )
             return
     torch_ops.run_attend(op, frame)
 
@@ -121,8 +123,8 @@ def _add_norm(op: AddNorm, state: State) -> None:
 
 TABLE = {
     Project: Implementation(_project, ("rows", "cast", "merged")),
-    Rotate: Implementation(lambda op, state: torch_ops.run_rotate(op, state.frame)),
-    Attend: Implementation(_attend, ("cross", "window", "position_bias")),
+    Rotate: Implementation(lambda op, state: torch_ops.run_rotate(op, state.frame), ("kv_heads",)),
+    Attend: Implementation(_attend, ("kv_heads", "cross", "window", "position_bias")),
     Activate: Implementation(_activate, ("gated", "recomputable")),
     AddNorm: Implementation(_add_norm, ("rms", "scale", "clamp")),
     Select: Implementation(lambda op, state: torch_ops.run_select(op, state.frame)),
@@ -172,8 +174,8 @@ def misfit(block: Block, weights: Sequence[Tensor]) -> str | None:
         own = [weights[slot] for slot in op.slots]
         if not all(type(x) in (nn.Parameter, FreedWeight) and x.numel() and x.is_cpu for x in own):
             return "a weight is empty, computed for each call, or not on the CPU"
-        forms = {(weights[slot].shape, weights[slot].dtype) for slot, _ in op.linears}
-        if own[0].dtype not in routing.KERNEL_DTYPES or len(forms) > 1:
+        alike = are_alike([weights[slot] for slot, _ in op.linears])
+        if own[0].dtype not in routing.KERNEL_DTYPES or not alike:
             return "a weight is float64, or odd in shape"
     return None
 

@@ -26,13 +26,9 @@ def applies(op: Attend, context: Context, projected: Projected) -> bool:
     return is_batch and all(x.numel() and x.dtype is given[0].dtype for x in given)
 
 
-def _padded_heads(x: Tensor, grid: Grid, op: Attend) -> list[Tensor]:
-    """From packed rows, each of the Q, K and V in them as (sequences, heads, length, dim)."""
-    x = x.index_select(0, grid.rows.view(-1))
-    if x.shape[1] == op.heads * op.head_dim:
-        return [x.view(*grid.rows.shape, op.heads, op.head_dim).transpose(1, 2)]
-    parts = x.view(*grid.rows.shape, -1, op.heads, op.head_dim).unbind(2)
-    return [part.transpose(1, 2) for part in parts]
+def _padded(x: Tensor, grid: Grid) -> Tensor:
+    """From packed rows to (sequences, length, width)."""
+    return x.index_select(0, grid.rows.view(-1)).view(*grid.rows.shape, -1)
 
 
 class TorchAttention:
@@ -69,12 +65,13 @@ class TorchAttention:
         return attention.additive_mask(q, k, Visibility(mask)), blind if self.may_be_blind else None
 
     def _heads(self, op: Attend, projected: Projected) -> list[Tensor]:
-        if self.grids is None:
-            return [*split_inputs(*projected, op.heads, self.axis)]
-        given = [
-            (x, grid) for x, grid in zip(projected, (*self.grids, self.grids[1])) if x is not None
-        ]
-        return [part for x, grid in given for part in _padded_heads(x, grid, op)]
+        (q, k, v), axis = projected, self.axis
+        if self.grids is not None:
+            q, axis = _padded(q, self.grids[0]), 0
+            k, v = (None if x is None else _padded(x, self.grids[1]) for x in (k, v))
+        q, k, v = split_inputs(q, k, v, op.heads, axis, op.kv_heads)
+        # With a mask, torch's fused kernels take no grouped keys.
+        return [q, attention.ungroup(k, op.heads), attention.ungroup(v, op.heads)]
 
     def __call__(self, op: Attend, projected: Projected) -> Tensor:
         q, k, v = self._heads(op, projected)

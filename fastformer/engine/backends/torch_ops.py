@@ -62,6 +62,7 @@ class State:
         self.attentions: dict[object, TorchAttention] = {}  # by their kind
         self.waiting_bias: Tensor | None = None
         self.waiting_activation: Callable[..., Tensor] | None = None
+        self.widths: list[int] = []  # of the results of the last Project that has adapters
         self.has_selected = False  # whether the rows are now the request's alone
 
     def take_bias(self) -> Tensor | None:
@@ -106,6 +107,8 @@ def _project(op: Project, state: State) -> None:
         x = x if cast is None else x.to(cast)
         results = weights.project(linears, x, linear)
     frame.values[INPUT] = x if op.has_adapters else None
+    if op.has_adapters:
+        state.widths = weights.heights(op, frame.bound.weights)
     for out, result in zip(op.outs, results):
         frame.values[out] = result
 
@@ -121,7 +124,7 @@ def _low_rank(op: LowRank, state: State) -> None:
     if rate:
         x = add_norm(x, None, None, dropout_p=rate, seed=seed, places=places)[0]
     if len(op.outs) > 1 and values[op.outs[1]] is None:  # the results lie side by side
-        for out, result in zip(op.outs, frame[op.outs[0]].chunk(len(op.outs), -1)):
+        for out, result in zip(op.outs, frame[op.outs[0]].split(state.widths, -1)):
             values[out] = result
     low = F.linear(x, torch.cat(downs) if len(downs) > 1 else downs[0]) * op.scale
     for adapter, own in zip(op.adapters, low.split([down.shape[0] for down in downs], -1)):
@@ -133,7 +136,7 @@ def _low_rank(op: LowRank, state: State) -> None:
 def run_rotate(op: Rotate, frame: Frame) -> None:
     tables, qkv = frame.context.layout.rotary, side_by_side(frame.take_projected())
     assert tables is not None, "the model gave its layout no rotary tables"
-    frame.values[BRANCH] = rotate(qkv, tables, op.table, op.heads)
+    frame.values[BRANCH] = rotate(qkv, tables, op.table, op.heads, op.kv_heads)
 
 
 def side_by_side(tensors: Sequence[Tensor | None]) -> Tensor:
@@ -148,24 +151,22 @@ def attend_heads(
     rate, maps = 0.0 if op.dropout is None else op.dropout.rate, context.request.maps
     axis = 0 if context.layout.batch_first else 1
     check_mask_heads(keys.mask, op.heads)
+    run = partial(attend, dropout_p=rate, scale=op.scale, seed=seed)
+    if maps is None and op.kv_heads == op.heads:
+        return run(*projected, keys, heads=op.heads, batch_axis=axis)
+    (q, k, v), batched = (
+        split_inputs(*projected, op.heads, axis, op.kv_heads),
+        projected[0].dim() == 3,
+    )
     if maps is None:
-        return attend(
-            *projected,
-            keys,
-            heads=op.heads,
-            batch_axis=axis,
-            dropout_p=rate,
-            scale=op.scale,
-            seed=seed,
-        )
+        return merge_heads(run(q, k, v, keys), batched, axis)
     routing.note("attention", "reference", "the weights were asked for, and no kernel stores them")
-    q, k, v = split_inputs(*projected, op.heads, axis)
     mask = reference_attention.with_window_and_distances(
         q, k, keys.mask, keys.distances, keys.window
     )
     scores = reference_attention.weights(q, k, mask, keys.padding, keys.causal, op.scale)
     maps.append(F.dropout(scores, rate) if rate else scores)
-    return merge_heads(maps[-1] @ v, projected[0].dim() == 3, axis)
+    return merge_heads(maps[-1] @ reference_attention.ungroup(v, op.heads), batched, axis)
 
 
 def _attend_padded(op: Attend, projected: Projected, context: Context) -> Tensor:
@@ -195,7 +196,8 @@ def _lacks_kernels(state: State, x: Tensor) -> bool:
 def run_attend(op: Attend, frame: Frame, state: State | None = None) -> None:
     context, projected = frame.context, frame.take_projected()
     q, seed = projected[0], frame.random.of(op.dropout)[1]
-    if q.shape[-1] != op.heads * op.head_dim * (1 if op.cross or projected[1] is not None else 3):
+    beside = 0 if op.cross or projected[1] is not None else 2 * op.kv_heads
+    if q.shape[-1] != (op.heads + beside) * op.head_dim:
         sizes = f"{op.heads} heads of {op.head_dim}"
         raise ValueError(f"a projection of width {q.shape[-1]} does not divide into {sizes}")
     if context.cache is not None:
@@ -280,11 +282,11 @@ def _call(op: Call, state: State) -> None:
     frame.values[op.out] = function(x, frame.context) if op.takes_context else function(x)
 
 
-ATTEND_OPTIONS = ("cross", "dropout", "window", "position_bias")
+ATTEND_OPTIONS = ("kv_heads", "cross", "dropout", "window", "position_bias")
 TABLE = {
     Project: Implementation(_project, ("rows", "cast", "has_adapters", "merged")),
     LowRank: Implementation(_low_rank, ("dropout",)),
-    Rotate: Implementation(lambda op, state: run_rotate(op, state.frame)),
+    Rotate: Implementation(lambda op, state: run_rotate(op, state.frame), ("kv_heads",)),
     Attend: Implementation(lambda op, state: run_attend(op, state.frame, state), ATTEND_OPTIONS),
     Activate: Implementation(_activate, ("gated", "dropout", "custom", "recomputable")),
     AddNorm: Implementation(_add_norm, ("rms", "dropout", "scale", "clamp")),

@@ -36,8 +36,10 @@ TABLE = {
     # A block's weights have one dtype, so `cast` has nothing left to do.
     Project: Implementation(rows.project, ("rows", "cast", "has_adapters", "merged")),
     LowRank: Implementation(low_rank.low_rank, ("dropout",)),
-    Rotate: Implementation(attention.rotate),
-    Attend: Implementation(attention.attend, ("cross", "dropout", "window", "position_bias")),
+    Rotate: Implementation(attention.rotate, ("kv_heads",)),
+    Attend: Implementation(
+        attention.attend, ("kv_heads", "cross", "dropout", "window", "position_bias")
+    ),
     Activate: Implementation(rows.activate, ("gated", "dropout", "recomputable")),
     AddNorm: Implementation(rows.add_norm, ("rms", "dropout", "scale")),
     Select: Implementation(rows.select),

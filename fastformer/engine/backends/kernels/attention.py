@@ -20,7 +20,7 @@ from .tape import Gradients, Run, Tape
 
 
 def _turn(run: Run, op: Rotate, qkv: Tensor, tables: Tensor, backward: bool) -> None:
-    settings = (qkv.shape[0], op.heads, tables.shape, op.table, backward, True)
+    settings = (qkv.shape[0], op.heads, tables.shape, op.table, backward, True, op.kv_heads)
     run.once(kernels.rotary.launch, *settings)(qkv, qkv, tables)
 
 
@@ -53,6 +53,7 @@ class _Geometry(NamedTuple):
     queries: int
     keys: int | None  # None in self-attention
     heads: int
+    kv_heads: int
     head_dim: int
     scale: float
     rate: float
@@ -70,9 +71,9 @@ class _Geometry(NamedTuple):
         """To the kernels, packed sequences are one long row of the batch."""
         return 1 if self.packed else self.sequences
 
-    def strides(self, rows: int, parts: int) -> tuple[int, ...]:
-        """Of a matrix with so many of Q, K and V side by side, as (batch, heads, rows, dim)."""
-        width = parts * self.heads * self.head_dim
+    def strides(self, rows: int, heads: int) -> tuple[int, ...]:
+        """Of a matrix with so many heads side by side, as (batch, heads, rows, dim)."""
+        width = heads * self.head_dim
         if self.batch == 1:  # a stride that followed the length would miss the cache of binaries
             return 0, self.head_dim, width, 1
         if self.batch_first:
@@ -82,13 +83,13 @@ class _Geometry(NamedTuple):
 
 def _problem(shape: _Geometry) -> "kernels.attention.Problem":
     keys = shape.queries if shape.keys is None else shape.keys
-    q = shape.strides(shape.queries, 3 if shape.keys is None else 1)
-    kv = q if shape.keys is None else shape.strides(keys, 2)
+    q = shape.strides(shape.queries, shape.heads + 2 * shape.kv_heads * (shape.keys is None))
+    kv = q if shape.keys is None else shape.strides(keys, 2 * shape.kv_heads)
     return kernels.attention.Problem(
         device=shape.device,
         dtype=shape.dtype,
         q_shape=(shape.batch, shape.heads, shape.queries // shape.batch, shape.head_dim),
-        v_shape=(shape.batch, shape.heads, keys // shape.batch, shape.head_dim),
+        v_shape=(shape.batch, shape.kv_heads, keys // shape.batch, shape.head_dim),
         strides=(q, kv, kv),
         sequences=shape.sequences if shape.packed else None,
         padding_stride=shape.padding_stride,
@@ -103,11 +104,13 @@ def _problem(shape: _Geometry) -> "kernels.attention.Problem":
 
 
 def _forward_launch(shape: _Geometry) -> "kernels.launching.Launch":
-    return kernels.attention.forward_launch(_problem(shape), shape.strides(shape.queries, 1))
+    return kernels.attention.forward_launch(
+        _problem(shape), shape.strides(shape.queries, shape.heads)
+    )
 
 
 def _backward_launches(shape: _Geometry) -> "kernels.attention.launch.Backward":
-    problem, out = _problem(shape), shape.strides(shape.queries, 1)
+    problem, out = _problem(shape), shape.strides(shape.queries, shape.heads)
     return kernels.attention.backward_launches(problem, out, out, *problem.strides)
 
 
@@ -123,17 +126,20 @@ class _Columns:
         return self.address
 
 
-def _qkv(q: Tensor, kv: Tensor | None, inner: int) -> tuple[Tensor, Tensor | _Columns, _Columns]:
+def _qkv(
+    q: Tensor, kv: Tensor | None, shape: _Geometry
+) -> tuple[Tensor, Tensor | _Columns, _Columns]:
+    queries, keys = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
     if kv is None:
-        return q, _Columns(q, inner), _Columns(q, 2 * inner)
-    return q, kv, _Columns(kv, inner)
+        return q, _Columns(q, queries), _Columns(q, queries + keys)
+    return q, kv, _Columns(kv, keys)
 
 
 def hand_off(
     op: Attend, context: Context, x: Tensor, keys: int, training: bool
 ) -> hand_offs.Rule | None:
     """The rule, if any, by which torch's SDPA should take this attention of `x` to so many keys."""
-    if op.dropout is not None or not context.keys(op).is_plain():
+    if op.dropout is not None or op.kv_heads != op.heads or not context.keys(op).is_plain():
         return None
     length = min(x.shape[:-1].numel(), keys) // context.layout.sequences
     return hand_offs.for_attention(op.head_dim, length, x, training)
@@ -166,6 +172,7 @@ def _keys(op: Attend, tape: Tape, q: Tensor, kv: Tensor | None) -> Keys:
         queries=q.shape[0],
         keys=None if kv is None else kv.shape[0],
         heads=op.heads,
+        kv_heads=op.kv_heads,
         head_dim=op.head_dim,
         scale=op.scale,
         rate=0.0 if op.dropout is None else op.dropout.rate,
@@ -188,7 +195,16 @@ def attend(op: Attend, tape: Tape) -> None:
     run, q, inner = tape.run, tape.values[BRANCH], op.heads * op.head_dim
     kv = tape.values.pop(KEYS) if op.cross else None
     rate, seed, _ = tape.frame.random.of(op.dropout)
-    kind = (op.cross, op.heads, op.head_dim, op.scale, rate, op.window, op.position_bias)
+    kind = (
+        op.cross,
+        op.heads,
+        op.kv_heads,
+        op.head_dim,
+        op.scale,
+        rate,
+        op.window,
+        op.position_bias,
+    )
     if kind not in tape.keys:
         tape.keys[kind] = _keys(op, tape, q, kv)
     shape, masks, distances, rule = tape.keys[kind]
@@ -200,7 +216,7 @@ def attend(op: Attend, tape: Tape) -> None:
     routing.note("attention", "triton")
     tape.values[BRANCH] = out = empty_matrix(shape.queries, inner, run.dtype)
     stats = tape.statistics(shape.queries, 2 * op.heads)
-    run.once(_forward_launch, shape)(out, stats, *_qkv(q, kv, inner), *masks, seed, distances)
+    run.once(_forward_launch, shape)(out, stats, *_qkv(q, kv, shape), *masks, seed, distances)
     if not tape.training:
         return
 
@@ -230,11 +246,11 @@ class _AttendStep(NamedTuple):
     ) -> None:
         """`rest` are the masks, the seed and the bias by distance."""
         run, shape, wants_q, wants_kv, wants_distances = self
-        launch, inner = run.once(_backward_launches, shape), shape.heads * shape.head_dim
+        launch = run.once(_backward_launches, shape)
         dq = empty_matrix(shape.queries, q.shape[1], run.dtype)
-        dkv = None if kv is None else empty_matrix(kv.shape[0], 2 * inner, run.dtype)
+        dkv = None if kv is None else empty_matrix(kv.shape[0], kv.shape[1], run.dtype)
         sums = launch.distance_sums(rest[-1], shape.batch) if wants_distances else None
-        filled, given = _qkv(dq, dkv, inner), (*_qkv(q, kv, inner), *rest)
+        filled, given = _qkv(dq, dkv, shape), (*_qkv(q, kv, shape), *rest)
         launch(filled[0], filled[1], filled[2], None, sums, out, stats, grads.need(BRANCH), *given)
         grads.values[BRANCH] = dq if wants_q else None
         grads.values[KEYS] = dkv if wants_kv else None

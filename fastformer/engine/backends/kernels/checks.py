@@ -31,6 +31,7 @@ from ...plan import (
     Slot,
     Value,
 )
+from ...weights import are_alike, heights
 from ..table import Frame
 from .attention import hand_off
 
@@ -40,28 +41,34 @@ def _are_vectors(slots: Iterable[Slot | None], weights: Sequence[Tensor], size: 
     return all(vector.shape == (size,) and vector.is_contiguous() for vector in vectors)
 
 
-def _fits(op: Op, weights: Sequence[Tensor], widths: dict[Value, int]) -> bool:
-    """Whether the op's operands have the sizes that it expects. It updates `widths`."""
+def _fits(op: Op, weights: Sequence[Tensor], widths: dict[Value, int], parts: list[int]) -> bool:
+    """Whether the op's operands have the sizes that it expects.
+
+    It updates `widths`, and `parts`, which has the width of each result of the last Project.
+    """
     if isinstance(op, Project):
-        shape, count = weights[op.linears[0].weight].shape, len(op.linears)
-        alike = all(weights[weight].shape == shape for weight, _ in op.linears)
-        first, end = op.rows or (0, shape[0] * count)
+        parts[:] = heights(op, weights)
+        first, end = op.rows or (0, sum(parts))
         widths[op.outs[0]] = end - first
-        covered = op.rows is None or op.x != MEMORY or end == shape[0]
-        return alike and covered and _are_vectors([b for _, b in op.linears], weights, shape[0])
+        covered = op.rows is None or op.x != MEMORY or end == parts[0]
+        biased = all(_are_vectors([b], weights, n) for (_, b), n in zip(op.linears, parts))
+        return covered and biased and are_alike([weights[weight] for weight, _ in op.linears])
     if isinstance(op, LowRank):
         downs = [weights[adapter.down] for adapter in op.adapters]
         ups = [weights[adapter.up] for adapter in op.adapters]
         ranks = [down.shape[0] for down in downs]
-        width, out_width = downs[0].shape[-1], widths[op.outs[0]] // len(op.outs)
-        expected = [(rank, width) for rank in ranks] + [(out_width, rank) for rank in ranks]
+        width, outs = downs[0].shape[-1], [parts[adapter.linear] for adapter in op.adapters]
+        expected = [(rank, width) for rank in ranks] + [*zip(outs, ranks)]
         return [x.shape for x in downs + ups] == expected and 0 < width <= MAX_WIDTH and all(ranks)
     if isinstance(op, Rotate):
-        return op.head_dim % 2 == 0 and widths[BRANCH] == 3 * op.heads * op.head_dim
+        return op.head_dim % 2 == 0 and widths[BRANCH] == (op.heads + 2 * op.kv_heads) * op.head_dim
     if isinstance(op, Attend):
         given, inner = widths[BRANCH], op.heads * op.head_dim
         widths[BRANCH] = inner
-        return (given, widths[KEYS]) == (inner, 2 * inner) if op.cross else given == 3 * inner
+        if op.cross:
+            return (given, widths[KEYS], op.kv_heads) == (inner, 2 * inner, op.heads)
+        whole_groups = op.kv_heads > 0 and op.heads % op.kv_heads == 0
+        return whole_groups and given == inner + 2 * op.kv_heads * op.head_dim
     if isinstance(op, Activate) and op.gated:
         widths[BRANCH], odd = divmod(widths[BRANCH], 2)
         return not odd
@@ -87,13 +94,14 @@ def misfit(block: Block, weights: Sequence[Tensor]) -> str | None:
     if like.dtype not in routing.KERNEL_DTYPES or not 0 < width <= MAX_WIDTH:
         return f"the kernels do not take {like.dtype} at a width of {width}"
     widths = {RESIDUAL: width, HIDDEN: width}
+    parts: list[int] = []
     for op in block.ops:
         dropout = getattr(op, "dropout", None)
         if dropout is not None and not 0 < dropout.rate <= 1:
             return f"a dropout rate is {dropout.rate}"
         if isinstance(op, Attend) and not (0 < op.head_dim <= MAX_HEAD_DIM and op.scale > 0):
             return f"the kernels take heads of 1 to {MAX_HEAD_DIM}, and a positive scale"
-        if not _fits(op, weights, widths):
+        if not _fits(op, weights, widths, parts):
             return f"a weight of {op.name} has an unusual shape or layout"
     return None
 

@@ -42,13 +42,13 @@ class _Mask(NamedTuple):
 
 
 def _per_adapter(
-    op: LowRank, ups: tuple[Tensor, ...], out: Tensor, low: Tensor
+    op: LowRank, ups: tuple[Tensor, ...], widths: list[int], out: Tensor, low: Tensor
 ) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
     """Each adapter's `up`, its columns of the Project's result, and its columns of `low`."""
     lows = low.split_with_sizes([up.shape[1] for up in ups], 1) if len(ups) > 1 else [low]
     for adapter, up, own in zip(op.adapters, ups, lows):
-        width = up.shape[0]
-        yield up, out if len(op.outs) == 1 else out.narrow(1, adapter.linear * width, width), own
+        first = sum(widths[: adapter.linear])
+        yield up, out if len(widths) == 1 else out.narrow(1, first, up.shape[0]), own
 
 
 def low_rank(op: LowRank, tape: Tape) -> None:
@@ -59,7 +59,7 @@ def low_rank(op: LowRank, tape: Tape) -> None:
     mask = _Mask(rate, seed, None if places is None else places.rows)
     low = empty_matrix(x.shape[0], down.shape[0], down.dtype)
     low.addmm_(mask.apply(run, x, down.dtype), down.T, beta=0, alpha=op.scale)
-    for up, target, own in _per_adapter(op, ups, out, low):
+    for up, target, own in _per_adapter(op, ups, tape.widths, out, low):
         if up.dtype is run.dtype:
             target.addmm_(own, up.T)
         else:  # float32 adapters on half weights, whose sum is rounded once
@@ -72,7 +72,9 @@ def low_rank(op: LowRank, tape: Tape) -> None:
     wants_x, frees_gradient = tape.wanted[INPUT], not tape.wanted[op.outs[0]]
     if wants_x or wants_downs or wants_ups:
         tape.wanted[op.outs[0]], stored = True, tape.weights[op.adapters[0].down].dtype
-        step = _LowRankStep(op, run, rate, stored, wants_x, wants_downs, wants_ups, frees_gradient)
+        step = _LowRankStep(
+            op, run, rate, tape.widths, stored, wants_x, wants_downs, wants_ups, frees_gradient
+        )
         saved_x = x if wants_downs and not tape.input_is_recomputed else None
         tape.record(step, saved_x, low, seed, mask.rows, down, *ups)
 
@@ -81,6 +83,7 @@ class _LowRankStep(NamedTuple):
     op: LowRank
     run: Run
     rate: float
+    widths: list[int]  # of the Project's results
     stored: torch.dtype  # of the adapters' parameters
     wants_x: bool
     wants_downs: bool
@@ -102,7 +105,7 @@ class _LowRankStep(NamedTuple):
         grads.values[op.outs[0]] = None if self.frees_gradient else d_out
         ranks, d_low = [up.shape[1] for up in ups], torch.empty_like(low)
         d_lows = d_low.split_with_sizes(ranks, 1) if len(ups) > 1 else [d_low]
-        each = zip(op.adapters, _per_adapter(op, ups, d_out, low), d_lows)
+        each = zip(op.adapters, _per_adapter(op, ups, self.widths, d_out, low), d_lows)
         for adapter, (up, d_target, own), d_own in each:
             d_target = d_target if d_target.dtype is up.dtype else d_target.to(up.dtype)
             d_own.addmm_(d_target, up, beta=0, alpha=op.scale)

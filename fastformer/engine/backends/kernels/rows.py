@@ -25,6 +25,7 @@ from ...plan import (
     Slot,
     Value,
 )
+from ...weights import heights
 from .tape import Gradients, Run, Tape
 
 
@@ -36,6 +37,7 @@ def project(op: Project, tape: Tape) -> None:
     if op.has_adapters:
         tape.values[INPUT], tape.wanted[INPUT] = x, tape.wanted[op.x]
         tape.input_is_recomputed = tape.is_recomputed
+        tape.widths = heights(op, tape.frame.bound.weights)
     if not tape.training:
         return
 
@@ -45,9 +47,8 @@ def project(op: Project, tape: Tape) -> None:
     recomputed, tape.is_recomputed = tape.is_recomputed, False
     tape.wanted[out] = wants_x or wants_weight or wants_bias
     if tape.wanted[out]:
-        stacked_rows = 0 if op.rows is None else len(tape.weights[weight_slots[0]])
         slots = weight_slots if wants_weight else (), bias_slots if wants_bias else ()
-        step = _ProjectStep(op, run, *slots, stacked_rows)
+        step = _ProjectStep(op, run, *slots, heights(op, tape.frame.bound.weights))
         tape.record(
             step, x if wants_weight and not recomputed else None, weight if wants_x else None
         )
@@ -58,7 +59,7 @@ class _ProjectStep(NamedTuple):
     run: Run
     weight_slots: Sequence[Slot]  # empty if none of them trains
     bias_slots: Sequence[Slot | None]  # likewise
-    stacked_rows: int  # of the whole weight, if the op uses only its `rows`
+    heights: list[int]  # of each whole weight
 
     def backward(self, grads: Gradients, x: Tensor | None, weight: Tensor | None) -> None:
         op, run, weight_slots, bias_slots, _ = self
@@ -68,7 +69,7 @@ class _ProjectStep(NamedTuple):
         elif weight_slots:
             grads.awaiting_input.append(partial(self.differentiate_weight, grads, d_out))
         if bias_slots and op.rows is None:
-            _share_out(grads, bias_slots, d_out.sum(0, dtype=run.stored))
+            self._share_out(grads, bias_slots, d_out.sum(0, dtype=run.stored))
         elif bias_slots:
             torch.sum(d_out, 0, dtype=run.stored, out=self._own_rows(grads, bias_slots[0]))
         if weight is None:
@@ -84,7 +85,7 @@ class _ProjectStep(NamedTuple):
 
     def differentiate_weight(self, grads: Gradients, d_out: Tensor, x: Tensor) -> None:
         if self.op.rows is None:
-            _share_out(grads, self.weight_slots, self.run.gradient(d_out.T, x))
+            self._share_out(grads, self.weight_slots, self.run.gradient(d_out.T, x))
         else:
             self.run.gradient(d_out.T, x, self._own_rows(grads, self.weight_slots[0], x.shape[1]))
 
@@ -93,17 +94,16 @@ class _ProjectStep(NamedTuple):
         assert self.op.rows is not None
         whole, run = grads.weights.get(slot), self.run
         if whole is None:
-            whole = torch.empty(self.stacked_rows, *width, dtype=run.stored, device=run.device)
+            whole = torch.empty(self.heights[0], *width, dtype=run.stored, device=run.device)
             grads.weights[slot] = whole
         return whole[slice(*self.op.rows)]
 
-
-def _share_out(grads: Gradients, slots: Sequence[Slot | None], whole: Tensor) -> None:
-    """The gradient of a joined weight or bias, to the Linears that it was joined from."""
-    if (count := len(slots)) == 1:
-        grads.weights[slots[0]] = whole
-    else:
-        grads.weights.update(zip(slots, whole.split_with_sizes([whole.shape[0] // count] * count)))
+    def _share_out(self, grads: Gradients, slots: Sequence[Slot | None], whole: Tensor) -> None:
+        """The gradient of a joined weight or bias, to the Linears that it was joined from."""
+        if len(slots) == 1:
+            grads.weights[slots[0]] = whole
+        else:
+            grads.weights.update(zip(slots, whole.split_with_sizes(self.heights)))
 
 
 def activate(op: Activate, tape: Tape) -> None:

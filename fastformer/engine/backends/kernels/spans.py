@@ -18,7 +18,7 @@ from ....ops import hand_offs, routing, turing
 from ....ops.arguments import autocast_dtype
 from ....ops.attention import merge_heads
 from ....ops.library import first_order
-from ....reference.attention import additive_mask
+from ....reference.attention import additive_mask, ungroup
 from ....reference.packed_attention import hidden_slots
 from ...context import Context
 from ...layout import Layout
@@ -79,7 +79,10 @@ class _PadStep(NamedTuple):
     parts: slice  # of Q, K and V
 
     def backward(self, grads: Gradients, starts: Tensor | None) -> None:
-        grads.values[self.value] = self.padding.pack(grads.heads[self.parts], starts, self.tokens)
+        parts = grads.heads[self.parts]
+        if parts[0].shape != parts[-1].shape:  # grouped keys, and the kernel takes equal parts
+            parts = [torch.cat([*parts], 1)]
+        grads.values[self.value] = self.padding.pack(parts, starts, self.tokens)
 
 
 def _pad_projections(op: Attend, tape: Tape) -> list[Tensor]:
@@ -89,8 +92,9 @@ def _pad_projections(op: Attend, tape: Tape) -> list[Tensor]:
     sources = [(BRANCH, context.layout, slice(0, 1 if op.cross else 3))]
     sources += [(KEYS, context.key_layout(True), slice(1, 3))] if op.cross else []
     for value, layout, parts in sources:
-        x, padding, count = tape.values.pop(value), _Padding.of(layout), parts.stop - parts.start
-        heads += padding.pad(x, layout.starts, count * op.heads).chunk(count, 1)
+        x, padding = tape.values.pop(value), _Padding.of(layout)
+        counts = [op.heads, op.kv_heads, op.kv_heads][parts]
+        heads += padding.pad(x, layout.starts, sum(counts)).split_with_sizes(counts, 1)
         if tape.wanted[value]:
             tape.record(_PadStep(value, padding, x.shape[0], parts), layout.starts)
     return heads
@@ -204,7 +208,8 @@ def run(
         residual = residual if later is None else later
         if (op := span.attention) is None:
             break
-        q, k, v = heads
+        # With a mask, torch's fused kernels take no grouped keys.
+        q, k, v = (ungroup(x, op.heads) for x in heads)
         if (kind := (op.cross, op.window, op.position_bias)) not in masks:
             masks[kind] = _mask(op, frame.context, q, k)
         if routing.observers:

@@ -125,6 +125,7 @@ class Tape:
         self.waiting_bias: Slot | None = None  # which the last Project left to the next op
         self.is_recomputed = False  # whether backward makes BRANCH again, so that it is not saved
         self.input_is_recomputed = False  # the same for INPUT
+        self.widths: list[int] = []  # of the results of the Project that left INPUT
         self.steps: list[tuple[Step, int]] = []
         self.saved: list[Tensor | None] = []
         self.unread: dict[tuple[int, int], Tensor] = {}  # statistics in inference, by their shape
