@@ -80,6 +80,8 @@ FASTFORMER_INLINE Bundle<n> activated(const Bundle<n>& x) {
   if constexpr (kActivation == Activation::gelu) return gelu(x);
   if constexpr (kActivation == Activation::gelu_tanh) return gelu_tanh(x);
   if constexpr (kActivation == Activation::silu) return times_sigmoid(x, x);
+  if constexpr (kActivation == Activation::quick_gelu)
+    return times_sigmoid(x, Bundle<n>::from([&](int i) { return x[i] * 1.702f; }));
   return x;
 }
 
@@ -122,6 +124,8 @@ inline void activate(const Activate& op, Range rows) {
       return activate_as<Activation::gelu_tanh>(op, rows);
     case Activation::silu:
       return activate_as<Activation::silu>(op, rows);
+    case Activation::quick_gelu:
+      return activate_as<Activation::quick_gelu>(op, rows);
   }
 }
 

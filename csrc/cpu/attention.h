@@ -5,15 +5,12 @@
 // its window or causality lets it see.
 #pragma once
 
+#include "disentangled.h"
+#include "panels.h"
 #include "softmax.h"
-#include "tiles.h"
 
 namespace fastformer::FASTFORMER_ISA {
 
-// Panels are two vectors wide on every instruction set, since sequences and heads are often short.
-using AttentionMatmul = FloatMatmul<2, false>;
-constexpr Index kAttentionColumns = 2 * kLanes;
-constexpr Index kQueryBlock = 4 * kTileRows;
 constexpr Index kKeySlice = 128;  // how many values are summed before their panel gives way
 
 // Where each array lies in the scratch memory, in floats.
@@ -37,12 +34,13 @@ struct AttentionScratch {
     mask = take(padded_keys);
     scores = take(kQueryBlock * scores_stride);
     sums = take(kQueryBlock * padded_dim);
-    bias = take(queries + padded_keys);
+    bias = take(round_up(queries + padded_keys, kAttentionColumns));
   }
 };
 
-inline Index attention_scratch(Index head_dim, Index queries, Index keys) {
-  return AttentionScratch(head_dim, queries, keys).size;
+inline Index attention_scratch(Index head_dim, Index queries, Index keys, bool disentangled) {
+  const Index terms = disentangled ? PositionTerms::scratch_size(head_dim, queries, keys) : 0;
+  return AttentionScratch(head_dim, queries, keys).size + terms;
 }
 
 // Some queries' attention to one head's keys. Its arrays count keys from `keys_.begin`.
@@ -54,7 +52,8 @@ class HeadAttention {
         queries_(queries),
         keys_(visible_keys(op, queries)),
         at_(op.heads.dim, queries.size(), keys_.size()),
-        scratch_(scratch) {}
+        scratch_(scratch),
+        terms_(op, queries, keys_, scratch + at_.size) {}
 
   void run() {
     pack_keys();
@@ -63,6 +62,7 @@ class HeadAttention {
     const Index per_key = op_.heads.per_key(), blocks = ceil_div(queries_.size(), kQueryBlock);
     for (Index head = key_head_ * per_key; head < (key_head_ + 1) * per_key; ++head) {
       if (op_.scoring.distances.data) fill_bias(head);
+      if (op_.disentangled.is_on) terms_.pack(head);
       for (Index block = 0; block < blocks; ++block) attend(head, queries_.part(block, blocks));
     }
   }
@@ -80,22 +80,8 @@ class HeadAttention {
 
   // Transposes the keys, and applies the scale of the scores to them.
   void pack_keys() const {
-    const Rows<const float> k = op_.k;
-    const Index column = key_head_ * op_.heads.dim;
-    const float scale = op_.scoring.scale;
-    for (Index key = 0; key < at_.padded_keys; key += kLanes) {
-      float* to = key_panel(key - key % kAttentionColumns) + key % kAttentionColumns;
-      const Index first = keys_.begin + key, real = keys_.size() - key;
-      for_each_vector(op_.heads.dim, [&](Index channel, Index count) {
-        Floats square[kLanes];
-        FASTFORMER_UNROLL
-        for (int i = 0; i < kLanes; ++i)
-          square[i] = i < real ? load(k[first + i] + column + channel, count) * scale : Floats{};
-        transpose(square);
-        FASTFORMER_UNROLL
-        for (int i = 0; i < kLanes; ++i) store(to + (channel + i) * kAttentionColumns, square[i]);
-      });
-    }
+    const auto key = [&](Index i) { return op_.k[keys_.begin + i] + key_head_ * op_.heads.dim; };
+    pack_transposed(key, keys_.size(), op_.heads.dim, op_.scoring.scale, key_panel(0));
   }
 
   void pack_values() const {
@@ -156,12 +142,12 @@ class HeadAttention {
                tiling);
     }
 
+    if (op_.disentangled.is_on) terms_.add(head, block, scores());
     for (Index row = 0; row < block.size(); ++row)
       adjust_scores(block.begin + row, columns, scores()[row]);
     float factors[kQueryBlock];
     exponentiate(scores().from(0, columns.begin), block.size(), columns.size(), factors);
 
-    static constexpr float kZeros[kAttentionColumns] = {};
     const Rows<float> sums{scratch_ + at_.sums, at_.padded_dim};
     for (Index key = seen.begin; key < seen.end; key += kKeySlice) {
       for (Index channel = 0; channel < dim; channel += kAttentionColumns) {
@@ -169,7 +155,7 @@ class HeadAttention {
         multiply(AttentionMatmul{.x = scores().from(0, key),
                                   .panel = value_panel(channel) + key * kAttentionColumns,
                                   .depth = min(kKeySlice, seen.end - key),
-                                  .start = key == seen.begin ? Rows<const float>{kZeros, 0} : to,
+                                  .start = key == seen.begin ? Rows<const float>{kZeroColumns, 0} : to,
                                   .out = to},
                  tiling);
       }
@@ -183,6 +169,7 @@ class HeadAttention {
   const Range queries_, keys_;
   const AttentionScratch at_;
   float* const scratch_;
+  const PositionTerms terms_;
 };
 
 inline void attend(const Attention& op, Index key_head, Range queries, float* scratch) {

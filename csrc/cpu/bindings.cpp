@@ -60,9 +60,12 @@ RowStep row_step_of(const Field& f) {
   if (kind == "MatmulStep")
     return MatmulStep{f["packed"].as<PackedMatrix>(), f["activation"], f["x"], f["out"]};
   if (kind == "ActivateStep") return ActivateStep{f["activation"], f["x"], f["gate"], f["out"]};
-  if (kind == "RotateStep") return RotateStep{f["table"], f["heads"], f["head_dim"], f["x"]};
+  if (kind == "RotateStep") {
+    return RotateStep{f["table"],      f["heads"], f["head_dim"], f["query_heads"], f["query_weight"],
+                      f["key_weight"], f["eps"],   f["offset"],   f["x"]};
+  }
   if (kind == "AddNormStep") {
-    return AddNormStep{f["norm"], f["eps"],      f["scale"], f["weight"], f["bias"],
+    return AddNormStep{f["norm"], f["eps"], f["offset"],     f["scale"], f["weight"], f["bias"],
                        f["x"],    f["residual"], f["total"], f["normed"]};
   }
   if (kind == "FinishLogitsStep") {
@@ -83,7 +86,7 @@ Stage stage_of(const Field& f) {
   if (kind == "AttendStep") {
     const Heads heads{f["heads"], f["kv_heads"], f["head_dim"]};
     return AttendStep{heads,      f["scale"], f["window"], f["cross"], f["position_bias"],
-                      f["cache"], f["q"],     f["k"],      f["v"],     f["out"]};
+                      f["cache"], f["q"],     f["k"],      f["v"],     f["out"], f["disentangled"], f["position_queries"], f["position_keys"]};
   }
   throw py::type_error(kind + " is not a stage");
 }
@@ -137,6 +140,8 @@ void run_program(const Program& program, py::object arguments) {
       .causal = f["causal"],
       .distances = {f["distances"], f["distances_stride"]},
       .rotary = {f["rotary"], f["rotary_stride"]},
+      .buckets = f["buckets"],
+      .buckets_reach = f["buckets_reach"],
       .selected = f["selected"],
       .caches = f["caches"].each([](const Field& c) {
         return Cache{c["data"], c["positions"]};

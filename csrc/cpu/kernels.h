@@ -34,7 +34,7 @@ struct Rows {
   operator Rows<const T>() const { return {data, stride}; }
 };
 
-enum class Activation { none, relu, gelu, gelu_tanh, silu };
+enum class Activation { none, relu, gelu, gelu_tanh, silu, quick_gelu };
 
 // A matrix is stored, and shared among threads, in strips of this many columns.
 constexpr Index kStripColumns = 64;
@@ -89,10 +89,10 @@ struct Activate {
 
 enum class Norm { none, layer, rms };
 
-// total = residual + x * scale, and normed = norm(total) * weight + bias.
+// total = residual + x * scale, and normed = norm(total) * (offset + weight) + bias.
 struct AddNorm {
   Norm norm;
-  float eps;
+  float eps, offset;
   Index width;
   Rows<const float> x;
   Rows<const float> residual;          // or null
@@ -101,9 +101,17 @@ struct AddNorm {
   Rows<float> normed;  // may be `total` itself
 };
 
+// Each head is divided by its root mean square, and multiplied by offset + weight.
+struct HeadNorms {
+  Index query_heads;             // the others are the keys'
+  const float *queries, *keys;  // the two weights; or null, for no norm
+  float eps, offset;
+};
+
 struct Rotate {
   Index heads;  // of the queries and keys together, which begin each row of `x`
   Index head_dim;
+  HeadNorms norms;
   Rows<const float> table;  // half a head's cosines, and then its sines
   Rows<float> x;
 };
@@ -134,6 +142,15 @@ struct Scoring {
   Index reach;
 };
 
+// DeBERTa's attention, as fastformer/reference/disentangled.py has it. Each row of a table holds
+// all heads for one bucket of distances.
+struct Disentangled {
+  bool is_on = false;
+  Rows<const float> queries, keys;   // or null, which leaves that term out
+  const int32_t* buckets = nullptr;  // [reach + key - query]
+  Index reach = 0;
+};
+
 // Attention within one sequence. Each row holds all heads.
 struct Attention {
   Heads heads;
@@ -142,6 +159,7 @@ struct Attention {
   const uint8_t* padding;  // nonzero hides a key; or null
   Rows<const float> q, k, v;
   Rows<float> out;
+  Disentangled disentangled = {};
 };
 
 // Where a decoding step finds its keys and values. All of its queries stand at position `step`.
@@ -165,7 +183,7 @@ struct Kernels {
   void (*add_norm)(const AddNorm&, Range rows);
   void (*rotate)(const Rotate&, Range rows);
   void (*finish_logits)(const FinishLogits&, Range rows);
-  Index (*attention_scratch)(Index head_dim, Index queries, Index keys);
+  Index (*attention_scratch)(Index head_dim, Index queries, Index keys, bool disentangled);
   void (*attend)(const Attention&, Index key_head, Range queries, float* scratch);
   Index (*cached_attention_scratch)(Heads, Index queries, Index keys);
   void (*attend_cached)(const Attention&, CacheLookup, Range key_heads, Index queries,

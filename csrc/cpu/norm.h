@@ -43,7 +43,7 @@ FASTFORMER_INLINE void normalize_row(const AddNorm& op, Index row, float mean) {
   const float factor = 1.0f / std::sqrt(variance + op.eps);
   for_each_vector(op.width, [&](Index i, Index count) {
     Floats y = (load(total + i, count) - mean - rest) * factor;
-    if (weight) y *= load(weight + i, count);
+    if (weight) y *= load(weight + i, count) + op.offset;
     if (bias) y += load(bias + i, count);
     store(normed + i, y, count);
   });

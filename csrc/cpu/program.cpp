@@ -108,7 +108,7 @@ class Run {
       return kernels_.cached_attention_scratch(step.heads, queries_per_cache(step),
                                                cached_keys(step));
     return kernels_.attention_scratch(step.heads.dim, longest(call_.own, call_.sequences),
-                                      longest(keys_of(step), call_.sequences));
+                                      longest(keys_of(step), call_.sequences), step.disentangled);
   }
 
   float* thread_scratch(int thread) const {
@@ -194,6 +194,7 @@ class Run {
   void run_step(const AddNormStep& step, const Block& block) const {
     const AddNorm op{.norm = step.norm,
                      .eps = step.eps,
+                     .offset = step.offset,
                      .width = width_of(step.total),
                      .x = rows_of(step.x, block),
                      .residual = rows_of(step.residual, block),
@@ -207,7 +208,10 @@ class Run {
 
   void run_step(const RotateStep& step, const Block& block) const {
     const Rows<const float> table = call_.rotary.from(block.rows.begin, step.table * step.head_dim);
-    run_kernel(kernels_.rotate, {step.heads, step.head_dim, table, rows_of(step.x, block)}, block);
+    const HeadNorms norms{step.query_heads, vector(step.query_weight), vector(step.key_weight),
+                          step.eps, step.offset};
+    const Rotate op{step.heads, step.head_dim, norms, table, rows_of(step.x, block)};
+    run_kernel(kernels_.rotate, op, block);
   }
 
   void run_step(const FinishLogitsStep& step, const Block& block) const {
@@ -261,7 +265,10 @@ class Run {
                          .q = rows_of(step.q, queries.begin),
                          .k = rows_of(step.k, keys.begin),
                          .v = rows_of(step.v, keys.begin),
-                         .out = rows_of(step.out, queries.begin)};
+                         .out = rows_of(step.out, queries.begin),
+                         .disentangled = {step.disentangled, rows_of(step.position_queries),
+                                          rows_of(step.position_keys), call_.buckets,
+                                          call_.buckets_reach}};
       kernels_.attend(op, head % step.heads.keys, Range{0, queries.size()}.part(part, parts),
                       thread_scratch(thread));
     });

@@ -56,13 +56,15 @@ struct ActivateStep {
 
 struct AddNormStep {
   Norm norm;
-  float eps;
+  float eps, offset;
   int scale, weight, bias;  // among the call's vectors
   Operand x, residual, total, normed;
 };
 
 struct RotateStep {
-  Index table, heads, head_dim;
+  Index table, heads, head_dim, query_heads;
+  int query_weight, key_weight;  // of the heads' norms, among the call's vectors
+  float eps, offset;
   Operand x;
 };
 
@@ -80,6 +82,8 @@ struct AttendStep {
   bool cross, position_bias;
   int cache;  // among the call's caches in a decoding step, and else kAbsent
   Operand q, k, v, out;
+  bool disentangled;
+  Operand position_queries, position_keys;
 };
 
 struct SelectStep {
@@ -124,6 +128,8 @@ struct Call {
   bool causal;
   Rows<const float> distances;  // [head][2 * reach + 1]
   Rows<const float> rotary;     // [token][table * head_dim + channel]
+  const int32_t* buckets;       // [buckets_reach + key - query]: a row of the memory
+  Index buckets_reach;
   const int64_t* selected;
 
   // For a decoding step.

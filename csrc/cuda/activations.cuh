@@ -36,6 +36,9 @@ __device__ __forceinline__ Activated activate(float x) {
   } else if constexpr (kKind == Activation::kSilu) {
     const auto [gate, slope] = sigmoid<kPrecise>(x);
     return {x * gate, gate + x * slope};
+  } else if constexpr (kKind == Activation::kQuickGelu) {
+    const auto [gate, slope] = sigmoid<kPrecise>(1.702f * x);
+    return {x * gate, gate + 1.702f * x * slope};
   } else if constexpr (kKind == Activation::kGeluTanh) {
     // (1 + tanh(u)) / 2 is sigmoid(2u).
     constexpr float kLinear = 4.0f * kRsqrt2Pi, kCubic = 0.044715f * kLinear;

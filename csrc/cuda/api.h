@@ -8,7 +8,7 @@
 namespace fastformer {
 
 enum class DType : int { kFloat32, kFloat16, kBFloat16 };
-enum class Activation : int { kRelu, kGelu, kGeluTanh, kSilu };
+enum class Activation : int { kRelu, kGelu, kGeluTanh, kSilu, kQuickGelu };
 
 struct Queue {
   int device;

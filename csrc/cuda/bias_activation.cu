@@ -128,6 +128,7 @@ auto kernel_for(Activation kind) {
     case kGelu: return bias_activation_kernel<T, kGelu, kAligned, kBackward>;
     case kGeluTanh: return bias_activation_kernel<T, kGeluTanh, kAligned, kBackward>;
     case kSilu: return bias_activation_kernel<T, kSilu, kAligned, kBackward>;
+    case kQuickGelu: return bias_activation_kernel<T, kQuickGelu, kAligned, kBackward>;
   }
   throw std::invalid_argument("unknown activation");
 }

@@ -47,6 +47,7 @@ __global__ void __launch_bounds__(kWarps * kWarp)
     case Activation::kRelu: activate_pack<Activation::kRelu>(results, a); break;
     case Activation::kGelu: activate_pack<Activation::kGelu>(results, a); break;
     case Activation::kGeluTanh: activate_pack<Activation::kGeluTanh>(results, a); break;
+    case Activation::kQuickGelu: activate_pack<Activation::kQuickGelu>(results, a); break;
     default: activate_pack<Activation::kSilu>(results, a);
   }
 #pragma unroll

@@ -168,9 +168,9 @@ def foreign_reason(parts: Iterable[object]) -> str | None:
 
 def _parts(sublayer: Sublayer) -> list[object]:
     branch = sublayer.branch
-    parts: list[object] = [branch, sublayer.dropout, sublayer.norm]
+    parts: list[object] = [branch, sublayer.dropout, sublayer.norm, sublayer.branch_norm]
     if isinstance(branch, Attention):
-        parts += [*branch.inputs, branch.dropout, branch.out]
+        parts += [*branch.inputs, branch.dropout, branch.out, *(branch.relative or ())]
     elif isinstance(branch, FeedForward):
         parts += [*input_projections(branch), branch.activation, branch.dropout, branch.down]
     adapted = [part for part in parts if isinstance(part, Adapted)]
@@ -231,4 +231,5 @@ def stack(
         drops=any(isinstance(part, float | int) and part != 0 for part in parts),
         calls_dropout=any(_holds_active_dropout(part) for part in parts),
         has_window=any(window is not None for window in windows),
+        is_disentangled=any(part.relative for one in layers for part in attentions(one)),
     )

@@ -27,6 +27,7 @@ class Batch(NamedTuple):
     read: Tensor | bool = False  # the padding that someone reads; the rest comes out as zeros
     pooled: bool = False  # whether a pooler needs position 0, even where that is unread padding
     keeps_gaps: bool = False  # whether packing must leave the gaps within a sequence
+    whole_rows: bool = False  # whether padding that is read needs all the padding of its row
     # (sequences, length), in place of any padding: where a row goes on with a sequence of its own
     cuts: Tensor | None = None
     # Whether we skip the padding on our own, because no caller sees it. Dropout must then draw as
@@ -52,6 +53,9 @@ class Layout(NamedTuple):
     places: Places | None = None  # set if packed tokens are dropped as in the padded batch
     # Set under a compiler, where the padding follows the real tokens: which rows are that filler.
     filler: Tensor | None = None
+    # Set for a memory of position embeddings: the int32 row for each distance, key less query, from
+    # -reach to reach. Those beyond are like the ends.
+    buckets: Tensor | None = None
 
     def _is_a_view(self, x: Tensor) -> bool:
         """Whether packing moves no row. Under autograd it copies, so results are no views."""

@@ -13,10 +13,14 @@ from torch import Tensor, nn
 from . import spec
 from .plan import (
     BRANCH,
+    DROPPED_MEMORY,
     GATE,
     HIDDEN,
     KEYS,
     MEMORY,
+    ON_MEMORY,
+    POSITION_KEYS,
+    POSITIONS,
     RESIDUAL,
     VALUES,
     Activate,
@@ -25,7 +29,9 @@ from .plan import (
     Attend,
     Block,
     Call,
+    Drop,
     Dropout,
+    HeadNorms,
     LinearSlots,
     LowRank,
     NormSlots,
@@ -35,6 +41,7 @@ from .plan import (
     Rotate,
     Select,
     Slot,
+    Terms,
     Value,
 )
 from .spec import (
@@ -132,9 +139,16 @@ class _Lowering:
         if layer is not None:
             checkpoint = self.checkpoint_of(layer)
             slot = None if checkpoint is None else self.callable_slot(checkpoint)
-            block = block._replace(checkpoint=slot, is_state=self.variant.states)
+            block = block._replace(checkpoint=slot)
         self.blocks.append(block)
         self.ops, self.first_slot = [], len(self.weights)
+
+    def end_layer(self, layer: Layer) -> None:
+        self.end_block(layer)
+        if layer.epilogue is not None:
+            self.call(layer.epilogue, "epilogue", RESIDUAL, RESIDUAL)
+            self.end_block(None)
+        self.blocks[-1] = self.blocks[-1]._replace(is_state=self.variant.states)
 
     def call(
         self, part: Called, role: str, x: Value, out: Value, cast: torch.dtype | None = None
@@ -142,7 +156,7 @@ class _Lowering:
         name = self.name(part.function if part.module is None else part.module)
         noun = {"linear": "projection", "add_norm": "norm"}.get(role, role)
         reason = part.reason or f"the {noun} is custom or has hooks"
-        whole = role in ("layer", "sublayer", "attention")
+        whole = role in ("layer", "sublayer", "attention", "epilogue")
         slot = self.callable_slot(part.function)
         self.ops.append(Call(name, x, out, slot, role, reason, whole, cast))
 
@@ -171,7 +185,7 @@ class _Lowering:
                     merged.append((slots, scale))
                     continue
                 # Each dropout has a site of its own, so only adapters without one are grouped.
-                dropout = None if dropout is None else dropout._replace(of_memory=op.x == MEMORY)
+                dropout = None if dropout is None else dropout._replace(of_memory=op.x in ON_MEMORY)
                 groups.setdefault((scale, dropout), []).append(slots)
         ops: list[Op] = [op._replace(has_adapters=bool(groups), merged=tuple(merged))]
         for (scale, dropout), members in groups.items():
@@ -215,6 +229,21 @@ class _Lowering:
         self.ops.append(self.matmul(name, x, slots, [BRANCH])._replace(rows=(0, queries)))
         self.ops.append(self.matmul(name, MEMORY, slots, [KEYS])._replace(rows=(queries, end)))
 
+    def head_norms(self, queries: Norm, keys: Norm) -> HeadNorms:
+        assert queries.weight and keys.weight and queries.rms and queries[2:] == keys[2:]
+        return HeadNorms(
+            self.slot(queries.weight), self.slot(keys.weight), float(keys.eps), keys.offset
+        )
+
+    def project_positions(self, part: spec.RelativePositions, name: str) -> Terms:
+        x, parts = MEMORY, tuple(one for one in (part.queries, part.keys) if one is not None)
+        if parts and (dropout := self.dropout(part.dropout)) is not None:
+            self.ops.append(Drop(name, dropout._replace(of_memory=True)))
+            x = DROPPED_MEMORY
+        if parts:
+            self.project(parts, x, [POSITIONS, POSITION_KEYS])
+        return Terms(part.queries is not None, part.keys is not None)
+
     def attention(self, part: Attention, x: Value) -> None:
         """Up to its output projection."""
         name, sizes = self.name(part.module), (part.heads, part.kv_heads, part.head_dim)
@@ -223,13 +252,16 @@ class _Lowering:
         else:
             self.project(part.inputs, x, [BRANCH, KEYS, VALUES])
         if part.rotary is not None:
-            self.ops.append(Rotate(name, part.rotary, *sizes))
+            norms = None if part.head_norms is None else self.head_norms(*part.head_norms)
+            self.ops.append(Rotate(name, part.rotary, *sizes, norms))
+        terms = None if part.relative is None else self.project_positions(part.relative, name)
         biased = self.stack.position_bias is not None or self.variant.outer_bias
         op = attend_op(part)._replace(
             name=name,
             number=self.attends,
             dropout=self.dropout(part.dropout),
             position_bias=biased and not part.cross,
+            disentangled=terms,
         )
         self.ops.append(op)
         self.attends += 1
@@ -270,6 +302,7 @@ class _Lowering:
             pre_norm=following.pre_norm,
             for_matmul=following.for_matmul,
             rms=norm is not None and norm.rms,
+            offset=norm is not None and norm.offset,
         )
 
     def branch_input(self, sublayer: Sublayer) -> Value:
@@ -291,18 +324,23 @@ class _Lowering:
 
     def sublayer(self, sublayer: Sublayer, following: _NextNorm, narrows: bool) -> None:
         branch, x = sublayer.branch, self.branch_input(sublayer)
-        calls_dropout = isinstance(sublayer.dropout, Called)
+        bias_may_wait = not isinstance(sublayer.dropout, Called) and sublayer.branch_norm is None
         if isinstance(branch, Called):
             self.call(branch, "attention" if branch.reason else "sublayer", x, BRANCH)
         elif isinstance(branch, Attention):
             self.attention(branch, x)
             if narrows:  # all that follows works row by row
                 self.select(BRANCH, RESIDUAL)
-            self.project_alone(branch.out, BRANCH, not calls_dropout)
+            self.project_alone(branch.out, BRANCH, bias_may_wait)
         else:
             self.feed_forward(branch, x)
-            self.project_alone(branch.down, BRANCH, not calls_dropout, branch.down_dtype)
+            self.project_alone(branch.down, BRANCH, bias_may_wait, branch.down_dtype)
 
+        if isinstance(sublayer.branch_norm, Called):
+            self.call(sublayer.branch_norm, "add_norm", BRANCH, BRANCH)
+        elif sublayer.branch_norm is not None:
+            only_norms = self.add_norm(BRANCH, _NextNorm(sublayer.branch_norm))
+            self.ops.append(only_norms._replace(out=BRANCH, adds=False))
         name, scale = self.ops[-1].name, self.optional_slot(sublayer.scale)
         if isinstance(sublayer.dropout, Called):
             if scale is not None:
@@ -357,7 +395,7 @@ class _Lowering:
     def stands_alone(self, layer: Layer) -> bool:
         """Whether it takes and gives RESIDUAL alone, and so shares no norm with a neighbour."""
         apart = self.variant.states or self.checkpoint_of(layer) is not None
-        return apart or layer.called is not None
+        return apart or layer.called is not None or layer.epilogue is not None
 
     def run(self) -> Lowered:
         stack, variant, bias_slots = self.stack, self.variant, None
@@ -375,10 +413,11 @@ class _Lowering:
             if layer.called is not None:
                 self.call(layer.called, "layer", RESIDUAL, RESIDUAL)
             else:
-                if last and not variant.states and isinstance(norm, Norm):
+                ends = last and layer.epilogue is None
+                if ends and not variant.states and isinstance(norm, Norm):
                     final, norm = norm, None
-                self.layer(layer, after, final, narrows=last and may_narrow)
-            self.end_block(layer)
+                self.layer(layer, after, final, narrows=ends and may_narrow)
+            self.end_layer(layer)
         self.finish(norm)
         plan = Plan(tuple(self.blocks), self.sites, bias_slots)
         return Lowered(plan, tuple(self.weights), tuple(self.callables))

@@ -51,7 +51,7 @@ def _packed(batch: Batch, device: torch.device, kept: Tensor, zeros: Tensor | No
     )
 
 
-def _packed_whole(batch: Batch, device: torch.device) -> Layout:
+def packed_whole(batch: Batch, device: torch.device) -> Layout:
     """For a batch-first batch without padding, which needs nothing from the host."""
     sequences, length, tokens = batch.sequences, batch.length, batch.sequences * batch.length
     return Layout(
@@ -71,11 +71,13 @@ def _needed(batch: Batch, device: torch.device | str) -> tuple[Tensor, Tensor | 
     kept = ~batch.padding.to(device)
     if isinstance(batch.read, Tensor):
         kept = kept | batch.read.to(device)
-    if not (batch.pooled or batch.keeps_gaps):
+    if not (batch.pooled or batch.keeps_gaps or batch.whole_rows):
         return kept, None
     needed = kept.clone()
     if batch.pooled:
         needed[:, 0] = True
+    if batch.whole_rows:
+        needed = needed | (needed & batch.padding.to(device)).any(1, keepdim=True)
     if batch.keeps_gaps:
         needed = (needed.cumsum(1) > 0) & up_to_the_last(needed)
     return needed, kept
@@ -221,6 +223,8 @@ def lay_out(
 def _keeping_positions(stack: "Stack", batches: Sequence[Batch], skip: bool) -> Sequence[Batch]:
     """Packing closes the gaps in a sequence, which must not happen where positions count."""
     spec = stack.spec
+    if spec.is_disentangled:  # where a padded query attends to every position alike
+        batches = [batches[0]._replace(whole_rows=True, keeps_gaps=True), *batches[1:]]
     # Attention's dropout goes by position, and another call may take the same batch padded.
     if spec.drops and (batches[0].unasked or not skip):
         return [batch._replace(pooled=True, keeps_gaps=True) for batch in batches]
@@ -252,7 +256,7 @@ def _pack_if_it_pays(stack: "Stack", x: Tensor, batches: Sequence[Batch]) -> lis
         routing.note("packing", "padded", "the batch has no padding to skip", stack.module)
         return [padded(batch, x.device) for batch in batches]
     if not masked and all(one.batch_first and one.sequences * one.length for one in batches):
-        layouts = [_packed_whole(batch, x.device) for batch in batches]
+        layouts = [packed_whole(batch, x.device) for batch in batches]
         return _note_packed(stack, x, batches[0].unasked, layouts)
     choices = [_kept(batch) for batch in batches]
     positions = sum(kept.numel() for kept, _ in choices)

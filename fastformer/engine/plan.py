@@ -35,7 +35,12 @@ KEYS = 4
 VALUES = 5
 GATE = 6
 INPUT = 7  # what the last Project read, for its adapters
-VALUE_COUNT = 8
+# In disentangled attention, the memory is a table of position embeddings.
+DROPPED_MEMORY = 8
+POSITIONS = 9  # their first projection, or both side by side: the queries, and then the keys
+POSITION_KEYS = 10
+VALUE_COUNT = 11
+ON_MEMORY = (MEMORY, DROPPED_MEMORY)  # the inputs of Projects whose rows are not the tokens
 
 
 class Dropout(NamedTuple):
@@ -60,6 +65,22 @@ class NormSlots(NamedTuple):
     weight: Slot | None
     bias: Slot | None
     eps: float
+
+
+class HeadNorms(NamedTuple):
+    """An RMSNorm over each head. All heads of Q share one weight, and those of K another."""
+
+    queries: Slot
+    keys: Slot
+    eps: float
+    offset: bool  # as in `AddNorm`
+
+
+class Terms(NamedTuple):
+    """Which tables disentangled attention finds in POSITIONS."""
+
+    queries: bool  # the position-to-content term
+    keys: bool  # the content-to-position term
 
 
 class Project(NamedTuple):
@@ -118,6 +139,14 @@ class Rotate(NamedTuple):
     heads: int
     kv_heads: int
     head_dim: int
+    norms: HeadNorms | None = None  # which come first
+
+
+class Drop(NamedTuple):
+    """`DROPPED_MEMORY = dropout(MEMORY)`."""
+
+    name: str
+    dropout: Dropout
 
 
 class Attend(NamedTuple):
@@ -133,13 +162,14 @@ class Attend(NamedTuple):
     dropout: Dropout | None = None
     window: int | None = None  # how far from its query a key may lie
     position_bias: bool = False  # whether the stack's bias by distance is added to the scores
+    disentangled: Terms | None = None  # DeBERTa's attention, as `reference/disentangled.py` has it
 
 
 class Activate(NamedTuple):
     """`BRANCH = dropout(function(BRANCH))`."""
 
     name: str
-    function: str  # "relu", "gelu", "gelu_tanh" or "silu", or "" beside `custom`
+    function: str  # one of `reference.activation.FUNCTIONS`, or "" beside `custom`
     gated: bool = False  # GATE, or else the second half of BRANCH, multiplies the function's result
     dropout: Dropout | None = None
     custom: Slot | None = None  # a function of the user's
@@ -167,6 +197,7 @@ class AddNorm(NamedTuple):
     dropout: Dropout | None = None
     scale: Slot | None = None  # a factor for each column
     clamp: Callable[[Tensor], Tensor] | None = None  # keeps a float16 total finite
+    offset: bool = False  # Gemma's RMSNorm, which multiplies by one plus its weight
 
 
 class Select(NamedTuple):
@@ -189,7 +220,7 @@ class Call(NamedTuple):
     cast: torch.dtype | None = None  # as in `Project`
 
 
-Op = Project | LowRank | Rotate | Attend | Activate | AddNorm | Select | Call
+Op = Project | LowRank | Rotate | Drop | Attend | Activate | AddNorm | Select | Call
 
 
 class Block(NamedTuple):
@@ -223,6 +254,8 @@ def slots_of(op: Op) -> list[Slot]:
     """Those of the weights that it reads."""
     if isinstance(op, Project | LowRank):
         return op.slots
+    if isinstance(op, Rotate) and op.norms is not None:
+        return [op.norms.queries, op.norms.keys]
     own = (op.scale, *(op.norm or ())[:2]) if isinstance(op, AddNorm) else ()
     return [slot for slot in own if slot is not None]
 

@@ -55,10 +55,23 @@ class Norm(NamedTuple):
     bias: Weight | None
     eps: float
     rms: bool = False  # T5's norm: no mean, and a result in the weight's dtype, under autocast too
+    offset: bool = False  # Gemma's RMSNorm, which multiplies by one plus its weight
 
 
 Projection = Linear | Adapted | Called
 Dropout = float | Called  # a rate is 0 outside training
+
+
+class RelativePositions(NamedTuple):
+    """DeBERTa's disentangled attention. The memory holds an embedding for each bucket of distance.
+
+    Each layer projects those, and adds two terms to a score: the key times the position's query,
+    and the query times the position's key. A projection that is None leaves its term out.
+    """
+
+    queries: Projection | None
+    keys: Projection | None
+    dropout: float  # of the embeddings
 
 
 class Attention(NamedTuple):
@@ -73,6 +86,8 @@ class Attention(NamedTuple):
     cross: bool = False  # whether keys and values come from the memory
     window: int | None = None  # how far from its query a key may lie
     rotary: int | None = None  # which of the layout's rotary tables turns Q and K
+    head_norms: tuple[Norm, Norm] | None = None  # RMSNorms of Q's and K's heads, ahead of `rotary`
+    relative: RelativePositions | None = None
 
 
 class FeedForward(NamedTuple):
@@ -100,6 +115,7 @@ class Sublayer(NamedTuple):
     norm_first: bool = False
     clamp: Callable[[Tensor], Tensor] | None = None  # keeps a float16 sum finite
     scale: Weight | None = None  # multiplies each column of the branch's output
+    branch_norm: Norm | Called | None = None  # of the branch's output, ahead of the residual add
 
 
 class Layer(NamedTuple):
@@ -107,6 +123,7 @@ class Layer(NamedTuple):
     padded_reason: str | None = None  # why it needs padded tensors, if it does
     called: Called | None = None  # what runs in place of the sublayers, given the `Context` too
     checkpoint: Callable[..., Tensor] | None = None  # as `torch.utils.checkpoint.checkpoint`
+    epilogue: Called | None = None  # follows the layer. It is given the `Context`, and may unpack.
 
 
 class PositionBias(NamedTuple):
@@ -127,6 +144,7 @@ class StackSpec(NamedTuple):
     drops: bool  # whether any of its own dropout is active
     calls_dropout: bool  # whether a called part drops. Its masks follow the rows.
     has_window: bool
+    is_disentangled: bool = False  # whether any attention has `relative` positions
 
 
 def input_projections(branch: Attention | FeedForward) -> tuple[Projection, ...]:

@@ -41,7 +41,14 @@ def _form(operand: Operand) -> Hashable:
     """All that a graph bakes in of an input, but for its sizes."""
     (x, layout), tables = operand, operand.layout.rotary
     masks = (layout.keys.padding is None, layout.keys.causal, layout.places is None)
-    return x.dtype, x.shape[1:], masks, None if tables is None else (tables.dtype, tables.shape[1:])
+    rotary = None if tables is None else (tables.dtype, tables.shape[1:])
+    return (
+        x.dtype,
+        x.shape[1:],
+        masks,
+        rotary,
+        None if layout.buckets is None else len(layout.buckets),
+    )
 
 
 class _Call:

@@ -95,8 +95,8 @@ def _parameters(bound: Bound) -> Sequence[Tensor]:
 
 def _summary(bound: Bound) -> _Summary | str:
     calls = [op for op in bound.plan.ops if type(op) is Call]
-    if any(op.takes_context for op in calls):
-        return "a layer is sharded"
+    if whole := next((op for op in calls if op.takes_context), None):
+        return whole.reason if whole.role == "epilogue" else "a layer is sharded"
     if not all(isinstance(x, nn.Parameter) for x in _parameters(bound)):
         return _COMPUTED
     called = summarize(one for one in bound.callables if isinstance(one, nn.Module))

@@ -48,6 +48,7 @@ def fill(buffer: Tensor, rows: Tensor) -> None:
 def _static(operand: Operand, capacity: Capacity, buffers: Buffers, index: int) -> Operand:
     (x, layout), (tokens, sequences, longest) = operand, capacity
     padding, tables, places = layout.keys.padding, layout.rotary, layout.places
+    buckets = layout.buckets
 
     def per_token(name: str, like: Tensor) -> Tensor:
         return buffers.get((name, index), (tokens, *like.shape[1:]), like.dtype)
@@ -63,6 +64,9 @@ def _static(operand: Operand, capacity: Capacity, buffers: Buffers, index: int) 
         static=True,
         rotary=None if tables is None else per_token("rotary", tables),
         places=None if places is None else places._replace(rows=per_token("places", places.rows)),
+        buckets=None
+        if buckets is None
+        else buffers.get(("buckets", index), buckets.shape, buckets.dtype),
     )
     return Operand(per_token("input", x), static)
 
@@ -90,6 +94,8 @@ class StaticInputs:
                 fill(static.keys.padding[0], layout.keys.padding[0])
             if static.rotary is not None and layout.rotary is not None:
                 fill(static.rotary, layout.rotary)
+            if static.buckets is not None and layout.buckets is not None:
+                static.buckets.copy_(layout.buckets)
             if static.places is not None and layout.places is not None:
                 static.places.rows[: len(x)].copy_(layout.places.rows)
         # Seeds are drawn outside the graph, so a replay drops what an eager call would.

@@ -14,7 +14,7 @@ from .. import compat
 from ..engine.backends.kernels.spans import handed_off
 from ..engine.backends.table import Bound
 from ..engine.plan import Activate, Attend, LowRank
-from ..ops import routing, turing
+from ..ops import disentangled, routing, turing
 from ..ops.attention import MAX_HEAD_DIM
 from ..ops.layer_norm import MAX_WIDTH
 from .job import Job
@@ -23,8 +23,12 @@ from .job import Job
 _PLAIN_OPTIONS = {"use_reentrant", "preserve_rng_state", "determinism_check", "early_stop"}
 
 
+def _is_too_wide(op: Attend) -> bool:
+    return op.head_dim > (disentangled.MAX_HEAD_DIM if op.disentangled else MAX_HEAD_DIM)
+
+
 def _has_wide_heads(bound: Bound) -> bool:
-    return any(type(op) is Attend and op.head_dim > MAX_HEAD_DIM for op in bound.plan.ops)
+    return any(type(op) is Attend and _is_too_wide(op) for op in bound.plan.ops)
 
 
 def pads_sequences(job: Job) -> bool:
@@ -38,7 +42,7 @@ def _drops_beyond_the_kernels(bound: Bound) -> bool:
     beyond: list[Attend | Activate | LowRank] = []
     adapted = [op for op in ops if type(op) is LowRank]
     beyond += [op for op in adapted if bound.weights[op.adapters[0].down].shape[1] > MAX_WIDTH]
-    beyond += [op for op in ops if type(op) is Attend and op.head_dim > MAX_HEAD_DIM]
+    beyond += [op for op in ops if type(op) is Attend and _is_too_wide(op)]
     beyond += [op for op in ops if type(op) is Activate and op.custom is not None]
     return any(op.dropout is not None for op in beyond)
 
@@ -46,6 +50,8 @@ def _drops_beyond_the_kernels(bound: Bound) -> bool:
 def _our_dropout_falls_back(job: Job) -> bool:
     bounds, x = [one.bound for one in job.passes if one.bound.plan.seeds], job.like
     if bounds and not (routing.has_all_kernels(x) and x.shape[-1] <= MAX_WIDTH):
+        return True
+    if bounds and job.passes[-1].stack.spec.is_disentangled and disentangled.limit(x):
         return True
     return any(bound.remember(_drops_beyond_the_kernels) for bound in bounds)
 

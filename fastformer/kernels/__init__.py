@@ -4,12 +4,25 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from . import attention, cross_entropy, delivery, layer_norm, padding, renewal, rotary, search
+    from . import (
+        attention,
+        cross_entropy,
+        delivery,
+        disentangled,
+        head_norm,
+        layer_norm,
+        padding,
+        renewal,
+        rotary,
+        search,
+    )
 
 __all__ = [
     "attention",
     "cross_entropy",
     "delivery",
+    "disentangled",
+    "head_norm",
     "layer_norm",
     "padding",
     "renewal",

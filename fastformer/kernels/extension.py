@@ -12,7 +12,7 @@ from .. import compat
 from ..reference.rates import dropout_constants
 from . import tuned
 
-ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu")  # in the order of csrc/cuda/api.h
+ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu", "quick_gelu")  # as in csrc/cuda/api.h
 MANY_ROWS = 8192
 _DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 

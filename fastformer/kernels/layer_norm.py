@@ -2,8 +2,8 @@
 
 Each of the steps may be absent, which a None pointer says. The sum is rounded to its storage type
 before it is normalised, so that backward differentiates exactly what forward computed. With `RMS`
-no mean is subtracted. `Places` gives each row the dropout mask of another row: that of the same
-token in the padded batch.
+no mean is subtracted, and with `OFFSET` one is added to the weight. `Places` gives each row the
+dropout mask of another row: that of the same token in the padded batch.
 
 The normalised rows can be written twice. In a post-norm stack they feed both a matmul and
 the next residual add: under autocast those want different types, and in backward their two
@@ -26,12 +26,22 @@ from .target import architecture, processors
 SUMS = 4  # the gradients of the weight, the bias, x_bias and x_scale
 
 
+@triton.jit
+def _load_weight(
+    Weight, OFFSET: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr, COLUMNS: tl.constexpr
+):
+    weight = parts.load_vector(Weight, ROWS, WIDTH, COLUMNS)
+    if OFFSET:
+        weight = [part + 1.0 for part in weight]
+    return weight
+
+
 @triton.jit(
     do_not_specialize=["n_rows", "threshold"], do_not_specialize_on_alignment=["Seed", "Places"]
 )
 def add_norm_forward(
     Y, YCopy, Sum, Stats, X, x_strides, Residual, residual_strides, Weight, Bias, XBias, XScale,
-    Seed, Places, threshold, rescale, eps, n_rows, RMS: tl.constexpr,
+    Seed, Places, threshold, rescale, eps, n_rows, RMS: tl.constexpr, OFFSET: tl.constexpr,
     SUM_TYPE: tl.constexpr, WIDTH: tl.constexpr, COLUMNS: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
@@ -53,7 +63,7 @@ def add_norm_forward(
             tl.store(Stats + 2 * rows, mean, mask=rows < n_rows)
         rstd = tl.rsqrt(parts.mean(parts.times(x, x), WIDTH) + tl.cast(eps, tl.float32))
         tl.store(Stats + 2 * rows + 1, rstd, mask=rows < n_rows)
-        y = parts.times(parts.scaled(x, rstd), parts.load_vector(Weight, ROWS, WIDTH, COLUMNS))
+        y = parts.times(parts.scaled(x, rstd), _load_weight(Weight, OFFSET, ROWS, WIDTH, COLUMNS))
         y = parts.plus(y, parts.load_vector(Bias, ROWS, WIDTH, COLUMNS))
         parts.store(Y, y, block, WIDTH)
         parts.store(YCopy, y, block, WIDTH)
@@ -65,7 +75,7 @@ def add_norm_forward(
 def add_norm_backward(
     DX, DResidual, Partials, DY, dy_strides, DYCopy, dy_copy_strides, DSum, d_sum_strides,
     Sum, sum_strides, Stats, Weight, Seed, X, XBias, XScale, Places, threshold, rescale, n_rows,
-    RMS: tl.constexpr,
+    RMS: tl.constexpr, OFFSET: tl.constexpr,
     D_WEIGHT: tl.constexpr, D_BIAS: tl.constexpr, D_X_BIAS: tl.constexpr, D_X_SCALE: tl.constexpr,
     WIDTH: tl.constexpr, COLUMNS: tl.constexpr, ROWS: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
@@ -75,7 +85,7 @@ def add_norm_backward(
     """
     program = tl.program_id(0).to(tl.int64)
     stream = only_stream(Seed)
-    weight = parts.load_vector(Weight, ROWS, WIDTH, COLUMNS)
+    weight = _load_weight(Weight, OFFSET, ROWS, WIDTH, COLUMNS)
     zeros = parts.zeros(ROWS, WIDTH, COLUMNS)
     d_weight, d_bias, d_x_bias, d_x_scale = zeros, zeros, zeros, zeros
 
@@ -193,7 +203,7 @@ Strides = tuple[int, ...] | None  # of a (rows, width) matrix, or None if it is 
 
 def forward_launch(
     matrix: Rows, x: Strides, residual: Strides,
-    dropout_p: float, eps: float, sum_dtype: torch.dtype, rms: bool,
+    dropout_p: float, eps: float, sum_dtype: torch.dtype, rms: bool, offset: bool = False,
 ) -> Launch:  # fmt: skip
     """Takes y, y_copy, sum, stats, x, residual, weight, bias, x_bias, x_scale, seed and places.
 
@@ -203,7 +213,7 @@ def forward_launch(
     columns, rows, warps, _ = choose_shape(device, width, backward=False)
     return Launch(
         add_norm_forward, (-(-n_rows // rows), 1), x, residual, *dropout_constants(dropout_p),
-        float(eps), n_rows, rms, _TYPES[sum_dtype], width, columns, rows, warps=warps,
+        float(eps), n_rows, rms, offset, _TYPES[sum_dtype], width, columns, rows, warps=warps,
     )  # fmt: skip
 
 
@@ -213,6 +223,7 @@ def backward_launches(
     dropout_p: float,
     vectors: tuple[bool, ...],
     rms: bool,
+    offset: bool = False,
 ) -> tuple[Launch, Launch | None, int]:
     """Two launches, and the rows of the float32 (rows, SUMS, width) partial sums between them.
 
@@ -230,7 +241,7 @@ def backward_launches(
     stages = stages if architecture(device) >= 80 else 1  # the pipeline needs asynchronous copies
     launch = Launch(
         add_norm_backward, (programs, 1), *strides, *dropout_constants(dropout_p),
-        n_rows, rms, *vectors, width, columns, rows, stages, warps=warps,
+        n_rows, rms, offset, *vectors, width, columns, rows, stages, warps=warps,
     )  # fmt: skip
     if not any(vectors):
         return launch, None, programs

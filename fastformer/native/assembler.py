@@ -188,6 +188,7 @@ class Assembler:
                 weight=self._vector(f"the weight of {op.name}", op.norm.weight, width),
                 bias=self._vector(f"the bias of {op.name}", op.norm.bias, width),
                 normed=Operand(normed),
+                offset=float(op.offset),
             )
         self.steps.append(step)
         self.values[op.out] = total
@@ -202,7 +203,18 @@ class Assembler:
         if [*self.values.values()].count(x) > 1:
             raise ValueError(f"{op.name} works in place, so no other value may share BRANCH")
         self.rotates.append(op)
-        self.steps.append(RotateStep(op.table, op.heads + op.kv_heads, op.head_dim, Operand(x)))
+        step = RotateStep(op.table, op.heads + op.kv_heads, op.head_dim, Operand(x))
+        if (norms := op.norms) is not None:
+            step = step._replace(
+                query_heads=op.heads,
+                query_weight=self._vector(
+                    f"the queries' norm in {op.name}", norms.queries, op.head_dim
+                ),
+                key_weight=self._vector(f"the keys' norm in {op.name}", norms.keys, op.head_dim),
+                eps=norms.eps,
+                offset=float(norms.offset),
+            )
+        self.steps.append(step)
 
     def _attention_operands(self, op: plan.Attend) -> tuple[Operand, Operand, Operand]:
         inner, kv_inner = op.heads * op.head_dim, op.kv_heads * op.head_dim
@@ -222,6 +234,16 @@ class Assembler:
             return q, Operand(kv), Operand(kv, kv_inner)
         k, v = (Operand(self._read(op, value, kv_inner, axis)) for value in (KEYS, VALUES))
         return q, k, v
+
+    def _with_positions(self, step: AttendStep, op: plan.Attend, terms: plan.Terms) -> AttendStep:
+        if self.cached or op.cross or op.window is not None or op.kv_heads != op.heads:
+            raise ValueError(f"{op.name}: disentangled attention has to see its whole sequence")
+        inner, queries, keys = op.heads * op.head_dim, NO_OPERAND, NO_OPERAND
+        if any(terms):
+            tables = self._read(op, plan.POSITIONS, sum(terms) * inner, Axis.MEMORY)
+            queries = Operand(tables) if terms.queries else NO_OPERAND
+            keys = Operand(tables, inner * terms.queries) if terms.keys else NO_OPERAND
+        return step._replace(disentangled=True, position_queries=queries, position_keys=keys)
 
     def _attend(self, op: plan.Attend) -> None:
         _check_heads(op)
@@ -245,6 +267,8 @@ class Assembler:
             v=v,
             out=Operand(out),
         )
+        if op.disentangled is not None:
+            step = self._with_positions(step, op, op.disentangled)
         self.attends.append(op)
         self.steps.append(step)
 
@@ -266,11 +290,11 @@ def _check_heads(op: plan.Attend | plan.Rotate) -> None:
 TABLE: Table = {
     # `rows` and `merged` are settled before a matrix is packed, and `cast` finds only float32.
     plan.Project: Implementation(Assembler._project, ("rows", "cast", "merged")),
-    plan.Rotate: Implementation(Assembler._rotate, ("kv_heads",)),
+    plan.Rotate: Implementation(Assembler._rotate, ("kv_heads", "norms")),
     plan.Attend: Implementation(
-        Assembler._attend, ("kv_heads", "cross", "window", "position_bias")
+        Assembler._attend, ("kv_heads", "cross", "window", "position_bias", "disentangled")
     ),
     plan.Activate: Implementation(Assembler._activate, ("gated", "recomputable")),
-    plan.AddNorm: Implementation(Assembler._add_norm, ("rms", "scale")),
+    plan.AddNorm: Implementation(Assembler._add_norm, ("rms", "scale", "offset")),
     plan.Select: Implementation(Assembler._select),
 }

@@ -30,6 +30,7 @@ class Batch(NamedTuple):
     memory_starts: Tensor | None = None  # of as many sequences as `starts` has
     memory_padding: Tensor | None = None  # bool (memory's tokens,)
     rows: Tensor | None = None  # int64: the tokens that a Select keeps, in any order
+    buckets: Tensor | None = None  # int32 (2 * reach + 1,): the memory's row by key - query
 
 
 class Result(NamedTuple):
@@ -43,6 +44,15 @@ def _writes_hidden(op: Op) -> bool:
     if isinstance(op, plan.Project):
         return op.outs[0] == HIDDEN
     return isinstance(op, plan.Select) and HIDDEN in op.values
+
+
+def _with_buckets(call: Call, addresses: Addresses, given: Tensor | None) -> Call:
+    buckets = checked("buckets", given, torch.int32, (None,))
+    if len(buckets) % 2 == 0:
+        raise ValueError(f"buckets has {len(buckets)} entries, expected an odd number")
+    check_indices("buckets", buckets, call.memory_tokens)
+    address = addresses.of("buckets", buckets, torch.int32, buckets.shape)
+    return call._replace(buckets=address, buckets_reach=len(buckets) // 2)
 
 
 class Program:
@@ -64,6 +74,7 @@ class Program:
         self._executable = Executable(assembled, [*self._inputs.values(), *self._outputs])
         self._attends = bool(assembled.attends)
         self._crosses = any(op.cross for op in assembled.attends)
+        self._terms = [op.disentangled for op in assembled.attends if op.disentangled]
         self.selects = any(isinstance(op, plan.Select) for op in ops)
         self.instruction_set = self._executable.instruction_set
         self.reads_hidden = HIDDEN in self._inputs
@@ -112,6 +123,10 @@ class Program:
             padding=addresses.optional("padding", batch.padding, torch.bool, (call.tokens,)),
             causal=bool(batch.causal),
         )
+        if self._terms and batch.causal:
+            raise ValueError("disentangled attention has to see its whole sequence")
+        if any(map(any, self._terms)):
+            call = _with_buckets(call, addresses, batch.buckets)
         if not self._crosses:
             return call
         tokens, padding = call.memory_tokens, batch.memory_padding

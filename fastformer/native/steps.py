@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 Address = int  # 0 where there is no tensor
 ABSENT = -1  # in place of the number of a buffer, a vector or a cache, or of a window
 
-ACTIVATIONS = ("", "relu", "gelu", "gelu_tanh", "silu")  # in the order of csrc/cpu/kernels.h
+ACTIVATIONS = ("", "relu", "gelu", "gelu_tanh", "silu", "quick_gelu")  # as in csrc/cpu/kernels.h
 
 
 class Norm(IntEnum):
@@ -78,6 +78,7 @@ class AddNormStep(NamedTuple):
     weight: int = ABSENT
     bias: int = ABSENT
     normed: Operand = NO_OPERAND
+    offset: float = 0.0
 
 
 class RotateStep(NamedTuple):
@@ -85,6 +86,11 @@ class RotateStep(NamedTuple):
     heads: int
     head_dim: int
     x: Operand
+    query_heads: int = 0
+    query_weight: int = ABSENT
+    key_weight: int = ABSENT
+    eps: float = 0.0
+    offset: float = 0.0
 
 
 class FinishLogitsStep(NamedTuple):
@@ -109,6 +115,9 @@ class AttendStep(NamedTuple):
     k: Operand
     v: Operand
     out: Operand
+    disentangled: bool = False
+    position_queries: Operand = NO_OPERAND
+    position_keys: Operand = NO_OPERAND
 
 
 class SelectStep(NamedTuple):
@@ -157,6 +166,8 @@ class Call(NamedTuple):
     distances_stride: int = 0
     rotary: Address = 0
     rotary_stride: int = 0
+    buckets: Address = 0
+    buckets_reach: int = 0
     caches: tuple[Cache, ...] = ()
     origins: Address = 0
     origins_stride: int = 0

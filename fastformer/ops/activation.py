@@ -193,7 +193,7 @@ def bias_activation_dropout(
     Args:
         x: (..., width).
         bias: (width,), or None.
-        activation: "relu", "gelu", "gelu_tanh" or "silu".
+        activation: "relu", "gelu", "gelu_tanh", "silu" or "quick_gelu".
         dropout_p: It applies whenever it is positive, so pass 0 outside training.
 
     Example:

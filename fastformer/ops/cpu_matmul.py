@@ -13,7 +13,8 @@ from torch import Tensor
 from .. import compat
 from ..reference.activation import FUNCTIONS
 
-# oneDNN's function and variant for the activations that it may apply.
+# oneDNN's function and variant for the activations that it may apply. Its ReLU turns NaN into 0,
+# which would hide a model that has diverged.
 _EPILOGUES = {
     None: ("none", ""),
     "gelu": ("gelu", "none"),
@@ -83,8 +84,7 @@ class PackedMatmul(Matmul):
 
     def _multiply(self, x: Tensor, activation: str | None, residual: Tensor | None) -> Tensor:
         x = x if x.dtype is self.dtype else x.to(self.dtype)
-        # Its ReLU turns NaN into 0, which would hide a model that has diverged.
-        inside, after = (None, activation) if activation == "relu" else (activation, None)
+        inside, after = (activation, None) if activation in _EPILOGUES else (None, activation)
         epilogue = _EPILOGUES[inside]
         y = _in_few_shapes(lambda x: compat.onednn_linear(x, self.weight, self.bias, *epilogue), x)
         return _finish(y, after, residual)

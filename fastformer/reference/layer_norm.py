@@ -61,6 +61,11 @@ def normalize(total: Tensor, weight: Tensor | None, bias: Tensor | None, eps: fl
     return F.layer_norm(total.to(wide), shape, weight, bias, eps).to(total.dtype)
 
 
+def with_offset(weight: Tensor) -> Tensor:
+    """What Gemma's RMSNorm multiplies by. In half precision, the sum would lose a small weight."""
+    return weight.to(torch.promote_types(weight.dtype, torch.float32)) + 1
+
+
 def rms_normalize(total: Tensor, weight: Tensor | None, eps: float) -> Tensor:
     y = total.to(torch.promote_types(total.dtype, torch.float32))
     y = y * torch.rsqrt(y.square().mean(-1, keepdim=True) + eps)

@@ -4,6 +4,7 @@ On the CPU, where reading the lengths is free, sequences of like length are padd
 that one long sequence does not make the whole batch quadratic in its length.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -81,6 +82,18 @@ def fallback(
     """On (1, heads, tokens, dim) tensors."""
     _, padding, causal, sequences, distances, window = visibility
     assert sequences is not None
+
+    def attend(keys: Grid, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        seen = Visibility(None, keys.hidden(padding), causal, None, distances, window)
+        return attention.fallback(q, k, v, seen, scale, dropout_p)
+
+    return by_groups(q, k, v, sequences, attend)
+
+
+def by_groups(
+    q: Tensor, k: Tensor, v: Tensor, sequences: PackedSequences, attend: Callable[..., Tensor]
+) -> Tensor:
+    """`attend` takes the keys' `Grid`, and the padded Q, K and V of a group of sequences."""
     regroup = q.device.type == "cpu" and not sequences.static and not torch.compiler.is_compiling()
     n_queries, n_keys = q.shape[2], k.shape[2]
     if n_queries == 0 or n_keys == 0 or len(sequences.query_starts) == 1:
@@ -89,9 +102,7 @@ def fallback(
     queries, keys = [group[0] for group in groups], [group[1] for group in groups]
     outs = []
     for grid, *inputs in zip(keys, _gather(q, queries), _gather(k, keys), _gather(v, keys)):
-        seen = Visibility(None, grid.hidden(padding), causal, None, distances, window)
-        out = attention.fallback(inputs[0], inputs[1], inputs[2], seen, scale, dropout_p)
-        outs.append(out.transpose(1, 2).flatten(0, 1))
+        outs.append(attend(grid, *inputs).transpose(1, 2).flatten(0, 1))
     # Spare slots land in an extra row, which is cut off.
     targets = torch.cat([torch.where(g.real, g.rows, n_queries).flatten() for g in queries])
     packed = outs[0].new_zeros(n_queries + 1, *outs[0].shape[1:])

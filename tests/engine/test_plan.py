@@ -69,10 +69,9 @@ def test_no_request_moves_a_dropout_site(variant):
 def test_a_back_end_declines_an_option_that_is_new_to_it(backend):
     attention = Attend("", 0, heads=4, kv_heads=4, head_dim=8, scale=1.0)
     assert unsupported(attention, backend.table) is None
-    grouped = unsupported(attention._replace(kv_heads=2), backend.table)
-    assert grouped == (
-        None if backend is native.BACKEND else "its Attend op has no kv_heads option"
-    )
+    grouped, without = attention._replace(kv_heads=2), {Attend: Implementation(print)}
+    assert unsupported(grouped, backend.table) is None
+    assert unsupported(grouped, without) == "its Attend op has no kv_heads option"
     dropping = unsupported(attention._replace(dropout=plan.Dropout(0.1, 0, False)), backend.table)
     assert dropping == ("its Attend op has no dropout option" if backend.pack else None)
     for kind, implementation in backend.table.items():
@@ -81,10 +80,11 @@ def test_a_back_end_declines_an_option_that_is_new_to_it(backend):
 
 def test_torchs_ops_take_every_op_and_option():
     for kind in plan.Op.__args__:
-        assert {*torch_ops.TABLE[kind].options} == {*kind._field_defaults}
+        assert {*torch_ops.TABLE[kind].options} - {"kv_heads"} == {*kind._field_defaults}
 
 
-def test_a_plan_that_no_back_end_takes_raises():
+def test_a_plan_that_no_back_end_takes_raises(monkeypatch):
+    monkeypatch.setitem(torch_ops.TABLE, Attend, Implementation(torch_ops.TABLE[Attend].run))
     spec = spec_of("Bert")
     first = spec.layers[0].sublayers[0]
     grouped = first._replace(branch=first.branch._replace(kv_heads=1))

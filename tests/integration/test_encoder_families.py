@@ -32,7 +32,7 @@ from .encoders import (
 )
 
 NOMIC = with_head(["NomicBert", "Gte"])
-TEXT = ["ModernBert", "MPNet", "Electra", "Camembert", "Albert", *NOMIC]
+TEXT = ["ModernBert", "MPNet", "Electra", "Camembert", "Albert", "DebertaV2", *NOMIC]
 HEADS = {
     "ForSequenceClassification": {"labels": CLASSES},
     "ForMaskedLM": {"labels": LABELS},
@@ -286,7 +286,7 @@ def test_each_dropout_site_at_a_rate_of_1(family):
     assert len(sites) >= 3
 
 
-@pytest.mark.parametrize("family", ["ModernBert", "MPNet", "Albert", "Dinov2"])
+@pytest.mark.parametrize("family", ["ModernBert", "MPNet", "Albert", "DebertaV2", "Dinov2"])
 def test_copying_saving_and_restoring(family, tmp_path):
     (ours, stock), given = pair(family, classifier(family)), inputs(family)
     for twin in (copy.deepcopy(ours), pickle.loads(pickle.dumps(ours))):
@@ -297,7 +297,7 @@ def test_copying_saving_and_restoring(family, tmp_path):
     assert [*map(type, ff.restore(ours).modules())] == [*map(type, stock.modules())]
 
 
-@pytest.mark.parametrize("family", ["ModernBert", "NomicBert", "Dinov2"])
+@pytest.mark.parametrize("family", ["ModernBert", "NomicBert", "DebertaV2", "Qwen3", "Dinov2"])
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_gradient_checkpointing(family, reentrant, monkeypatch):
     runs, run_layer = [], execute._run_section
@@ -323,7 +323,9 @@ def test_lora_on_modernbert():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("family", ["ModernBert", "MPNet", "Dinov2", "Albert", *NOMIC[-1:]])
+@pytest.mark.parametrize(
+    "family", ["ModernBert", "MPNet", "Dinov2", "Albert", "DebertaV2", *NOMIC[-1:]]
+)
 def test_a_replay_follows_each_batchs_positions(family):
     ours, stock = pair(family, classifier(family), {"skip_padding": True, "graphs": True})
     for order in ([0, 1, 2], [2, 0, 1], [1, 2, 0]):
@@ -333,7 +335,9 @@ def test_a_replay_follows_each_batchs_positions(family):
             assert paths(ours, "graph", **given) == {"replayed"}
 
 
-@pytest.mark.parametrize("family", ["ModernBert", "NomicBert", "Albert", "MPNet", "ViT"])
+@pytest.mark.parametrize(
+    "family", ["ModernBert", "NomicBert", "Albert", "MPNet", "DebertaV2", "ViT"]
+)
 def test_compiling_whole(family):
     (ours, stock), given = pair(family, classifier(family)), inputs(family)
     torch.compiler.reset()

@@ -30,9 +30,10 @@ TEXT_HEADS = (
 HEADS = {
     **{
         family: [head for head in TEXT_HEADS if hasattr(transformers, family + head)]
-        for family in encoders.TEXT
+        for family in encoders.TEXT + encoders.DECODERS
     },
     **dict.fromkeys(encoders.IMAGE, ("Model", "ForImageClassification")),
+    **dict.fromkeys(encoders.TOWERS, ("Model",)),
     **dict.fromkeys(seq2seq.CONFIGS, (None, "Model")),
 }
 LENGTH = 9
@@ -62,7 +63,7 @@ class Case(NamedTuple):
     def inputs(self):
         reseed(1)
         rows, mask = len(self.spans), self.mask
-        if self.family in encoders.IMAGE:
+        if encoders.takes_images(self.family):
             return {"pixel_values": randn(rows, 3, 8, 8)}
         ids = torch.randint(3, 23, mask.shape).to(DEVICE).masked_fill(~mask, 1)
         inputs = {"input_ids": ids, "attention_mask": mask.long()}
@@ -163,7 +164,7 @@ ROUTES = ONE_MASK | {
 def test_every_route_gives_stocks_outputs(case):
     stock, inputs = case.build(), case.inputs()
     for name, route in ROUTES.items():
-        if name == "the original forward" and case.family == "MPNet":
+        if name == "the original forward" and case.family in ("MPNet", "DebertaV2"):
             continue  # its `forward` takes no list of layers
         actual = route(case, copy.deepcopy(stock), inputs)
         try:
@@ -189,7 +190,7 @@ def test_one_seed_drops_the_same_elements_on_every_route(case):
         torch.testing.assert_close(run(route), usual, msg=lambda why, name=name: f"{name}: {why}")
 
 
-@pytest.mark.parametrize("family", [*encoders.TEXT, "T5", "Bart"])
+@pytest.mark.parametrize("family", [*encoders.TEXT, *encoders.DECODERS, "T5", "Bart"])
 @pytest.mark.unsimulated
 def test_skipped_padding_is_zero_on_every_route(family):
     case = Case(family, "Model", [(0, 9), (0, 3), (2, 4)], skip_padding=True)

@@ -91,6 +91,7 @@ def _batch(frame: Frame) -> native.Batch:
     if memory is None:
         return batch
     starts, padding = _sequences(memory.layout)
+    batch = batch._replace(buckets=memory.layout.buckets)
     return batch._replace(memory=_rows(frame[MEMORY]), memory_starts=starts, memory_padding=padding)
 
 

@@ -4,7 +4,6 @@ The weights are oneDNN's, or the native engine's in a call that the engine canno
 """
 
 from collections.abc import Mapping, Sequence
-from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
@@ -80,7 +79,8 @@ def _by_sequence(
 def _attend(op: Attend, state: State) -> None:
     note("attention", state.frame.bound)
     frame, context, kind = state.frame, state.frame.context, (op.cross, op.window)
-    if context.cache is None and context.request.maps is None and op.scale > 0:
+    is_plain = op.disentangled is None and op.scale > 0
+    if is_plain and context.cache is None and context.request.maps is None:
         q = frame[BRANCH]
         if kind not in state.attentions:  # within a call, the visible keys depend on `kind` alone
             source = context.source(q, op.cross)
@@ -105,28 +105,37 @@ def _activate(op: Activate, state: State) -> None:
 
 def _add_norm(op: AddNorm, state: State) -> None:
     frame, weights, matmul = state.frame, state.frame.bound.weights, state.take_matmul()
-    total = frame[RESIDUAL]
+    total, residual = frame[op.x], frame[RESIDUAL] if op.adds else None
     if matmul is not None and op.scale is None:
-        total = matmul(frame[BRANCH], None, total)
-    elif matmul is not None and op.scale is not None:
-        total = torch.addcmul(total, matmul(frame[BRANCH]), weights[op.scale])
+        total = matmul(total, None, residual)
+    else:
+        total = total if matmul is None else matmul(total)
+        total = total if op.scale is None else total * weights[op.scale]
+        total = total if residual is None else residual + total
     normed = total = total if op.clamp is None else op.clamp(total)
     if op.norm is not None:
         weight, bias = (None if slot is None else weights[slot] for slot in op.norm[:2])
-        if op.rms:
+        if op.offset and weight is not None:
+            wide = layer_norm.with_offset(weight)
+            normed = layer_norm.rms_normalize(total, wide, op.norm.eps).to(total.dtype)
+        elif op.rms:
             normed = layer_norm.rms_normalize(total, weight, op.norm.eps)
         else:
             normed = layer_norm.normalize(total, weight, bias, op.norm.eps)
     frame.values[HIDDEN] = normed if op.pre_norm or op.for_matmul else None
-    frame.values[RESIDUAL] = total if op.pre_norm else normed
+    frame.values[op.out] = total if op.pre_norm else normed
 
 
 TABLE = {
     Project: Implementation(_project, ("rows", "cast", "merged")),
-    Rotate: Implementation(lambda op, state: torch_ops.run_rotate(op, state.frame), ("kv_heads",)),
-    Attend: Implementation(_attend, ("kv_heads", "cross", "window", "position_bias")),
+    Rotate: Implementation(
+        lambda op, state: torch_ops.run_rotate(op, state.frame), ("kv_heads", "norms")
+    ),
+    Attend: Implementation(
+        _attend, ("kv_heads", "cross", "window", "position_bias", "disentangled")
+    ),
     Activate: Implementation(_activate, ("gated", "recomputable")),
-    AddNorm: Implementation(_add_norm, ("rms", "scale", "clamp")),
+    AddNorm: Implementation(_add_norm, ("rms", "scale", "clamp", "offset")),
     Select: Implementation(lambda op, state: torch_ops.run_select(op, state.frame)),
 }
 
@@ -158,18 +167,9 @@ def run(blocks: Sequence[Block], frame: Frame) -> None:
         _run_in_pieces(ops[tail:], state)
 
 
-def _follows_its_matmul(op: AddNorm, before: Op | None) -> bool:
-    """`_add_norm` adds the result of a matmul that waits for it, or else normalises RESIDUAL."""
-    waits = isinstance(before, Project) and before.bias_may_wait
-    return op.out == RESIDUAL and (op.x, op.adds) == (BRANCH if waits else RESIDUAL, waits)
-
-
 def misfit(block: Block, weights: Sequence[Tensor]) -> str | None:
     if not any(isinstance(op, Attend) for op in block.ops):
         return "it is no whole layer"
-    for before, op in pairwise([None, *block.ops]):
-        if isinstance(op, AddNorm) and not _follows_its_matmul(op, before):
-            return "a residual sum does not follow a matmul"
     for op in [op for op in block.ops if isinstance(op, Project)]:
         own = [weights[slot] for slot in op.slots]
         if not all(type(x) in (nn.Parameter, FreedWeight) and x.numel() and x.is_cpu for x in own):

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...ops import routing
+from ...ops import disentangled, routing
 from ...ops.activation import activate
 from ...ops.arguments import autocast_dtype
 from ...ops.attention import (
@@ -28,20 +28,26 @@ from ...ops.rotary import rotate
 from ...reference import attention as reference_attention
 from ...reference.activation import FUNCTIONS
 from ...reference.dropout import dropout as drop
+from ...reference.layer_norm import with_offset
 from .. import weights
 from ..context import Context, Projected
 from ..plan import (
     BRANCH,
+    DROPPED_MEMORY,
     GATE,
     HIDDEN,
     INPUT,
     MEMORY,
+    ON_MEMORY,
+    POSITION_KEYS,
+    POSITIONS,
     RESIDUAL,
     Activate,
     AddNorm,
     Attend,
     Block,
     Call,
+    Drop,
     LowRank,
     Project,
     Rotate,
@@ -79,7 +85,7 @@ def _with_bias(x: Tensor, bias: Tensor | None) -> Tensor:
 
 def _skipping_filler(op: Project, state: State) -> Callable[..., Tensor] | None:
     """Under a compiler, what stands in for `F.linear` on a packed batch."""
-    layout = state.frame.context.key_layout(cross=op.x == MEMORY)
+    layout = state.frame.context.key_layout(cross=op.x in ON_MEMORY)
     if layout.filler is None or layout.starts is None or state.has_selected:
         return None
     return partial(token_linear, starts=layout.starts)
@@ -133,9 +139,20 @@ def _low_rank(op: LowRank, state: State) -> None:
         values[out] = (frame[out] + update).to(frame[out].dtype)
 
 
+def _norm_heads(op: Rotate, qkv: Tensor, slots: Sequence[Tensor]) -> Tensor:
+    assert op.norms is not None
+    *parts, v = qkv.unflatten(-1, (-1, op.head_dim)).split([op.heads, op.kv_heads, op.kv_heads], -2)
+    for index, slot in enumerate(op.norms[:2]):
+        weight = with_offset(slots[slot]) if op.norms.offset else slots[slot]
+        norm = Norm(weight, None, op.norms.eps, rms=True)
+        parts[index] = add_norm(parts[index], None, norm)[0].to(v.dtype)
+    return torch.cat([*parts, v], -2).flatten(-2)
+
+
 def run_rotate(op: Rotate, frame: Frame) -> None:
     tables, qkv = frame.context.layout.rotary, side_by_side(frame.take_projected())
     assert tables is not None, "the model gave its layout no rotary tables"
+    qkv = qkv if op.norms is None else _norm_heads(op, qkv, frame.bound.weights)
     frame.values[BRANCH] = rotate(qkv, tables, op.table, op.heads, op.kv_heads)
 
 
@@ -193,6 +210,30 @@ def _lacks_kernels(state: State, x: Tensor) -> bool:
     return routing.current_backend() != "fused" and routing.transform_obstacle() is None
 
 
+def _drop(op: Drop, state: State) -> None:
+    frame, (rate, seed, places) = state.frame, state.frame.random.of(op.dropout)
+    dropped = add_norm(frame[MEMORY], None, None, dropout_p=rate, seed=seed, places=places)[0]
+    frame.values[DROPPED_MEMORY] = dropped
+
+
+def _attend_disentangled(op: Attend, qkv: Tensor, frame: Frame) -> Tensor:
+    assert op.disentangled is not None
+    context, (rate, seed, _) = frame.context, frame.random.of(op.dropout)
+    layout, keys, tables = context.layout, context.keys(op), None
+    if any(op.disentangled):
+        tables = side_by_side((frame.take(POSITIONS), frame.take(POSITION_KEYS))).flatten(0, -2)
+    settings = disentangled.Settings(op.heads, *op.disentangled, op.scale, rate)
+    buckets, maps = context.key_layout(cross=True).buckets, context.request.maps
+    if not (
+        rate
+        and layout.places is not None
+        and (seed is None or disentangled.limit(qkv, op.head_dim))
+    ):
+        return disentangled.attend(qkv, tables, buckets, keys, settings, seed, maps)
+    keys = Visibility(padding=layout.padded_keys())  # as in `_attend_padded`
+    return layout.pack(disentangled.attend(layout.unpack(qkv), tables, buckets, keys, settings))
+
+
 def run_attend(op: Attend, frame: Frame, state: State | None = None) -> None:
     context, projected = frame.context, frame.take_projected()
     q, seed = projected[0], frame.random.of(op.dropout)[1]
@@ -204,7 +245,9 @@ def run_attend(op: Attend, frame: Frame, state: State | None = None) -> None:
         frame.values[BRANCH] = context.cache.attend(op, projected)
         return
     as_padded = op.dropout is not None and context.layout.places is not None
-    if as_padded and (seed is None or op.head_dim > MAX_HEAD_DIM):
+    if op.disentangled is not None:
+        frame.values[BRANCH] = _attend_disentangled(op, side_by_side(projected), frame)
+    elif as_padded and (seed is None or op.head_dim > MAX_HEAD_DIM):
         frame.values[BRANCH] = _attend_padded(op, projected, context)
     elif state and _lacks_kernels(state, q) and torch_attention.applies(op, context, projected):
         frame.values[BRANCH] = _attend_without_kernels(op, projected, state)
@@ -244,7 +287,9 @@ def _add_norm(op: AddNorm, state: State) -> None:
         x = add_norm(x, residual, None, x_bias=bias, dropout_p=rate, seed=seed, places=places)[0]
         x, residual, bias, rate = op.clamp(x), None, None, 0.0
     if op.norm is not None:
-        norm = Norm(state.weight(op.norm.weight), state.weight(op.norm.bias), op.norm.eps, op.rms)
+        weight = state.weight(op.norm.weight)
+        weight = with_offset(weight) if op.offset and weight is not None else weight
+        norm = Norm(weight, state.weight(op.norm.bias), op.norm.eps, op.rms)
     hidden = total = x
     if norm is not None or residual is not None or rate:
         hidden, total = add_norm(
@@ -258,6 +303,9 @@ def _add_norm(op: AddNorm, state: State) -> None:
             pre_norm=op.pre_norm,
             for_matmul=op.for_matmul,
         )
+    if op.offset:  # its weight has been widened, and its result has the sum's dtype
+        dtype = x.dtype if residual is None else torch.promote_types(x.dtype, residual.dtype)
+        hidden, total = (y.to(dtype) if y.itemsize > dtype.itemsize else y for y in (hidden, total))
     frame.values[BRANCH] = frame.values[INPUT] = None
     frame.values[HIDDEN] = hidden if op.pre_norm or op.for_matmul else None
     frame.values[op.out] = total
@@ -282,14 +330,15 @@ def _call(op: Call, state: State) -> None:
     frame.values[op.out] = function(x, frame.context) if op.takes_context else function(x)
 
 
-ATTEND_OPTIONS = ("kv_heads", "cross", "dropout", "window", "position_bias")
+ATTEND_OPTIONS = ("kv_heads", "cross", "dropout", "window", "position_bias", "disentangled")
 TABLE = {
     Project: Implementation(_project, ("rows", "cast", "has_adapters", "merged")),
     LowRank: Implementation(_low_rank, ("dropout",)),
-    Rotate: Implementation(lambda op, state: run_rotate(op, state.frame), ("kv_heads",)),
+    Rotate: Implementation(lambda op, state: run_rotate(op, state.frame), ("kv_heads", "norms")),
+    Drop: Implementation(_drop),
     Attend: Implementation(lambda op, state: run_attend(op, state.frame, state), ATTEND_OPTIONS),
     Activate: Implementation(_activate, ("gated", "dropout", "custom", "recomputable")),
-    AddNorm: Implementation(_add_norm, ("rms", "dropout", "scale", "clamp")),
+    AddNorm: Implementation(_add_norm, ("rms", "dropout", "scale", "clamp", "offset")),
     Select: Implementation(_select),
     Call: Implementation(_call, ("takes_context", "cast")),
 }

@@ -19,6 +19,7 @@ from ...ops import routing
 from .family import Arguments
 
 _Result = TypeVar("_Result")
+CACHE_NAMES = ("cache", "past_key_values")  # the second is from before transformers renamed it
 # What transformers' flash attention is handed and reads, without naming it in a signature.
 _FLASH_OPTIONS = {"deterministic", "target_dtype", "use_top_left_mask", "sliding_window", "s_aux"}
 
@@ -93,7 +94,9 @@ def with_retry(model: nn.Module, work: Callable[[], _Result]) -> _Result:
     return work() if torch.compiler.is_compiling() or model.training else retry_without_graphs(work)
 
 
-def note_fallback(model: Module, reason: str, has_padding: bool) -> None:
+def note_fallback(
+    model: Module, reason: str, has_padding: bool, always_warns: bool = False
+) -> None:
     """The call goes to the original `forward`. Warns of what that undoes."""
     routing.note("model", "transformers", reason, model)
     state = state_of(model)
@@ -101,8 +104,8 @@ def note_fallback(model: Module, reason: str, has_padding: bool) -> None:
         refuse_without_originals(state.frozen, reason)
     asked = ["skip_padding"] * (has_padding and state.options.skip_padding)
     asked += ["graphs"] * (state.graphs is not None or view_graphs() is not None)
-    if asked or state.frozen is not None:
-        feature = "freeze" if state.frozen is not None else " or ".join(asked)
+    if asked or always_warns or state.frozen is not None:
+        feature = "freeze" if state.frozen is not None else " or ".join(asked) or "accelerate"
         warn_once(state.warned, feature, f"the original forward runs: {reason}")
     if "graphs" in asked and not torch.compiler.is_compiling() and model.device.type == "cuda":
         count_eager(state, f"the original forward runs: {reason}")

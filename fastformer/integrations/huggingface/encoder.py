@@ -1,6 +1,7 @@
 """The `forward` of an encoder's base model, for any family."""
 
-from functools import wraps
+from collections.abc import Callable
+from functools import partial, wraps
 from typing import Any
 
 import torch
@@ -12,14 +13,12 @@ from ...compat import (
     children,
     masks_obstacle,
     parts_packed_sequences,
-    uses_eager_attention,
-    uses_flash_attention,
 )
 from ...engine import fusable, old_pickles
 from ...engine.adapters import unwrapped
-from ...engine.context import Request
+from ...engine.context import Memory, Request
 from ...engine.layout import Batch, Layout, padded
-from ...engine.packing import lay_out
+from ...engine.packing import lay_out, packed_whole
 from ...engine.run import run_stack
 from ...engine.spec import StackSpec, attentions
 from ...engine.stack import Stack, Stacks, prepare
@@ -27,22 +26,16 @@ from ...engine.state import state_of
 from ...graphs.ends import run_with_ends
 from ...ops import routing
 from ...ops.host import download, read_obstacle, upload
-from . import calls, packed_batches
+from . import calls, encoder_calls, packed_batches
 from .calls import option
 from .ends import Embeddable, embeddable
-from .family import ENCODERS, Arguments, Family, are_stock
+from .family import Arguments, Family, are_stock, tower_of
 from .layers import describe_layers, model_obstacle
-from .reads import IGNORE, READS, HeadReads, Scored
-
-# Beside a family's inputs: arguments that the fused forward handles, or that change nothing.
-_COVERED = {
-    *("output_hidden_states", "output_attentions", "return_dict", "use_cache", "is_causal"),
-    *("num_items_in_batch", *packed_batches.FLASH_ARGUMENTS),
-}
+from .reads import IGNORE, READS, HeadReads, Scored, one_in_each_row
 
 
 def _family(model: Module) -> Family:
-    return ENCODERS[model._stock_model.__module__]
+    return tower_of(model._stock_model)
 
 
 def layers_owner(model: Module, family: Family) -> Module:
@@ -58,6 +51,8 @@ def _describe(model: Module) -> StackSpec | str:
         return masks_obstacle(model._stock_model) or "it makes its own masks"
     if owner is not model and not are_stock(module_name, owner):
         return f"its {family.stack} is custom or has hooks"
+    if reason := family.lasting_obstacle(model):
+        return reason
     layers = describe_layers(family.layers_of(owner), family.describe_layer, module_name)
     if isinstance(layers, str):
         return layers
@@ -66,8 +61,14 @@ def _describe(model: Module) -> StackSpec | str:
     heads = {part.heads for layer in layers for part in attentions(layer)}
     if bias is not None and heads - {bias.table.read().shape[1]}:
         return "a layer has other heads than the position bias"
+    if layers and (epilogue := family.first_epilogue(owner)) is not None:
+        layers[0] = layers[0]._replace(epilogue=epilogue)
     norm = children(model).get(family.final_norm or "")
-    return fusable.stack(layers, None if norm is None else fusable.norm(norm), position_bias=bias)
+    return fusable.stack(
+        layers,
+        None if norm is None else family.describe_norm(norm, module_name),
+        position_bias=bias,
+    )
 
 
 def stack_of(model: Module) -> Stack | str:
@@ -75,50 +76,26 @@ def stack_of(model: Module) -> Stack | str:
     return model_obstacle(model) or _family(model).obstacle(model) or prepare(model, _describe)
 
 
-def _unreadable(model: Module, arguments: Arguments) -> str | None:
-    """Why the call's positions are not simply those of its ids and its mask."""
-    inputs = _family(model).inputs
-    if reason := calls.uncovered_argument(model._stock_model, arguments, _COVERED | inputs):
-        return reason
-    if "pixel_values" in inputs:
-        return None if "pixel_values" in arguments else "there are no pixel_values"
-    mask, embeds = arguments.get("attention_mask"), arguments.get("inputs_embeds")
-    if (embeds is None) == ("input_ids" not in arguments):
-        return "exactly one of input_ids and inputs_embeds is needed"
-    shape = arguments["input_ids"].shape if embeds is None else embeds.shape[:-1]
-    if len(shape) != 2 or (mask is not None and getattr(mask, "shape", None) != shape):
-        return "attention_mask is not (batch, length)"
-    positions = arguments.get("position_ids")
-    if positions is not None and positions.shape != shape and positions.shape != (1, shape[1]):
-        return "position_ids is not (batch, length)"
-    packed = (mask is None and positions is not None) or "cu_seq_lens_q" in arguments
-    if packed and uses_flash_attention(model.config):
-        return "flash attention has its own way to part a packed batch"
-    return None
-
-
-def _stack_for(model: Module, arguments: Arguments) -> Stack | str:
+def _stack_for(model: Module, arguments: Arguments, head: HeadReads) -> Stack | str:
     """The model's stack, or the reason why this call goes to the original `forward`."""
-    if reason := _unreadable(model, arguments):
-        return reason
-    states = option(model, arguments, "output_hidden_states")
-    if not isinstance(states, bool):
-        return "output_hidden_states selects layers"
-    if option(model, arguments, "is_causal"):
-        return "is_causal is set, which each attention function takes in its own way"
-    ties = option(model, arguments, "tie_last_hidden_states", None)
-    if states and _family(model).final_norm and ties is not None:
-        return "tie_last_hidden_states is set, which only some versions follow"
-    stack = stack_of(model)
-    if isinstance(stack, str) or "attention_mask" not in arguments or not stack.spec.has_window:
-        return stack
-    # Padding beyond a window sees no key, and eager attention then lets it see them all.
-    if not stack.state.options.skips and uses_eager_attention(model.config):
-        return "eager attention has its own result for padding beyond the window"
+    stack = encoder_calls.uncovered(model, _family(model), arguments, head) or stack_of(model)
+    if isinstance(stack, Stack) and encoder_calls.reads_a_blind_query(
+        stack, _family(model), arguments, head
+    ):
+        return "eager attention has its own result for padding that sees no key"
     return stack
 
 
-def _batch(model: nn.Module, x: Tensor, mask: Tensor | None, head: HeadReads, skip: bool) -> Batch:
+def _with_pooled_position(model: Module, arguments: Arguments, head: HeadReads) -> HeadReads:
+    """The model reads that position itself, even where it is padding."""
+    find, ids = _family(model).pooled_position, arguments.get("input_ids")
+    if find is None or ids is None or ids.dim() != 2 or "attention_mask" not in arguments:
+        return head
+    pooled = one_in_each_row(find(model, ids), ids.shape[1])
+    return head._replace(read=pooled if head.read is None else pooled | head.read)
+
+
+def _batch(model: Module, x: Tensor, mask: Tensor | None, head: HeadReads, skip: bool) -> Batch:
     """With what a task head reads of the padding, if that is being skipped."""
     padding, options = None if mask is None else mask == 0, state_of(model).options
     read: Tensor | bool = not skip
@@ -131,6 +108,7 @@ def _batch(model: nn.Module, x: Tensor, mask: Tensor | None, head: HeadReads, sk
         x.shape[0],
         x.shape[1],
         padding=padding,
+        causal=_family(model).is_causal(model),
         read=read,
         pooled=head.first_only or children(model).get("pooler") is not None,
         unasked=skip and padding is not None and not options.skips,
@@ -141,7 +119,8 @@ def _lay_out(
     stack: Stack, x: Tensor, arguments: Arguments, head: HeadReads, obstacle: str | None
 ) -> tuple[Layout, Tensor | None]:
     """Also returns the head's labels on the CPU. All that is read costs one wait."""
-    model, labels = stack.module, head.labels
+    model: Module = stack.module  # type: ignore[assignment]
+    labels = head.labels
     mask, positions = arguments.get("attention_mask"), arguments.get("position_ids")
     parted = positions is not None and mask is None and model._parts_sequences
     checks = positions is not None and not parted and read_obstacle(x) is None
@@ -160,16 +139,39 @@ def _lay_out(
     return lay_out(stack, x, [batch], skip, obstacle)[0], labels
 
 
-def _scored(stack: Stack, x: Tensor, layout: Layout, labels: Tensor) -> Scored:
+def _relative_positions(stack: Stack, family: Family, layout: Layout) -> Memory | None:
+    found = family.relative_positions(layers_owner(stack.module, family))  # type: ignore[arg-type]
+    if found is None:
+        return None
+    table, buckets = found
+    if table.is_cpu and read_obstacle(table) is None:
+        # Every layer projects the table, which for short text would take longer than the tokens do.
+        unreached = max(len(buckets) // 2 - max(layout.length - 1, 0), 0)
+        buckets = buckets[unreached : len(buckets) - unreached]
+        first, last = map(int, buckets.aminmax())
+        table, buckets = table[first : last + 1], buckets - first
+    if table.is_cuda and stack.graphs is not None and layout.starts is not None:
+        return Memory(
+            table, packed_whole(Batch(1, len(table)), table.device)._replace(buckets=buckets)
+        )
+    return Memory(table[None], Layout(1, len(table), buckets=buckets))
+
+
+def _scored(
+    model: Module,
+    run: Callable[[Request], Tensor],
+    layout: Layout,
+    labels: Tensor,
+    device: torch.device,
+) -> Scored:
     """The last layer finishes the labelled rows, after each position 0 if a pooler wants it."""
-    pooler, labelled = children(stack.module).get("pooler"), labels != IGNORE
+    pooler, labelled = children(model).get("pooler"), labels != IGNORE
     firsts = torch.arange(0, device="cpu")
     if pooler is not None or not labelled.any():
         firsts = torch.arange(len(labels), device="cpu") * labels.shape[1]
     others = labelled.flatten().index_fill(0, firsts, False).nonzero()[:, 0]
     positions = torch.cat([firsts, others])
-    hidden = run_stack(stack, x, layout, Request(upload(layout.rows_of(positions), x.device)))
-    model: Module = stack.module  # type: ignore[assignment]
+    hidden = run(Request(upload(layout.rows_of(positions), device)))
     pooled = None if pooler is None else _family(model).pool(model, hidden[: len(firsts), None])
     if len(firsts) and len(others) and not labelled[:, 0].any():  # the loss needs none of those
         hidden, positions = hidden[len(firsts) :], others
@@ -225,13 +227,14 @@ def _encode(
     layout, labels = _lay_out(stack, x, arguments, head, obstacle)
     if family.rotary is not None:
         layout = layout.with_rotary(family.rotary(model, x, arguments.get("position_ids")))
-    x = layout.pack(x)
+    memory, given = _relative_positions(stack, family, layout), (x, arguments.get("attention_mask"))
+    run = partial(run_stack, stack, layout.pack(x), layout, memory=memory, arguments=given)
     if labels is not None:
-        return _scored(stack, x, layout, labels)
+        return _scored(model, run, layout, labels, x.device)
 
     if head.first_only:
         request = request._replace(rows=layout.first_rows(x.device))
-    hidden = run_stack(stack, x, layout, request)
+    hidden = run(request)
     last = hidden[:, None] if head.first_only else layout.output(hidden)
     fields: dict[str, object] = {"last_hidden_state": last}
     if states is not None:
@@ -244,15 +247,22 @@ def _encode(
     if pooler is not None:
         whole = last if head.first_only else layout.with_unread(last, hidden)
         fields["pooler_output"] = family.pool(model, whole)
-    elif family.pools_first:
-        fields["pooler_output"] = last[:, 0]
+    elif family.pool_output is not None:
+        fields["pooler_output"] = family.pool_output(model, last, arguments)
     return fields
 
 
 def _fall_back(model: Module, given: Arguments, head: HeadReads, reason: str) -> Any:
     mask = given.get("attention_mask")
-    calls.note_fallback(model, reason, has_padding=mask is not None)
+    if reason == encoder_calls.CACHE_ASKED and state_of(model).frozen is None:
+        routing.note("model", "transformers", reason, model)  # `generate` is meant to be stock's
+    else:
+        calls.note_fallback(
+            model, reason, mask is not None, reason == encoder_calls.CACHE_BY_DEFAULT
+        )
     output = model._stock_model.forward(model, **given | {"return_dict": True})
+    if any(given.get(name) is not None for name in calls.CACHE_NAMES):
+        return output  # a step of a search reads the last position, even if it is padding
     x = output.last_hidden_state
     if state_of(model).options.skips and isinstance(mask, Tensor) and mask.shape == x.shape[:2]:
         batch = _batch(model, x, mask, HeadReads(read=head.read), skip=True)
@@ -263,7 +273,7 @@ def _fall_back(model: Module, given: Arguments, head: HeadReads, reason: str) ->
 def base_mixin(original: type[nn.Module]) -> type:
     from transformers import modeling_outputs
 
-    family, names = ENCODERS[original.__module__], calls.parameter_names(original.forward)
+    family, names = tower_of(original), calls.parameter_names(original.forward)
     output_class = getattr(modeling_outputs, family.output)
 
     @wraps(original.forward)
@@ -272,7 +282,8 @@ def base_mixin(original: type[nn.Module]) -> type:
         if (given := calls.by_name(names, args, kwargs)) is None:
             return original.forward(self, *args, **kwargs)
         arguments = calls.without_nones(given)
-        if isinstance(stack := _stack_for(self, arguments), str):
+        head = _with_pooled_position(self, arguments, head)
+        if isinstance(stack := _stack_for(self, arguments, head), str):
             output = _fall_back(self, given, head, stack)
         else:
             fields = calls.with_retry(self, lambda: _encode(self, stack, arguments, head))
@@ -282,7 +293,7 @@ def base_mixin(original: type[nn.Module]) -> type:
         if option(self, arguments, "return_dict", True):
             return output
         members = output.to_tuple()
-        if family.passes_kwargs or output.pooler_output is not None:
+        if family.passes_kwargs or getattr(output, "pooler_output", True) is not None:
             return members
         # Heads of the older style count on the pooler's place.
         return (members[0], None, *members[1:])
@@ -295,7 +306,8 @@ def base_mixin(original: type[nn.Module]) -> type:
         return {self: lambda: stack_of(self)}
 
     members = {"forward": forward, "__setstate__": set_state, "_stacks": stacks}
-    facts = {"_stock_model": original, "_parts_sequences": parts_packed_sequences(original)}
+    parts = family.is_decoder or parts_packed_sequences(original)
+    facts = {"_stock_model": original, "_parts_sequences": parts}
     return type("FusedEncoder", (), {**members, **facts, "_is_fused_encoder": True})
 
 

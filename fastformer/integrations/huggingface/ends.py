@@ -14,7 +14,7 @@ from ...graphs.job import Ends
 from ...ops import routing
 from ...ops.arguments import autocast_dtype
 from ...ops.host import read_obstacle
-from .family import ENCODERS, Arguments, Family, sees_only_rows
+from .family import Arguments, Family, sees_only_rows, tower_of
 from .reads import HeadReads
 
 
@@ -41,9 +41,11 @@ def _own_parts(stack: Stack) -> _Own | None:
     model: Module = stack.module  # type: ignore[assignment]
     named = dict(model.named_modules(remove_duplicate=False))
     module_name = model._stock_model.__module__
-    parts = [named[path] for path in ENCODERS[module_name].ends if path in named]
+    parts = [named[path] for path in tower_of(model._stock_model).ends if path in named]
     modules, tokens = capturable(parts, module_name), model.get_input_embeddings()
-    if modules is None or type(tokens) is not nn.Embedding:
+    if modules is None or not (
+        isinstance(tokens, nn.Embedding) and any(tokens in part.modules() for part in parts)
+    ):
         return None
     return _Own(modules, lambda: tokens.weight, model.config.hidden_size)
 
@@ -72,7 +74,12 @@ def embeddable(
         return None
     if not (tokens.is_cuda and tokens.numel()) or read_obstacle(tokens) or offloads_activations():
         return None
-    if stack.spec.padded_reason or stack.spec.calls_dropout or stack.programs is None:
+    if (
+        not family.ends
+        or stack.spec.padded_reason
+        or stack.spec.calls_dropout
+        or stack.programs is None
+    ):
         return None
     if "position_ids" in arguments and "attention_mask" not in arguments:
         return None  # a row may hold several sequences

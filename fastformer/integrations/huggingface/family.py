@@ -11,7 +11,7 @@ from ...compat import children, has_hooks, is_unpatched
 from ...engine import fusable
 from ...engine.adapters import unwrapped
 from ...engine.row_wise import works_row_by_row
-from ...engine.spec import Attention, Called, Norm, PositionBias, Sublayer
+from ...engine.spec import Attention, Called, Norm, PositionBias, Sublayer, Weight
 from .reads import IGNORE
 
 Arguments = dict[str, Any]  # of a call of `forward`, by name
@@ -24,6 +24,7 @@ _ACTIVATIONS = {
     "GELUActivation": "gelu",
     "GELUTanh": "gelu_tanh",
     "NewGELUActivation": "gelu_tanh",
+    "QuickGELUActivation": "quick_gelu",
     "SiLUActivation": "silu",
 }
 TEXT_INPUTS = frozenset(
@@ -39,7 +40,7 @@ class LanguageHead(NamedTuple):
 
 
 class Family(NamedTuple):
-    """A family of encoders."""
+    """A family of encoders, or of decoders that are run as encoders are, without a cache."""
 
     base_model: str  # the class's name
     stack: str  # the base model's child that holds the layers, or "" for the model itself
@@ -54,15 +55,30 @@ class Family(NamedTuple):
     language_head: LanguageHead | None = None
     inputs: frozenset[str] = TEXT_INPUTS
     final_norm: str | None = None  # the base model's child that follows the layers
+    describe_norm: Callable[[Module, str], Norm | Called] = lambda module, home: fusable.norm(
+        module
+    )
     normed_last_state: bool = True  # whether `hidden_states` ends after that norm
-    pools_first: bool = False  # whether `pooler_output` is position 0 as it is
+    # For a model with no `pooler`. Takes it, its output and the call, and gives `pooler_output`.
+    pool_output: Callable[[Module, Tensor, Arguments], Tensor | None] | None = None
+    # Takes the model and its ids. Gives the position that `pool_output` reads of each sequence.
+    pooled_position: Callable[[Module, Tensor], Tensor] | None = None
+    is_causal: Callable[[Module], bool] = lambda model: False
+    is_decoder: bool = False  # whether it can return a cache, and has the heads of a decoder
     position_bias: DescribeBias = lambda stack: None
     # Takes the model, the embeddings and any position_ids. Gives (batch or 1, length, tables, dim).
     rotary: Callable[[Module, Tensor, Tensor | None], Tensor] | None = None
+    # Takes the stack. Gives any embeddings of relative positions, and `Layout.buckets` for them.
+    relative_positions: Callable[[Module], tuple[Tensor, Tensor] | None] = lambda stack: None
+    # Takes the stack. Gives the first layer's `Layer.epilogue`, whose `Context.arguments` are the
+    # padded embeddings and the attention mask.
+    first_epilogue: Callable[[Module], Called | None] = lambda stack: None
     # Takes the model and its ids. Gives the position_ids that its embeddings would use, if any.
     positions: Callable[[Module, Tensor], Tensor | None] = lambda model, ids: None
     # Why the model cannot be fused at all. It is asked on every call, so it may look beyond it.
     obstacle: Callable[[Module], str | None] = lambda model: None
+    # The same for a cause that the model's guard watches, so that it is asked only after a change.
+    lasting_obstacle: Callable[[Module], str | None] = lambda model: None
     # Which positions a first-token head is set to read after all: "first", "real" or "all".
     pooling: Callable[[Module], str] = lambda head: "first"
     passes_kwargs: bool = True  # whether the heads hand unknown arguments to the base model
@@ -72,6 +88,7 @@ class Family(NamedTuple):
     # For a `pooler` that takes position 0 alone. Takes the model and that position, and pools it.
     pool_first: Callable[[Module, Tensor], Tensor] | None = None
     # The paths of the modules that `embed` and the pooler may call, which a graph can hold too.
+    # With none, a graph holds the layers alone.
     ends: tuple[str, ...] = ("embeddings", "embeddings_project", "pooler")
 
     def layers_of(self, stack: Module) -> Iterable[Module]:
@@ -113,13 +130,15 @@ class Seq2Seq(NamedTuple):
 # By the name of the Python module that holds a family's classes.
 ENCODERS: dict[str, Family] = {}
 SEQ2SEQ: dict[str, Seq2Seq] = {}
+# By that name and the class's. The towers of one family agree in their layers and their heads.
+_BASE_MODELS: dict[tuple[str, str], Family] = {}
 
 
 def register(model_type: str, family: Family | Seq2Seq) -> None:
     name = model_type.replace("-", "_")
     home = f"transformers.models.{name}.modeling_{name}"
     if isinstance(family, Family):
-        ENCODERS[home] = family
+        ENCODERS[home] = _BASE_MODELS[home, family.base_model] = family
     else:
         SEQ2SEQ[home] = family
 
@@ -131,6 +150,18 @@ def covered() -> list[str]:
 def family_of(cls: type) -> Family | Seq2Seq | None:
     """Of any class in a family's own module."""
     return ENCODERS.get(cls.__module__) or SEQ2SEQ.get(cls.__module__)
+
+
+def tower_of(base_model: type) -> Family:
+    return _BASE_MODELS[base_model.__module__, base_model.__name__]
+
+
+def is_stack_class(cls: type) -> bool:
+    """Whether it is an encoder's base model, or a stack of an encoder-decoder."""
+    seq2seq = SEQ2SEQ.get(cls.__module__)
+    return (cls.__module__, cls.__name__) in _BASE_MODELS or (
+        seq2seq is not None and cls.__name__ in seq2seq.stacks
+    )
 
 
 def are_stock(module_name: str, *modules: object) -> bool:
@@ -170,6 +201,15 @@ def activation(function: Callable[..., Tensor]) -> str | Called:
     if name is not None and are_stock("transformers.activations", function):
         return name
     return fusable.activation(function)
+
+
+def rms_norm(module: Module, module_name: str, offset: bool = False) -> Norm | Called:
+    """One that a family defines for itself. Gemma's, with an `offset`, names its epsilon `eps`."""
+    module = unwrapped(module)  # type: ignore[assignment]
+    if not are_stock(module_name, module):
+        return Called(module)
+    eps = module.eps if offset else module.variance_epsilon
+    return Norm(module, Weight(module, "weight"), None, eps, rms=True, offset=offset)
 
 
 def may_be_float16(norm: Norm | Called) -> bool:

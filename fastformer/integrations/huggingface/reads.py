@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from ...graphs.fingerprint import Modules
@@ -10,6 +11,11 @@ from ...graphs.fingerprint import Modules
 # The keyword under which a head passes its request. The base model's `forward` takes it out.
 READS = "fastformer_head_reads"
 IGNORE = -100
+
+
+def one_in_each_row(positions: Tensor, length: int) -> Tensor:
+    """As `HeadReads.read`, from a position for each sequence."""
+    return torch.arange(length, device=positions.device) == positions[:, None]
 
 
 class Classifier(NamedTuple):
@@ -29,6 +35,9 @@ class HeadReads(NamedTuple):
     masks_padding: bool = False  # whether no one sees any other padding
     labels: Tensor | None = None  # (batch, length), if the head can do with `Scored` alone
     classifier: Classifier | None = None  # if the head can do with its logits alone
+    # For a decoder that the call does not ask for a cache: whether to give one if the config says
+    # so. By default a frozen model gives none.
+    wants_cache: bool | None = None
 
     def unseen(self) -> bool:
         """Whether padding may be skipped without being asked."""

@@ -20,12 +20,11 @@ from ...engine.state import state_of
 from ...ops import routing
 from ...ops.host import upload
 from . import calls
-from .calls import option
+from .calls import CACHE_NAMES, option
 from .family import SEQ2SEQ, Arguments, Seq2Seq, family_of
 from .layers import describe_layers, model_obstacle
 from .reads import READS, Seq2SeqReads
 
-CACHE_NAMES = ("cache", "past_key_values")  # the second is from before transformers renamed it
 # Among a decoder's warnings: the stock search has drawn one, so its steps need none of their own.
 STOCK_SEARCH = "stock search"
 _COVERED = {

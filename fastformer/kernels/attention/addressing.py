@@ -37,7 +37,7 @@ def _find_sequence(Starts, n_sequences, slot, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def _extent(Starts, sequence, n_sequences, n_rows):
+def extent(Starts, sequence, n_sequences, n_rows):
     """A sequence's first row and length, clamped so that bad starts stay inside the tensor."""
     first = tl.minimum(tl.maximum(tl.load(Starts + sequence), 0), n_rows)
     end = tl.load(Starts + sequence + 1, mask=sequence < n_sequences, other=n_rows)
@@ -62,8 +62,8 @@ def locate(Starts, OtherStarts, n_sequences, n_heads, n_rows, n_other, BLOCK: tl
         head = program // n_slots
         batch = 0
         sequence = _find_sequence(Starts, n_sequences, slot, BLOCK)
-        first, length = _extent(Starts, sequence, n_sequences, n_rows)
-        other_first, other_length = _extent(OtherStarts, sequence, n_sequences, n_other)
+        first, length = extent(Starts, sequence, n_sequences, n_rows)
+        other_first, other_length = extent(OtherStarts, sequence, n_sequences, n_other)
         other_length = tl.where(sequence < n_sequences, other_length, 0)
         start = tl.maximum(slot - first // BLOCK - sequence, 0) * BLOCK
     else:

@@ -34,7 +34,7 @@ from .matmul import matmul
 
 
 @triton.jit
-def _row_dots(d_out, out, PRECISION: tl.constexpr):
+def row_dots(d_out, out, PRECISION: tl.constexpr):
     """Where a query has one key or nearly, this cancels dO V'. In float32 it must round like that.
 
     In a half type the output's own rounding is larger, so the cheap sum serves.
@@ -96,7 +96,7 @@ def attention_backward_query(
 
     scale, rescale = tl.cast(scale, tl.float32), tl.cast(rescale, tl.float32)
     # At p = 1 both the output and `rescale` are zero.
-    delta = _row_dots(d_out, out, PRECISION) / tl.maximum(rescale, 1.0)
+    delta = row_dots(d_out, out, PRECISION) / tl.maximum(rescale, 1.0)
     plane = (batch * n_heads + head) * total_queries
     stats = Stats + 2 * plane + first_query + queries
     maximum = tl.load(stats, mask=inside, other=0.0)

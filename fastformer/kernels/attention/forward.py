@@ -36,7 +36,7 @@ RUNTIME = [
 
 
 @triton.jit
-def _absorb(state, scores, v, factor, stream, threshold, corner, PRECISION: tl.constexpr):
+def absorb(state, scores, v, factor, stream, threshold, corner, PRECISION: tl.constexpr):
     """Fold one tile of scores into the running (maximum, sum, weighted values)."""
     old_maximum, total, out = state
     maximum = tl.maximum(old_maximum, tl.max(scores, 1))
@@ -101,7 +101,7 @@ def attention_forward(
             keys = start + tl.arange(0, KEYS)
             scores = add_bias(scores, bias, queries[:, None], keys, n_queries, scale, REACH)
             corner = (query_start, start)
-            state = _absorb(state, scores, v, factor, stream, threshold, corner, PRECISION)
+            state = absorb(state, scores, v, factor, stream, threshold, corner, PRECISION)
     for index in tl.range(0, plan[3], num_stages=1):
         start = edge_start(plan, index, KEYS)
         keys = start + tl.arange(0, KEYS)
@@ -113,7 +113,7 @@ def attention_forward(
             scores = add_bias(scores, bias, queries[:, None], keys, n_queries, scale, REACH)
             scores = hide(scores, cover, score_scale)
             corner = (query_start, start)
-            state = _absorb(state, scores, v, factor, stream, threshold, corner, PRECISION)
+            state = absorb(state, scores, v, factor, stream, threshold, corner, PRECISION)
 
     maximum, total, out = state
     total = tl.where(total == 0, 1.0, total)  # no visible key: the row stays zero

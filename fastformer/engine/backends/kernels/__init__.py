@@ -22,6 +22,7 @@ from ...plan import (
     AddNorm,
     Attend,
     Block,
+    Drop,
     LowRank,
     Project,
     Rotate,
@@ -29,19 +30,21 @@ from ...plan import (
 )
 from ...weights import Linears, Matrix, join, join_matrices, linears_of
 from ..table import Backend, Frame, Implementation, run_ops
-from . import attention, checks, low_rank, rows, spans
+from . import attention, checks, disentangled, low_rank, rotary, rows, spans
 from .tape import Gradients, NodeContext, Run, Tape, play_back
 
 TABLE = {
     # A block's weights have one dtype, so `cast` has nothing left to do.
     Project: Implementation(rows.project, ("rows", "cast", "has_adapters", "merged")),
     LowRank: Implementation(low_rank.low_rank, ("dropout",)),
-    Rotate: Implementation(attention.rotate, ("kv_heads",)),
+    Rotate: Implementation(rotary.rotate, ("kv_heads", "norms")),
+    Drop: Implementation(disentangled.drop),
     Attend: Implementation(
-        attention.attend, ("kv_heads", "cross", "dropout", "window", "position_bias")
+        attention.attend,
+        ("kv_heads", "cross", "dropout", "window", "position_bias", "disentangled"),
     ),
     Activate: Implementation(rows.activate, ("gated", "dropout", "recomputable")),
-    AddNorm: Implementation(rows.add_norm, ("rms", "dropout", "scale")),
+    AddNorm: Implementation(rows.add_norm, ("rms", "dropout", "scale", "offset")),
     Select: Implementation(rows.select),
 }
 

@@ -1,4 +1,4 @@
-"""Rotary positions and attention, each with what it saves and its backward.
+"""Attention, with what it saves and its backward.
 
 Q, K and V lie side by side in BRANCH. In cross-attention, K and V lie side by side in KEYS.
 """
@@ -15,34 +15,9 @@ from ....ops import hand_offs, routing
 from ....ops.attention import mask_strides, merge_heads, reach_of, split_inputs
 from ....ops.library import trains
 from ...context import Context
-from ...plan import BRANCH, KEYS, Attend, Rotate
+from ...plan import BRANCH, KEYS, Attend
+from . import disentangled
 from .tape import Gradients, Run, Tape
-
-
-def _turn(run: Run, op: Rotate, qkv: Tensor, tables: Tensor, backward: bool) -> None:
-    settings = (qkv.shape[0], op.heads, tables.shape, op.table, backward, True, op.kv_heads)
-    run.once(kernels.rotary.launch, *settings)(qkv, qkv, tables)
-
-
-def rotate(op: Rotate, tape: Tape) -> None:
-    """In place, both ways, since no other op has saved the projection or reads its gradient."""
-    routing.note("rotary", "triton")
-    run, tables = tape.run, tape.frame.context.layout.rotary
-    if tables is None or tables.shape[-1] != op.head_dim:
-        raise ValueError(f"the rotary tables do not fit heads of {op.head_dim}")
-    _turn(run, op, tape.values[BRANCH], tables, backward=False)
-    if tape.wanted[BRANCH]:
-        tape.record(_RotateStep(op, run), tables)
-
-
-class _RotateStep(NamedTuple):
-    op: Rotate
-    run: Run
-
-    def backward(self, grads: Gradients, tables: Tensor) -> None:
-        d_qkv = grads.need(BRANCH)
-        _turn(self.run, self.op, d_qkv, tables, backward=True)
-        grads.add(BRANCH, d_qkv)
 
 
 class _Geometry(NamedTuple):
@@ -139,7 +114,8 @@ def hand_off(
     op: Attend, context: Context, x: Tensor, keys: int, training: bool
 ) -> hand_offs.Rule | None:
     """The rule, if any, by which torch's SDPA should take this attention of `x` to so many keys."""
-    if op.dropout is not None or op.kv_heads != op.heads or not context.keys(op).is_plain():
+    is_usual = op.kv_heads == op.heads and op.disentangled is None
+    if op.dropout is not None or not is_usual or not context.keys(op).is_plain():
         return None
     length = min(x.shape[:-1].numel(), keys) // context.layout.sequences
     return hand_offs.for_attention(op.head_dim, length, x, training)
@@ -192,6 +168,8 @@ def _keys(op: Attend, tape: Tape, q: Tensor, kv: Tensor | None) -> Keys:
 
 
 def attend(op: Attend, tape: Tape) -> None:
+    if op.disentangled is not None:
+        return disentangled.attend(op, tape)
     run, q, inner = tape.run, tape.values[BRANCH], op.heads * op.head_dim
     kv = tape.values.pop(KEYS) if op.cross else None
     rate, seed, _ = tape.frame.random.of(op.dropout)

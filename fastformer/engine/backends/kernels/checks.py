@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ....compat import below_autograd_obstacle
-from ....ops import hand_offs, routing
+from ....ops import disentangled, hand_offs, routing
 from ....ops.arguments import autocast_dtype
 from ....ops.attention import MAX_HEAD_DIM, MAX_REACH, reach_of
 from ....ops.layer_norm import MAX_WIDTH
@@ -19,6 +19,7 @@ from ...plan import (
     HIDDEN,
     KEYS,
     MEMORY,
+    POSITIONS,
     RESIDUAL,
     Activate,
     AddNorm,
@@ -61,12 +62,19 @@ def _fits(op: Op, weights: Sequence[Tensor], widths: dict[Value, int], parts: li
         expected = [(rank, width) for rank in ranks] + [*zip(outs, ranks)]
         return [x.shape for x in downs + ups] == expected and 0 < width <= MAX_WIDTH and all(ranks)
     if isinstance(op, Rotate):
-        return op.head_dim % 2 == 0 and widths[BRANCH] == (op.heads + 2 * op.kv_heads) * op.head_dim
+        norms = _are_vectors((op.norms or ())[:2], weights, op.head_dim)
+        return (
+            norms
+            and op.head_dim % 2 == 0
+            and widths[BRANCH] == (op.heads + 2 * op.kv_heads) * op.head_dim
+        )
     if isinstance(op, Attend):
         given, inner = widths[BRANCH], op.heads * op.head_dim
         widths[BRANCH] = inner
         if op.cross:
             return (given, widths[KEYS], op.kv_heads) == (inner, 2 * inner, op.heads)
+        if op.disentangled is not None:
+            return (given, widths.pop(POSITIONS, 0)) == (3 * inner, sum(op.disentangled) * inner)
         whole_groups = op.kv_heads > 0 and op.heads % op.kv_heads == 0
         return whole_groups and given == inner + 2 * op.kv_heads * op.head_dim
     if isinstance(op, Activate) and op.gated:
@@ -101,6 +109,8 @@ def misfit(block: Block, weights: Sequence[Tensor]) -> str | None:
             return f"a dropout rate is {dropout.rate}"
         if isinstance(op, Attend) and not (0 < op.head_dim <= MAX_HEAD_DIM and op.scale > 0):
             return f"the kernels take heads of 1 to {MAX_HEAD_DIM}, and a positive scale"
+        if isinstance(op, Attend) and op.disentangled and op.head_dim > disentangled.MAX_HEAD_DIM:
+            return f"the kernels take disentangled heads of up to {disentangled.MAX_HEAD_DIM}"
         if not _fits(op, weights, widths, parts):
             return f"a weight of {op.name} has an unusual shape or layout"
     return None
@@ -125,6 +135,10 @@ def _trains_on_sdpa(blocks: Sequence[Block], frame: Frame) -> bool:
     )
 
 
+def _is_disentangled(blocks: Sequence[Block]) -> bool:
+    return any(type(op) is Attend and op.disentangled for op in blocks[0].ops)
+
+
 def obstacle(blocks: Sequence[Block], frame: Frame) -> str | None:
     x, context, like = frame[RESIDUAL], frame.context, frame.bound.weights[blocks[0].slots.start]
     memory = context.source(x, cross=True)
@@ -142,6 +156,8 @@ def obstacle(blocks: Sequence[Block], frame: Frame) -> str | None:
         return "the input and the weights are on different devices"
     if trains(context.layout.keys.mask) or trains(context.key_layout(True).keys.mask):
         return "a mask requires a gradient"
+    if _is_disentangled(blocks) and (reason := disentangled.limit(x)):
+        return reason
     if reach_of(context.distances) > MAX_REACH:
         return f"the bias by distance reaches further than {MAX_REACH}"
     low = autocast_dtype(x)

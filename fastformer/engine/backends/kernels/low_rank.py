@@ -1,7 +1,7 @@
 """LoRA: `out += scale * up(down(dropout(x)))`, with the record that its backward runs from.
 
-The matmuls are cuBLAS's. Dropout is the norm's kernel with no norm, and backward draws the mask
-again. So beside the input, which a Project's adapters share, only `rank` columns are saved.
+The matmuls are cuBLAS's. Backward draws the dropout's mask again. So beside the input, which a
+Project's adapters share, only `rank` columns are saved.
 """
 
 from collections.abc import Iterator
@@ -11,34 +11,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .... import kernels
 from ....compat import empty_matrix
 from ....ops import routing
 from ...plan import INPUT, LowRank
+from .masks import Mask
 from .tape import Gradients, Run, Tape
-
-
-def _dropout_launch(
-    device: torch.device, shape: torch.Size, adds: bool, rate: float, dtype: torch.dtype
-) -> "kernels.launching.Launch":
-    matrix, strides = kernels.layer_norm.Rows(device, *shape), (shape[1], 1)
-    added = strides if adds else None
-    return kernels.layer_norm.forward_launch(matrix, strides, added, rate, 0.0, dtype, False)
-
-
-class _Mask(NamedTuple):
-    rate: float
-    seed: Tensor | None
-    rows: Tensor | None  # the places of the tokens
-
-    def apply(self, run: Run, x: Tensor, dtype: torch.dtype, added: Tensor | None = None) -> Tensor:
-        """`added + dropout(x)`, in `dtype`."""
-        if self.seed is None:
-            return (x if added is None else x + added).to(dtype)
-        out = empty_matrix(x.shape[0], x.shape[1], dtype)
-        launch = run.once(_dropout_launch, run.device, x.shape, added is not None, self.rate, dtype)
-        launch(None, None, out, None, x, added, None, None, None, None, self.seed, self.rows)
-        return out
 
 
 def _per_adapter(
@@ -56,7 +33,7 @@ def low_rank(op: LowRank, tape: Tape) -> None:
     run, x, out = tape.run, tape.values[INPUT], tape.values[op.outs[0]]
     down, *others = tape.adapters[op.number]
     (rate, seed, places), ups = tape.frame.random.of(op.dropout), tuple(others)
-    mask = _Mask(rate, seed, None if places is None else places.rows)
+    mask = Mask(rate, seed, None if places is None else places.rows)
     low = empty_matrix(x.shape[0], down.shape[0], down.dtype)
     low.addmm_(mask.apply(run, x, down.dtype), down.T, beta=0, alpha=op.scale)
     for up, target, own in _per_adapter(op, ups, tape.widths, out, low):
@@ -100,7 +77,7 @@ class _LowRankStep(NamedTuple):
         down: Tensor,
         *ups: Tensor,
     ) -> None:
-        op, run, mask = self.op, self.run, _Mask(self.rate, seed, rows)
+        op, run, mask = self.op, self.run, Mask(self.rate, seed, rows)
         d_out = grads.need(op.outs[0])
         grads.values[op.outs[0]] = None if self.frees_gradient else d_out
         ranks, d_low = [up.shape[1] for up in ups], torch.empty_like(low)
@@ -124,7 +101,7 @@ class _LowRankStep(NamedTuple):
         return torch.mm(a, b) if a.dtype is self.stored else torch.mm(a, b, self.stored)
 
     def _differentiate_downs(
-        self, grads: Gradients, d_low: Tensor, mask: _Mask, ranks: list[int], x: Tensor
+        self, grads: Gradients, d_low: Tensor, mask: Mask, ranks: list[int], x: Tensor
     ) -> None:
         whole = self._gradient(d_low.T, mask.apply(self.run, x, d_low.dtype))
         pieces = whole.split_with_sizes(ranks) if len(ranks) > 1 else [whole]

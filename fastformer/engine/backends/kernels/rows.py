@@ -181,13 +181,13 @@ def add_norm(op: AddNorm, tape: Tape) -> None:
     if not only_norm and (tape.training or op.pre_norm or y is None):
         total = empty_matrix(count, width, sum_dtype)
     shape = (run.device, count, width)
-    launch = run.once(_norm_launch, shape, op.adds, rate, eps, sum_dtype, op.rms)
+    launch = run.once(_norm_launch, shape, op.adds, rate, eps, sum_dtype, op.rms, op.offset)
     launch(y, y_copy, total, stats, x, residual, weight, bias, x_bias, scale, seed, rows)
     total = x if only_norm else total
     onward = total if y is None or op.pre_norm else y if y_copy is None else y_copy
     assert onward is not None
-    values[RESIDUAL] = onward
     values.pop(BRANCH, None), values.pop(HIDDEN, None), values.pop(INPUT, None)
+    values[op.out] = onward
     if y is not None and (op.pre_norm or op.for_matmul):
         values[HIDDEN] = y
     if not tape.training:
@@ -199,7 +199,7 @@ def add_norm(op: AddNorm, tape: Tape) -> None:
     residual_dtype = residual.dtype if residual is not None and tape.wanted[RESIDUAL] else None
     wants_total = bool(x_dtype or residual_dtype) or wants_x_bias or wants_scale
     tape.wanted[HIDDEN] = wants_total or True in vectors
-    tape.wanted[RESIDUAL] = wants_total if op.pre_norm else tape.wanted[HIDDEN]
+    tape.wanted[op.out] = wants_total if op.pre_norm else tape.wanted[HIDDEN]
     if tape.wanted[HIDDEN]:
         step = _AddNormStep(op, run, shape, rate, slots, vectors, x_dtype, residual_dtype)
         for_scale = (x, x_bias) if wants_scale else (None, None)
@@ -211,11 +211,17 @@ _Shape = tuple[torch.device, int, int]  # the fields of `kernels.layer_norm.Rows
 
 
 def _norm_launch(
-    shape: _Shape, adds: bool, rate: float, eps: float, sum_dtype: torch.dtype, rms: bool
+    shape: _Shape,
+    adds: bool,
+    rate: float,
+    eps: float,
+    sum_dtype: torch.dtype,
+    rms: bool,
+    offset: bool,
 ) -> "kernels.launching.Launch":
     matrix = kernels.layer_norm.Rows(*shape)
     strides = (matrix.width, 1), (matrix.width, 1) if adds else None
-    return kernels.layer_norm.forward_launch(matrix, *strides, rate, eps, sum_dtype, rms)
+    return kernels.layer_norm.forward_launch(matrix, *strides, rate, eps, sum_dtype, rms, offset)
 
 
 class _AddNormStep(NamedTuple):
@@ -239,7 +245,7 @@ class _AddNormStep(NamedTuple):
         if residual_dtype is not None and not shared:
             d_residual = empty_matrix(count, width, residual_dtype)
         strides = tuple([None if one is None else (width, 1) for one in (*incoming, total)])
-        settings = (matrix, strides, rate, vectors, op.rms)
+        settings = (matrix, strides, rate, vectors, op.rms, op.offset)
         launch, reduce, programs = run.once(kernels.layer_norm.backward_launches, *settings)
         partials = None
         if reduce is not None:
@@ -249,16 +255,17 @@ class _AddNormStep(NamedTuple):
             sums = [empty_vector(width, run.stored) if wanted else None for wanted in vectors]
             reduce(partials, *sums)
             grads.weights.update(zip(slots, sums))
-        grads.values[RESIDUAL] = dx if shared else d_residual
+        if op.adds:
+            grads.values[RESIDUAL] = dx if shared else d_residual
         grads.values[op.x] = dx
 
 
 def _incoming(op: AddNorm, grads: Gradients) -> tuple[Tensor | None, ...]:
     """The gradients of the norm's output, of its copy, and of the sum. The kernel adds them up."""
-    d_hidden, d_residual = grads.take(HIDDEN), grads.take(RESIDUAL)
+    d_hidden, d_out = grads.take(HIDDEN), grads.take(op.out)
     if op.norm is None or op.pre_norm:
-        return d_hidden, None, d_residual
-    return (d_hidden, d_residual, None) if op.for_matmul else (d_residual, None, None)
+        return d_hidden, None, d_out
+    return (d_hidden, d_out, None) if op.for_matmul else (d_out, None, None)
 
 
 def select(op: Select, tape: Tape) -> None:

@@ -39,6 +39,7 @@ def handed_off(blocks: Sequence[Block], context: Context, x: Tensor) -> dict[int
         return hand_offs.without_tensor_cores(x, autocast_dtype(x) or x.dtype, heads, dim, length)
 
     ops = [op for block in blocks for op in block.ops if type(op) is Attend]
+    ops = [op for op in ops if op.disentangled is None]
     rules = {op.number: rule_for(op.cross, op.heads, op.head_dim) for op in ops}
     return {number: rule for number, rule in rules.items() if rule is not None}
 

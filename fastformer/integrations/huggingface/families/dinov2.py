@@ -76,7 +76,7 @@ DINOV2 = Family(
     inputs=frozenset({"pixel_values", "bool_masked_pos", "interpolate_pos_encoding"}),
     final_norm="layernorm",
     normed_last_state=False,
-    pools_first=True,
+    pool_output=lambda model, states, arguments: states[:, 0],
 )
 register("dinov2", DINOV2)
 register("dinov2_with_registers", DINOV2._replace(base_model="Dinov2WithRegistersModel"))

@@ -1,7 +1,5 @@
 """NomicBERT and GTE: post-norm layers like BERT's, with rotary positions and a gate."""
 
-from torch import Tensor
-
 from ....compat import DynamicModule as Module
 from ....compat import children
 from ....engine.fusable import dropout, linear, norm
@@ -29,11 +27,6 @@ def _describe_layer(layer: Module, module_name: str) -> tuple[Sublayer, ...] | N
     )
 
 
-def _rotary_tables(model: Module, x: Tensor, positions: Tensor | None) -> Tensor:
-    positions = rotary_positions.positions_or_default(x, positions)
-    return rotary_positions.stacked([model.rotary_emb(x, positions)])
-
-
 def _obstacle(model: Module) -> str | None:
     if model.config.num_hidden_layers < len(children(model)["layers"]):
         return "its config's num_hidden_layers leaves some of its layers out"
@@ -50,7 +43,7 @@ def _family(name: str, language_head: LanguageHead) -> Family:
         output="BaseModelOutputWithPooling",
         first_token_heads={f"{name}ForSequenceClassification": None},
         language_head=language_head,
-        rotary=_rotary_tables,
+        rotary=rotary_positions.only_table,
         obstacle=_obstacle,
     )
 

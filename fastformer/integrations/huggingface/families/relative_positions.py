@@ -1,4 +1,4 @@
-"""A table of biases by bucket of distance, as T5 and MPNet have it."""
+"""The buckets of distances, and a table of biases for them, as T5 and MPNet have it."""
 
 from collections.abc import Callable
 from functools import partial
@@ -15,10 +15,12 @@ from ....ops.routing import is_ordinary
 _buckets: dict[tuple[object, ...], Tensor] = {}
 
 
-def _buckets_for(table: Weight, function: Callable[..., Tensor], *settings: int) -> Tensor:
-    """They are kept for good, so that a graph may hold their address."""
-    like, reach = table.read(), settings[-1]
-    key = (function, like.device, *settings)
+def buckets_like(like: Tensor, function: Callable[..., Tensor], *settings: int | str) -> Tensor:
+    """`function(distances, *settings)`, for the distances up to the last setting either way.
+
+    They are kept for good, so that a graph may hold their address.
+    """
+    key, reach = (function, like.device, *settings), int(settings[-1])
     lasting = read_obstacle(like) is None  # not so in a trace or in someone's capture
     if lasting and key in _buckets:
         return _buckets[key]
@@ -28,6 +30,10 @@ def _buckets_for(table: Weight, function: Callable[..., Tensor], *settings: int)
         return buckets
     with torch.inference_mode(False):
         return _buckets.setdefault(key, buckets.clone())
+
+
+def _buckets_for(table: Weight, function: Callable[..., Tensor], *settings: int) -> Tensor:
+    return buckets_like(table.read(), function, *settings)
 
 
 def describe(

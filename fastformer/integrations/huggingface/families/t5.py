@@ -7,18 +7,10 @@ from torch import Tensor
 
 from ....compat import DynamicModule as Module
 from ....compat import children, t5_buckets, t5_shift
-from ....engine.adapters import unwrapped
 from ....engine.fusable import dropout, linear
-from ....engine.spec import Attention, Called, FeedForward, Norm, PositionBias, Sublayer, Weight
-from ..family import Seq2Seq, activation, are_stock, attention, may_be_float16, register
+from ....engine.spec import Attention, FeedForward, PositionBias, Sublayer
+from ..family import Seq2Seq, activation, are_stock, attention, may_be_float16, register, rms_norm
 from . import relative_positions
-
-
-def _norm(module: Module, module_name: str) -> Norm | Called:
-    module = unwrapped(module)  # type: ignore[assignment]
-    if not are_stock(module_name, module):
-        return Called(module)
-    return Norm(module, Weight(module, "weight"), None, module.variance_epsilon, rms=True)
 
 
 def _clamp(x: Tensor) -> Tensor:
@@ -64,7 +56,7 @@ def _describe_layer(block: Module, module_name: str) -> tuple[Sublayer, ...] | N
     for wrapper in block.layer:
         if (branch := _branch(block, wrapper, module_name)) is None:
             return None
-        norm = _norm(wrapper.layer_norm, module_name)
+        norm = rms_norm(wrapper.layer_norm, module_name)
         clamp = _clamp if may_be_float16(norm) else None
         sublayers.append(Sublayer(branch, dropout(wrapper.dropout), norm, True, clamp))
     return tuple(sublayers)
@@ -100,7 +92,7 @@ T5 = Seq2Seq(
     headless_class="T5Model",
     encoder_output="BaseModelOutputWithPastAndCrossAttentions",
     layers="block",
-    final_norm=lambda stack: _norm(stack.final_layer_norm, stack._stock_model.__module__),
+    final_norm=lambda stack: rms_norm(stack.final_layer_norm, stack._stock_model.__module__),
     final_dropout="dropout",
     position_bias=_position_bias,
 )

@@ -6,9 +6,9 @@ from ....compat import DynamicModule as Module
 from ....engine.state import set_options, state_of
 from ...subclassing import forward_owner, original_of, subclass
 from ..encoder import is_fused_encoder
-from ..family import ENCODERS, SEQ2SEQ
+from ..family import ENCODERS, SEQ2SEQ, tower_of
 from ..seq2seq_stacks import is_fused_stack
-from . import seq2seq
+from . import decoder, seq2seq
 from .encoder import ANSWER_HEAD, LANGUAGE_HEADS, TOKEN_HEADS, first_token_heads, head_mixin
 from .state import HEAD_ATTRIBUTE, head_state
 
@@ -74,6 +74,9 @@ def convert_head(model: Module, ignores_padding: bool, fused_loss: bool) -> str 
     stacks = [one for one in model.modules() if is_fused_encoder(one) or is_fused_stack(one)]
     cls, base, owner = type(model), model.base_model, forward_owner(type(model))
     if not stacks:
+        return None
+    if is_fused_encoder(base) and tower_of(base._stock_model).is_decoder:
+        decoder.convert(model, ignores_padding)
         return None
     for stack in stacks if _may_read_any_padding(cls) else ():
         set_options(stack, padding_is_read=True)

@@ -61,7 +61,9 @@ def answer(head: Module, original: type[nn.Module], arguments: Arguments) -> obj
         output.start_logits, output.end_logits = logits
         if output.loss is not None:
             positions = [_off_the_padding(arguments[name], padding) for name in _POSITIONS]
-            if getattr(family_of(original), "uses_loss_function", False):
+            # A decoder's head is written in a module that all such families share.
+            family = family_of(original) or family_of(type(head))
+            if getattr(family, "uses_loss_function", False):
                 count = arguments.get("num_items_in_batch")
                 output.loss = head.loss_function(*logits, *positions, num_items_in_batch=count)
             else:

@@ -27,6 +27,9 @@ def obstacle(head: Module, original: type[nn.Module], arguments: Arguments) -> s
             and not sees_only_rows(child, original.__module__)
         ):
             return f"its {name} is custom or has hooks"
+    language_head = ENCODERS[original.__module__].language_head
+    if language_head is None or language_head.output_layer.partition(".")[0] not in children(head):
+        return "its output layer is not the usual one"
     sparse = vars(head).get("sparse_prediction") and head.sparse_pred_ignore_index != IGNORE
     if sparse or has_own_loss_function(head, original, arguments):
         return "its loss function is not the usual one"

@@ -20,13 +20,13 @@ from ...subclassing import forward_owner
 from .. import calls, generate
 from ..family import SEQ2SEQ, Arguments, Seq2Seq
 from ..reads import IGNORE, READS, Seq2SeqReads
-from ..seq2seq_stacks import CACHE_NAMES, passes_reads_on
+from ..seq2seq_stacks import passes_reads_on
 from .ignoring_padding import drop_labels
 from .rescoring import call_altered_head, call_and_rescore
 from .state import as_asked, fuses_loss, head_state, unpickle, warn_of_logits
 from .vocabulary_loss import head_output, targets_of, vocabulary_loss
 
-_CACHE_ARGUMENTS = {"use_cache", *CACHE_NAMES}
+_CACHE_ARGUMENTS = {"use_cache", *calls.CACHE_NAMES}
 _LEFT_TO_STOCK = (*_CACHE_ARGUMENTS, "decoder_inputs_embeds")
 _MASKS = ("attention_mask", "decoder_attention_mask")
 

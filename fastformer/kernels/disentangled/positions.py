@@ -1,0 +1,150 @@
+"""The gradient of the position tables, without atomics and without a buffer for each token.
+
+All tiles on one diagonal share their window, in every sequence. So a program walks along a diagonal
+through the whole batch, and sums the window's gradient in registers. A second kernel adds those
+partial sums up by bucket.
+
+Diagonal d has the tiles whose keys start d tiles after their queries. From `far` on, all distances
+lie beyond the table's reach, so that diagonal stands for all the later ones too.
+"""
+
+import triton
+import triton.language as tl
+
+from ..attention.addressing import extent, load_tile, padded, store_tile
+from ..attention.masking import any_true, padding_row
+from ..attention.matmul import matmul
+from ..dropout import open_stream
+from ..softmax import LOG2_E
+from .scores import (
+    RUNTIME,
+    by_distance_and_key,
+    by_query_and_distance,
+    head_of,
+    load_deltas,
+    load_keys,
+    load_queries,
+    load_windows,
+    tile_gradient,
+    window_rows,
+)
+
+_SCHEDULE = ["n_shares", "most_shares", "outermost", "far"]
+
+
+def count_shares(most_shares: int, outermost: int, far: int) -> int:
+    """The programs of one head, as `_shares_of` deals them out."""
+    ranks = [abs(diagonal) % far for diagonal in range(-outermost, outermost + 1)]
+    return sum(-(-most_shares // (1 + rank)) for rank in ranks)
+
+
+@triton.jit
+def _shares_of(diagonal, most_shares, far):
+    """How many programs share a diagonal. Few sequences are long enough to reach the outer ones."""
+    return tl.cdiv(most_shares, 1 + tl.abs(diagonal) % far)
+
+
+@triton.jit
+def _partial_sums(Partials, program, part, TILE: tl.constexpr, DIM: tl.constexpr):
+    """A program's window of one table, in (programs, 2, window, dim)."""
+    return Partials + (tl.cast(program, tl.int64) * 2 + part) * (2 * TILE * DIM), DIM, 1
+
+
+@triton.jit(do_not_specialize=RUNTIME + _SCHEDULE, do_not_specialize_on_alignment=["Seed"])
+def disentangled_backward_positions(
+    Partials, Written, Deltas, DOut, Stats, QKV, Positions, Buckets, Starts, Padding, Seed,
+    n_shares, most_shares, outermost, far,
+    n_sequences, length, n_tokens, n_positions, reach, threshold, rescale, scale,
+    HEADS: tl.constexpr, DIM: tl.constexpr, P2C: tl.constexpr, C2P: tl.constexpr,
+    PRECISION: tl.constexpr, TILE: tl.constexpr,
+):  # fmt: skip
+    """A program that meets no tile writes no sums, and says so in `Written`."""
+    program = tl.program_id(0)
+    head, share, diagonal = (program // n_shares).to(tl.int64), program % n_shares, -outermost
+    while share >= _shares_of(diagonal, most_shares, far):
+        share -= _shares_of(diagonal, most_shares, far)
+        diagonal += 1
+    shares, corner = _shares_of(diagonal, most_shares, far), diagonal * TILE
+    windows = load_windows(
+        Positions, Buckets, reach, n_positions, head, corner, TILE, HEADS, DIM, P2C, C2P
+    )
+    scale, rescale = tl.cast(scale, tl.float32), tl.cast(rescale, tl.float32)
+    d_queries = tl.zeros((2 * TILE, padded(DIM)), tl.float32)
+    d_keys = tl.zeros((2 * TILE, padded(DIM)), tl.float32)
+    written = 0
+
+    for sequence in range(n_sequences):
+        first, n = sequence * length, length
+        if Starts is not None:
+            first, n = extent(Starts, sequence, n_sequences, n_tokens)
+        first = tl.cast(first, tl.int64)
+        # Each sequence begins with another program, so that short ones are shared out too.
+        low = tl.maximum(-corner, 0) + (share + sequence) % shares * TILE
+        for query_start in range(low, n - tl.maximum(corner, 0), shares * TILE):
+            written = 1
+            padding = padding_row(Padding, 0, 0, first)
+            stream = open_stream(Seed, tl.cast(sequence, tl.int64) * HEADS + head)
+            queries = load_queries(
+                QKV, DOut, Stats, first, head, query_start, n, n_tokens, TILE, HEADS, DIM
+            )
+            delta = load_deltas(Deltas, first, head, query_start, n, n_tokens, TILE)
+            first_key = tl.where(diagonal == -far, 0, query_start + corner)
+            key_end = tl.where(diagonal == far, n, query_start + corner + 1)
+            for key_start in range(first_key, key_end, TILE):
+                keys = load_keys(QKV, first, head, key_start, n, TILE, HEADS, DIM)
+                ds = tile_gradient(
+                    queries,
+                    delta,
+                    keys,
+                    windows,
+                    padding,
+                    n,
+                    scale * LOG2_E,
+                    stream,
+                    threshold,
+                    PRECISION,
+                )[1]
+                if P2C:
+                    d_queries = matmul(by_distance_and_key(ds), keys[0], d_queries, PRECISION)
+                if C2P:
+                    d_keys = matmul(by_query_and_distance(ds).T, queries[0], d_keys, PRECISION)
+
+    tl.store(Written + program, written)
+    wanted, factor = tl.full((2 * TILE,), written, tl.int32) != 0, scale * rescale
+    if P2C:
+        store_tile(
+            _partial_sums(Partials, program, 0, TILE, DIM), 0, wanted, d_queries * factor, DIM
+        )
+    if C2P:
+        store_tile(
+            _partial_sums(Partials, program, P2C, TILE, DIM), 0, wanted, d_keys * factor, DIM
+        )
+
+
+@triton.jit(do_not_specialize=[*_SCHEDULE, "n_positions", "reach"])
+def disentangled_reduce_positions(
+    DPositions, Partials, Written, Buckets, n_shares, most_shares, outermost, far,
+    n_positions, reach, HEADS: tl.constexpr, DIM: tl.constexpr, PARTS: tl.constexpr,
+    TILE: tl.constexpr, ROWS: tl.constexpr,
+):  # fmt: skip
+    """A program owns some rows of one head of one table."""
+    start, head, part = tl.program_id(0) * ROWS, tl.program_id(1) % HEADS, tl.program_id(1) // HEADS
+    rows, program = start + tl.arange(0, ROWS), head * n_shares
+    total = tl.zeros((ROWS, padded(DIM)), tl.float32)
+    for diagonal in range(-outermost, outermost + 1):
+        shares = _shares_of(diagonal, most_shares, far)
+        is_own = (
+            rows[:, None]
+            == window_rows(Buckets, reach, n_positions, diagonal * TILE, TILE)[None, :]
+        )
+        if any_true(is_own):
+            window = tl.zeros((2 * TILE, padded(DIM)), tl.float32)
+            for other in range(program, program + shares):
+                if tl.load(Written + other) != 0:
+                    window += load_tile(
+                        _partial_sums(Partials, other, part, TILE, DIM), 0, None, 2 * TILE, DIM
+                    )
+            total = tl.dot(is_own.to(tl.float32), window, total, input_precision="ieee")
+        program += shares
+    target = head_of(DPositions, 0, part * HEADS + head, 0, PARTS, HEADS, DIM)
+    store_tile(target, start, rows < n_positions, total, DIM)
