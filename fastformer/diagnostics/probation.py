@@ -23,7 +23,7 @@ _RATE = 0.25
 _SELF_CHECKS = {  # those of `python -m fastformer` that stand for each group of kernels
     "layers": (
         "attention", "short sequences", "window + position bias", "rotary positions",
-        "add + RMSNorm", "gated GELU",
+        "head norm + rotary", "add + RMSNorm", "gated GELU",
     ),
     "linear_cross_entropy": ("linear + cross entropy",),
     "search": ("cached attention", "beam top-k"),

@@ -13,6 +13,7 @@ from ..reference import (
     attention,
     cross_entropy,
     decoding,
+    disentangled,
     layer_norm,
     rotary,
     tolerance,
@@ -37,8 +38,10 @@ class Outcome(NamedTuple):
 
 def cases(device: torch.device) -> list[Case]:
     from ..ops import decoding as decoding_ops
+    from ..ops import disentangled as disentangled_ops
+    from ..ops import head_norm
     from ..ops.activation import activate
-    from ..ops.attention import Visibility, attend
+    from ..ops.attention import Visibility, attend, merge_heads, split_inputs
     from ..ops.layer_norm import Norm, add_norm
     from ..ops.rotary import rotate
 
@@ -60,6 +63,30 @@ def cases(device: torch.device) -> list[Case]:
         return attention.explicit(
             q, k, v, attention.with_window_and_distances(q, k, None, bias, 20)
         )
+
+    buckets = torch.arange(41, device=device, dtype=torch.int32) // 2
+    terms = disentangled_ops.Settings(2, True, True, 0.07, 0.0)
+
+    def relative(qkv: Tensor, tables: Tensor) -> Tensor:
+        return disentangled_ops.attend(
+            qkv, tables, buckets, Visibility(padding=padding[:, 45:85]), terms
+        )
+
+    def relative_explicit(qkv: Tensor, tables: Tensor) -> Tensor:
+        heads, positions = (
+            split_inputs(qkv, None, None, 2, 0),
+            disentangled_ops.split_tables(tables, buckets, terms),
+        )
+        return merge_heads(
+            disentangled.explicit(*heads, positions, terms.scale, padding[:, 45:85]), True, 0
+        )
+
+    def normed(qkv: Tensor, queries: Tensor, keys: Tensor) -> Tensor:
+        settings = head_norm.Settings(kind=0, heads=2, kv_heads=1, eps=1e-6, offset=True)
+        return head_norm.norm_and_rotate(qkv, table, queries, keys, settings)
+
+    def normed_explicit(qkv: Tensor, queries: Tensor, keys: Tensor) -> Tensor:
+        return rotary.explicit(rotary.norm_heads(qkv, queries, keys, 2, 1e-6, True), table, 0, 2)
 
     def cached(op: Callable[..., Tensor]) -> Callable[..., Tensor]:
         return lambda qkv, cache: op(qkv, cache.clone(), origins, step)
@@ -86,6 +113,8 @@ def cases(device: torch.device) -> list[Case]:
             [(2, 2, 40, 64)] * 3,
         ),
         Case("window + position bias", local, local_explicit, [*[(1, 2, 70, 64)] * 3, (2, 17)]),
+        Case("disentangled attention", relative, relative_explicit, [(2, 40, 384), (21, 256)]),
+        Case("head norm + rotary", normed, normed_explicit, [(70, 4 * 64), (64,), (64,)]),
         Case(
             "rotary positions",
             partial(rotate, table=table, kind=0, heads=2),

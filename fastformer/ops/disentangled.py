@@ -18,7 +18,7 @@ from .arguments import autocast, check_rate, seed_for
 from .attention import Visibility, merge_heads, split_inputs
 from .library import Context, Gradients, define, trains
 
-MAX_HEAD_DIM = 128
+MAX_HEAD_DIM = 64  # that of every published DeBERTa
 
 
 class Settings(NamedTuple):

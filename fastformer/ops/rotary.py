@@ -41,17 +41,29 @@ _op = define(
 )
 
 
-def rotate(qkv: Tensor, table: Tensor, kind: int, heads: int, kv_heads: int = 0) -> Tensor:
-    """By default, K and V have as many heads as Q."""
-    dim, kv_heads = table.shape[-1], kv_heads or heads
-    group, rest = divmod(heads, kv_heads)
-    if qkv.shape != (*table.shape[:-2], (heads + 2 * kv_heads) * dim) or dim % 2 or rest:
+def check_shapes(qkv: Tensor, table: Tensor, heads: int, kv_heads: int) -> None:
+    dim = table.shape[-1]
+    if (
+        qkv.shape != (*table.shape[:-2], (heads + 2 * kv_heads) * dim)
+        or dim % 2
+        or heads % kv_heads
+    ):
         shapes = f"{tuple(table.shape)} do not fit {heads} heads in {tuple(qkv.shape)}"
         raise ValueError(f"rotary tables of shape {shapes}")
-    limit = "the rotary tables require a gradient" if table.requires_grad else None
-    if routing.use_kernel("rotary", qkv, limit):
-        return _op(qkv, table, kind, False, group)
+
+
+def fallback(qkv: Tensor, table: Tensor, kind: int, group: int) -> Tensor:
     traced = torch.is_grad_enabled() or needs_dispatcher(qkv) or routing.transform_obstacle()
     if not traced and qkv.dtype == table.dtype == torch.float32:
         return reference.without_temporaries(qkv, table, kind, group)
     return reference.explicit(qkv, table, kind, group)
+
+
+def rotate(qkv: Tensor, table: Tensor, kind: int, heads: int, kv_heads: int = 0) -> Tensor:
+    """By default, K and V have as many heads as Q."""
+    kv_heads = kv_heads or heads
+    check_shapes(qkv, table, heads, kv_heads)
+    limit = "the rotary tables require a gradient" if table.requires_grad else None
+    if routing.use_kernel("rotary", qkv, limit):
+        return _op(qkv, table, kind, False, heads // kv_heads)
+    return fallback(qkv, table, kind, heads // kv_heads)

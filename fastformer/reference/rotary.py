@@ -3,6 +3,22 @@
 import torch
 from torch import Tensor
 
+from .layer_norm import rms_normalize, with_offset
+
+
+def norm_heads(
+    qkv: Tensor, query_weight: Tensor, key_weight: Tensor, heads: int, eps: float, offset: bool
+) -> Tensor:
+    """The RMSNorm over each of Q's `heads` and of K's, which Qwen3 and Gemma 3 apply first."""
+    split = qkv.unflatten(-1, (-1, len(query_weight)))
+    kv_heads = (split.shape[-2] - heads) // 2
+    q, k, v = split.split([heads, kv_heads, kv_heads], -2)
+    normed = [
+        rms_normalize(x, with_offset(weight) if offset else weight, eps).to(v.dtype)
+        for x, weight in ((q, query_weight), (k, key_weight))
+    ]
+    return torch.cat([*normed, v], -2).flatten(-2)
+
 
 def explicit(qkv: Tensor, table: Tensor, kind: int, group: int = 1) -> Tensor:
     """`table` is (..., kinds, dim): for each token, half a head's cosines and then its sines.

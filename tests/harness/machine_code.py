@@ -28,8 +28,8 @@ from fastformer.kernels.attention import tiles
 from fastformer.kernels.delivery import deliver
 from fastformer.kernels.padding import pack, pad
 from fastformer.kernels.renewal import Merge, MergeRenewal, Renewal
+from fastformer.ops import disentangled, head_norm, turing
 from fastformer.ops import search as search_ops
-from fastformer.ops import turing
 from fastformer.ops.attention import PackedSequences, Visibility, attend
 from fastformer.ops.layer_norm import Norm, add_norm
 from fastformer.ops.rotary import rotate
@@ -137,6 +137,26 @@ def layer_scale():
 
 def rotary():
     _backward(rotate(_leaf(64, 3 * 768, dtype=torch.bfloat16), torch.empty(64, 2, 64), 0, 12))
+
+
+def norm_of_heads(dim):
+    qkv, weight = _leaf(64, 8 * dim, dtype=torch.bfloat16), _leaf(dim, dtype=torch.float32)
+    settings = head_norm.Settings(0, 4, 2, 1e-6, True)
+    _backward(head_norm.norm_and_rotate(qkv, torch.empty(64, 1, dim), weight, weight, settings))
+
+
+def disentangled_attention(dtype, dim, length):
+    qkv, tables = (
+        _leaf(2 * length, 3 * 12 * dim, dtype=dtype),
+        _leaf(512, 2 * 12 * dim, dtype=dtype),
+    )
+    starts, buckets = torch.zeros(3, dtype=torch.int32), torch.zeros(1025, dtype=torch.int32)
+    keys = Visibility(sequences=PackedSequences(starts, starts, length, length))
+    _backward(
+        disentangled.attend(
+            qkv, tables, buckets, keys, disentangled.Settings(12, True, True, 0.1, 0.1)
+        )
+    )
 
 
 def search(beams):
@@ -250,6 +270,18 @@ def cases(arch):
     yield Case("RMSNorm with places", arch, partial(rms_norm, 1024, True), arch in TUNED)
     yield Case("layer scale", arch, partial(layer_scale), arch in TUNED)
     yield Case("rotary positions", arch, partial(rotary), True, "LDG.E.128")
+    for dim in (128, 256):
+        yield Case(f"norm of heads of {dim}", arch, partial(norm_of_heads, dim), True, "LDG.E.128")
+    for dtype, dim, length in (
+        (torch.bfloat16, 64, 16),
+        (torch.bfloat16, 64, 512),
+        (torch.float32, 64, 512),
+    ):
+        run, strict = (
+            partial(disentangled_attention, dtype, dim, length),
+            arch in TUNED and dtype == torch.bfloat16,
+        )
+        yield Case(f"disentangled attention {dtype}, dim {dim}, length {length}", arch, run, strict)
     yield Case(
         "class weights", arch, partial(cross_entropy, torch.half, 30522, True), arch in TUNED
     )
@@ -293,7 +325,7 @@ def inspect(case):
         kernels = _compile(case.arch, case.run, bool(case.needs or case.without_dropout))
     except Exception as error:
         return "", [f"{type(error).__name__}: {str(error)[-600:]}"]
-    missed = [] if kernels else ["nothing was launched"]
+    missed = [] if kernels else ["nothing was kernels"]
     for kernel in kernels:
         if case.no_spills and kernel.spilled_bytes:
             missed.append(f"{kernel.name} spills {kernel.spilled_bytes} bytes")

@@ -21,7 +21,7 @@ def both_towers(name, head="Model", **text):
 
 
 def contrastive_loss(model, **given):
-    return model(**given, return_loss=True).loss
+    return -model(**given).logits_per_image.log_softmax(1).trace()
 
 
 @pytest.mark.parametrize("name", ["CLIP", "Siglip"])

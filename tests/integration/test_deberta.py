@@ -54,10 +54,8 @@ def test_the_answers_softmax_gets_stocks_padding_on_the_kernels(name):
 @pytest.mark.parametrize("frozen", [False, True])
 def test_padding_that_has_a_label_needs_its_whole_row(frozen):
     ours, stock = pair("DebertaV2", "ForMaskedLM")
-    given = INPUTS | {"labels": LABELS.index_fill(1, CLASSES[1:2] * 10, 3)}
-    given["attention_mask"] = given["attention_mask"].index_put(
-        (CLASSES[:1], CLASSES[:1] + 11), CLASSES[0]
-    )
+    given = INPUTS | {"labels": LABELS.clone()}
+    given["labels"][2, 10] = 3
     with torch.set_grad_enabled(not frozen):
         check_call(ff.freeze(ours) if frozen else ours, stock, loss, **given)
         assert paths(ours, "packing", **given) == {"packed"}

@@ -216,7 +216,7 @@ def test_gemma_op_by_op_on_the_kernels():
     ours, stock = pair("Gemma3Text", options={})
     for layer in ours.layers:
         layer.self_attn.k_proj.register_forward_hook(lambda *_: None)
-    check(ours, stock, INPUTS, (*GATED, "rotate_heads"))
+    check(ours, stock, INPUTS, KERNELS["Gemma3Text"])
 
 
 @pytest.mark.gpu

@@ -3,6 +3,7 @@ from functools import partial
 import pytest
 import torch
 
+from fastformer.ops import head_norm
 from fastformer.ops.rotary import rotate
 from fastformer.reference import rotary as reference
 from tests.harness.compare import DTYPES, check_both_paths, randn
@@ -39,6 +40,36 @@ def test_several_blocks(dtype):
 @pytest.mark.parametrize("dim", [2, 40])
 def test_any_even_head_dimension_and_strides(dim):
     check(randn(7, 2, 3 * 3 * dim).transpose(0, 1), table(1, 7, dim=dim).expand(2, -1, -1, -1), 3)
+
+
+def test_grouped_keys():
+    angles = table(9, dim=8)
+    ours = partial(rotate, table=angles, kind=1, heads=6, kv_heads=2)
+    explicit = partial(reference.explicit, table=angles, kind=1, group=3)
+    check_both_paths(ours, explicit, {"qkv": randn(9, 10 * 8)}, ["rotate_heads"])
+
+
+@pytest.mark.parametrize(
+    "rows, dim, dtype, offset",
+    [
+        pytest.param(37, 40, torch.bfloat16, True, marks=pytest.mark.sanitize),
+        (1100, 256, torch.float32, False),
+    ],
+)
+def test_a_norm_of_the_heads_comes_first(rows, dim, dtype, offset):
+    angles, settings = table(rows, dim=dim), head_norm.Settings(1, 6, 2, 1e-6, offset)
+
+    def explicit(qkv, queries, keys):
+        return reference.explicit(
+            reference.norm_heads(qkv, queries, keys, 6, 1e-6, offset), angles, 1, 3
+        )
+
+    check_both_paths(
+        lambda qkv, queries, keys: head_norm.norm_and_rotate(qkv, angles, queries, keys, settings),
+        explicit,
+        {"qkv": randn(rows, 10 * dim, dtype=dtype), "queries": randn(dim), "keys": randn(dim)},
+        ["norm_and_rotate_forward", "norm_and_rotate_backward"],
+    )
 
 
 def test_the_registered_op():

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...ops import disentangled, routing
+from ...ops import disentangled, head_norm, routing
 from ...ops.activation import activate
 from ...ops.arguments import autocast_dtype
 from ...ops.attention import (
@@ -139,21 +139,15 @@ def _low_rank(op: LowRank, state: State) -> None:
         values[out] = (frame[out] + update).to(frame[out].dtype)
 
 
-def _norm_heads(op: Rotate, qkv: Tensor, slots: Sequence[Tensor]) -> Tensor:
-    assert op.norms is not None
-    *parts, v = qkv.unflatten(-1, (-1, op.head_dim)).split([op.heads, op.kv_heads, op.kv_heads], -2)
-    for index, slot in enumerate(op.norms[:2]):
-        weight = with_offset(slots[slot]) if op.norms.offset else slots[slot]
-        norm = Norm(weight, None, op.norms.eps, rms=True)
-        parts[index] = add_norm(parts[index], None, norm)[0].to(v.dtype)
-    return torch.cat([*parts, v], -2).flatten(-2)
-
-
 def run_rotate(op: Rotate, frame: Frame) -> None:
     tables, qkv = frame.context.layout.rotary, side_by_side(frame.take_projected())
     assert tables is not None, "the model gave its layout no rotary tables"
-    qkv = qkv if op.norms is None else _norm_heads(op, qkv, frame.bound.weights)
-    frame.values[BRANCH] = rotate(qkv, tables, op.table, op.heads, op.kv_heads)
+    if op.norms is None:
+        frame.values[BRANCH] = rotate(qkv, tables, op.table, op.heads, op.kv_heads)
+        return
+    queries, keys = (frame.bound.weights[slot] for slot in op.norms[:2])
+    settings = head_norm.Settings(op.table, op.heads, op.kv_heads, op.norms.eps, op.norms.offset)
+    frame.values[BRANCH] = head_norm.norm_and_rotate(qkv, tables, queries, keys, settings)
 
 
 def side_by_side(tensors: Sequence[Tensor | None]) -> Tensor:

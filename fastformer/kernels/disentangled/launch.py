@@ -47,11 +47,10 @@ class Problem(NamedTuple):
 
 def _tile(problem: Problem) -> tuple[int, int]:
     """Its side and its warps. They were chosen by their machine code, and none has been timed."""
-    if problem.dtype.itemsize == 4 or problem.dim > 64:
+    if problem.dtype.itemsize == 4:
         return 16, 4
-    # As in `attention/tiles.py`, narrow heads keep clear of warpgroup matmuls.
     is_short = 3 * problem.tokens <= 2 * _SHORT * problem.sequences
-    return (16, 2) if is_short or problem.dim <= 32 else (32, 4)
+    return (16, 2) if is_short else (32, 4)
 
 
 def _launch(kernel: JITFunction, problem: Problem, programs: int, *scalars: Hashable) -> Launch:

@@ -18,6 +18,7 @@ from ..dropout import open_stream
 from ..softmax import LOG2_E
 from .scores import (
     RUNTIME,
+    bucket_rows,
     by_distance_and_key,
     by_query_and_distance,
     head_of,
@@ -26,7 +27,6 @@ from .scores import (
     load_queries,
     load_windows,
     tile_gradient,
-    window_rows,
 )
 
 _SCHEDULE = ["n_shares", "most_shares", "outermost", "far"]
@@ -69,9 +69,8 @@ def disentangled_backward_positions(
         Positions, Buckets, reach, n_positions, head, corner, TILE, HEADS, DIM, P2C, C2P
     )
     scale, rescale = tl.cast(scale, tl.float32), tl.cast(rescale, tl.float32)
-    d_queries = tl.zeros((2 * TILE, padded(DIM)), tl.float32)
-    d_keys = tl.zeros((2 * TILE, padded(DIM)), tl.float32)
-    written = 0
+    zeros = tl.zeros((TILE, padded(DIM)), tl.float32)
+    d_queries, d_keys, written = (zeros, zeros), (zeros, zeros), 0
 
     for sequence in range(n_sequences):
         first, n = sequence * length, length
@@ -79,8 +78,8 @@ def disentangled_backward_positions(
             first, n = extent(Starts, sequence, n_sequences, n_tokens)
         first = tl.cast(first, tl.int64)
         # Each sequence begins with another program, so that short ones are shared out too.
-        low = tl.maximum(-corner, 0) + (share + sequence) % shares * TILE
-        for query_start in range(low, n - tl.maximum(corner, 0), shares * TILE):
+        earliest = tl.maximum(-corner, 0) + (share + sequence) % shares * TILE
+        for query_start in range(earliest, n - tl.maximum(corner, 0), shares * TILE):
             written = 1
             padding = padding_row(Padding, 0, 0, first)
             stream = open_stream(Seed, tl.cast(sequence, tl.int64) * HEADS + head)
@@ -105,20 +104,27 @@ def disentangled_backward_positions(
                     PRECISION,
                 )[1]
                 if P2C:
-                    d_queries = matmul(by_distance_and_key(ds), keys[0], d_queries, PRECISION)
+                    low, high = by_distance_and_key(ds)
+                    d_queries = (
+                        matmul(low, keys[0], d_queries[0], PRECISION),
+                        matmul(high, keys[0], d_queries[1], PRECISION),
+                    )
                 if C2P:
-                    d_keys = matmul(by_query_and_distance(ds).T, queries[0], d_keys, PRECISION)
+                    low, high = by_query_and_distance(ds)
+                    d_keys = (
+                        matmul(low.T, queries[0], d_keys[0], PRECISION),
+                        matmul(high.T, queries[0], d_keys[1], PRECISION),
+                    )
 
     tl.store(Written + program, written)
-    wanted, factor = tl.full((2 * TILE,), written, tl.int32) != 0, scale * rescale
-    if P2C:
-        store_tile(
-            _partial_sums(Partials, program, 0, TILE, DIM), 0, wanted, d_queries * factor, DIM
-        )
-    if C2P:
-        store_tile(
-            _partial_sums(Partials, program, P2C, TILE, DIM), 0, wanted, d_keys * factor, DIM
-        )
+    wanted, factor = tl.full((TILE,), written, tl.int32) != 0, scale * rescale
+    for half in tl.static_range(2):
+        if P2C:
+            sums = _partial_sums(Partials, program, 0, TILE, DIM)
+            store_tile(sums, half * TILE, wanted, d_queries[half] * factor, DIM)
+        if C2P:
+            sums = _partial_sums(Partials, program, P2C, TILE, DIM)
+            store_tile(sums, half * TILE, wanted, d_keys[half] * factor, DIM)
 
 
 @triton.jit(do_not_specialize=[*_SCHEDULE, "n_positions", "reach"])
@@ -133,10 +139,8 @@ def disentangled_reduce_positions(
     total = tl.zeros((ROWS, padded(DIM)), tl.float32)
     for diagonal in range(-outermost, outermost + 1):
         shares = _shares_of(diagonal, most_shares, far)
-        is_own = (
-            rows[:, None]
-            == window_rows(Buckets, reach, n_positions, diagonal * TILE, TILE)[None, :]
-        )
+        distances = (diagonal - 1) * TILE + 1 + tl.arange(0, 2 * TILE)
+        is_own = rows[:, None] == bucket_rows(Buckets, reach, n_positions, distances)[None, :]
         if any_true(is_own):
             window = tl.zeros((2 * TILE, padded(DIM)), tl.float32)
             for other in range(program, program + shares):

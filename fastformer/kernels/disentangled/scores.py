@@ -1,9 +1,10 @@
 """A square tile of disentangled scores and of their gradient, which all the kernels share.
 
 A tile of T queries and T keys holds 2T - 1 distances. The rows that a position table has for those
-are the tile's *window*. The tokens are multiplied by the whole window, and each then takes its own
-T results, which lie one further along than its neighbour's. So the work and the memory follow the
-length of a sequence, and not the size of the table.
+are the tile's *window*, held as a low and a high half of T rows. The tokens are multiplied by both.
+Each needs T neighbouring results: the end of the low half and the start of the high one. So it
+selects those, and rolls them into place. The work and the memory thus follow the length of a
+sequence, and not the size of the table.
 
 Every tensor is a contiguous matrix with a row for each token, and Q, K and V lie side by side.
 """
@@ -29,9 +30,7 @@ def head_of(
 
 
 @triton.jit
-def window_rows(Buckets, reach, n_positions, corner, TILE: tl.constexpr):
-    """For the tile whose first key lies `corner` after its first query."""
-    distances = corner - (TILE - 1) + tl.arange(0, 2 * TILE)
+def bucket_rows(Buckets, reach, n_positions, distances):
     rows = tl.load(Buckets + reach + tl.minimum(tl.maximum(distances, -reach), reach))
     return tl.minimum(tl.maximum(rows, 0), n_positions - 1)
 
@@ -41,17 +40,28 @@ def load_windows(
     Positions, Buckets, reach, n_positions, head, corner, TILE: tl.constexpr,
     HEADS: tl.constexpr, DIM: tl.constexpr, P2C: tl.constexpr, C2P: tl.constexpr,
 ):  # fmt: skip
-    """Of the position queries and of the position keys. One whose term is left out is None."""
-    queries, keys = None, None
+    """For the tile whose first key lies `corner` after its first query.
+
+    Returns the halves of the position queries' window and of the position keys'. A term that is
+    left out has none.
+    """
+    queries, keys = (), ()
     if Positions is not None:
-        rows = window_rows(Buckets, reach, n_positions, corner, TILE).to(tl.int64)
         columns = tl.arange(0, padded(DIM))[None, :]
-        cells = Positions + (rows[:, None] * ((P2C + C2P) * HEADS) + head) * DIM + columns
-        if P2C:
-            queries = tl.load(cells, mask=columns < DIM, other=0.0)
-        if C2P:
-            keys = tl.load(cells + P2C * HEADS * DIM, mask=columns < DIM, other=0.0)
+        for half in tl.static_range(2):
+            distances = corner + (half - 1) * TILE + 1 + tl.arange(0, TILE)
+            rows = bucket_rows(Buckets, reach, n_positions, distances).to(tl.int64)
+            cells = Positions + (rows[:, None] * ((P2C + C2P) * HEADS) + head) * DIM + columns
+            if P2C:
+                queries += (tl.load(cells, mask=columns < DIM, other=0.0),)
+            if C2P:
+                keys += (tl.load(cells + P2C * HEADS * DIM, mask=columns < DIM, other=0.0),)
     return queries, keys
+
+
+@triton.jit
+def _steps(TILE: tl.constexpr):
+    return tl.arange(0, TILE)[:, None], tl.arange(0, TILE)[None, :]
 
 
 @triton.jit
@@ -61,13 +71,23 @@ def tile_scores(q, k, windows, queries, keys, padding, n, PRECISION: tl.constexp
     `queries` and `keys` are the tokens' positions. Also returns which queries are no padding.
     """
     TILE: tl.constexpr = q.shape[0]
-    steps = tl.arange(0, TILE)
-    in_window = steps[None, :] - steps[:, None] + (TILE - 1)
-    scores = matmul(q, k.T, None, PRECISION)
-    if windows[0] is not None:
-        scores += tl.gather(matmul(windows[0], k.T, None, PRECISION), in_window, 0)
-    if windows[1] is not None:
-        scores += tl.gather(matmul(q, windows[1].T, None, PRECISION), in_window, 1)
+    row, column = _steps(TILE)
+    in_half, terms = (column - row - 1) & (TILE - 1), None
+    if len(windows[0]) > 0:
+        low, high = (
+            matmul(windows[0][0], k.T, None, PRECISION),
+            matmul(windows[0][1], k.T, None, PRECISION),
+        )
+        terms = tl.gather(tl.where(row >= column, low, high), in_half, 0)
+    if len(windows[1]) > 0:
+        low, high = (
+            matmul(q, windows[1][0].T, None, PRECISION),
+            matmul(q, windows[1][1].T, None, PRECISION),
+        )
+        term = tl.gather(tl.where(row + column >= TILE - 1, low, high), in_half, 1)
+        terms = term if terms is None else terms + term
+    # As the accumulator, the terms take the matmul's layout, in which a row's sums are cheap.
+    scores = matmul(q, k.T, terms, PRECISION)
     scores = tl.where(real_keys(padding, keys, n)[None, :], scores, float("-inf"))
     # A query that is padding attends to every position alike.
     is_real = real_keys(padding, queries, n)[:, None]
@@ -134,18 +154,17 @@ def tile_gradient(
 
 @triton.jit
 def by_query_and_distance(ds):
-    """From (queries, keys) to (queries, window), with zeros where the tile has no such key."""
+    """From (queries, keys) to (queries, distances) for each half of the window."""
     TILE: tl.constexpr = ds.shape[0]
-    keys = tl.arange(0, 2 * TILE)[None, :] + tl.arange(0, TILE)[:, None] - (TILE - 1)
-    return tl.where((keys >= 0) & (keys < TILE), tl.gather(ds, keys & (TILE - 1), 1), 0.0).to(
-        ds.dtype
-    )
+    row, column = _steps(TILE)
+    rolled, is_low = tl.gather(ds, (row + column + 1) & (TILE - 1), 1), row + column >= TILE - 1
+    return tl.where(is_low, rolled, 0.0).to(ds.dtype), tl.where(is_low, 0.0, rolled).to(ds.dtype)
 
 
 @triton.jit
 def by_distance_and_key(ds):
-    """From (queries, keys) to (window, keys), likewise."""
+    """From (queries, keys) to (distances, keys) for each half of the window."""
     TILE: tl.constexpr = ds.shape[0]
-    queries = tl.arange(0, TILE)[None, :] - tl.arange(0, 2 * TILE)[:, None] + (TILE - 1)
-    exists = (queries >= 0) & (queries < TILE)
-    return tl.where(exists, tl.gather(ds, queries & (TILE - 1), 0), 0.0).to(ds.dtype)
+    row, column = _steps(TILE)
+    rolled, is_low = tl.gather(ds, (column - row - 1) & (TILE - 1), 0), row >= column
+    return tl.where(is_low, rolled, 0.0).to(ds.dtype), tl.where(is_low, 0.0, rolled).to(ds.dtype)

@@ -132,7 +132,9 @@ def disentangled_backward_query(
         )[1]
         dq = matmul(ds, keys[0], dq, PRECISION)
         if C2P:
-            dq = matmul(by_query_and_distance(ds), windows[1], dq, PRECISION)
+            low, high = by_query_and_distance(ds)
+            dq = matmul(low, windows[1][0], dq, PRECISION)
+            dq = matmul(high, windows[1][1], dq, PRECISION)
     dq_rows = head_of(DQKV, first, head, 0, 3, HEADS, DIM)
     store_tile(dq_rows, own_start, tokens < n_stored, dq * (scale * rescale), DIM)
 
@@ -174,7 +176,9 @@ def disentangled_backward_key_value(
         )
         dv, dk = matmul(kept.T, queries[1], dv, PRECISION), matmul(ds.T, queries[0], dk, PRECISION)
         if P2C:
-            dk = matmul(by_distance_and_key(ds).T, windows[0], dk, PRECISION)
+            low, high = by_distance_and_key(ds)
+            dk = matmul(low.T, windows[0][0], dk, PRECISION)
+            dk = matmul(high.T, windows[0][1], dk, PRECISION)
     stored, dk = own_start + tl.arange(0, TILE) < n_stored, dk * (scale * rescale)
     store_tile(head_of(DQKV, first, head, 1, 3, HEADS, DIM), own_start, stored, dk, DIM)
     store_tile(head_of(DQKV, first, head, 2, 3, HEADS, DIM), own_start, stored, dv * rescale, DIM)
