@@ -5,6 +5,7 @@ import itertools
 from contextlib import contextmanager
 from unittest import mock
 
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -133,6 +134,15 @@ def masked_lm(name, count, layers=12):
     return _training(model, lambda batch: model(**batch).loss, batches)
 
 
+def _decoder(width, inner, heads, kv_heads, head_dim):
+    """A published model's layers, with BERT's depth and vocabulary."""
+    return {
+        "hidden_size": width, "intermediate_size": inner, "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads, "head_dim": head_dim, "num_hidden_layers": 12,
+        "vocab_size": 30522, "pad_token_id": 0, "use_cache": False,
+    }  # fmt: skip
+
+
 ENCODERS = {  # each at its base size, which for ELECTRA is not the config's default
     "ModernBert": {},
     "MPNet": {},
@@ -141,33 +151,56 @@ ENCODERS = {  # each at its base size, which for ELECTRA is not the config's def
         "intermediate_size": 3072,
     },
     "Camembert": {},
+    "Albert": {"hidden_size": 768, "num_attention_heads": 12, "intermediate_size": 3072},
+    "NomicBert": {},
+    "Gte": {},
+    "DebertaV2": {  # deberta-v3-base
+        "hidden_size": 768, "num_hidden_layers": 12, "num_attention_heads": 12,
+        "intermediate_size": 3072, "relative_attention": True, "position_buckets": 256,
+        "pos_att_type": ["p2c", "c2p"], "share_att_key": True, "norm_rel_ebd": "layer_norm",
+        "position_biased_input": False, "pooler_hidden_size": 768,
+    },
+    "Llama": _decoder(576, 1536, heads=9, kv_heads=3, head_dim=64),  # SmolLM2-135M
+    "Qwen2": _decoder(896, 4864, heads=14, kv_heads=2, head_dim=64),  # Qwen2.5-0.5B
+    "Qwen3": _decoder(1024, 3072, heads=16, kv_heads=8, head_dim=128),  # Qwen3-Embedding-0.6B
+    "Gemma3Text": _decoder(768, 1152, heads=3, kv_heads=1, head_dim=256)  # EmbeddingGemma
+    | {"use_bidirectional_attention": True, "sliding_window": 512},
+    "CLIPText": {"max_position_embeddings": 512},
+    "SiglipText": {"max_position_embeddings": 512},
+    "CLIPVision": {},
+    "SiglipVision": {},
     "ViT": {},
     "Dinov2": {"image_size": 224},
+    "Dinov2WithRegisters": {"image_size": 224, "patch_size": 14},
 }  # fmt: skip
-ON_IMAGES = ("ViT", "Dinov2")
+ON_IMAGES = ("ViT", "Dinov2", "Dinov2WithRegisters", "CLIPVision", "SiglipVision")
+TOWERS = ("CLIPText", "SiglipText", "CLIPVision", "SiglipVision")  # which have no head of their own
 
 
 def encoder(family, head=None, **changes):
     """With random weights, and by default as a classifier."""
     import transformers
 
+    head = "Model" if family in TOWERS else head
     head = head or (
         "ForImageClassification" if family in ON_IMAGES else "ForSequenceClassification"
     )
+    if not hasattr(transformers, f"{family}Config"):
+        pytest.skip("this version of transformers lacks the family")
     config = getattr(transformers, f"{family}Config")(**ENCODERS[family] | changes)
     return getattr(transformers, family + head)(config)
 
 
-def encoder_batches(family, batch, count, order="shuffled"):
-    """With SST-2's lengths, or of 224 x 224 pixels."""
+def encoder_batches(family, batch, count, order="shuffled", corpus="sst2"):
+    """With a corpus's lengths, or of 224 x 224 pixels."""
     if family in ON_IMAGES:
         return [{"pixel_values": torch.randn(batch, 3, 224, 224)} for _ in range(count)]
-    batches = lengths.bert_batches("sst2", batch, count, order)
+    batches = lengths.bert_batches(corpus, batch, count, order)
     return [{key: batch[key] for key in ("input_ids", "attention_mask")} for batch in batches]
 
 
-def encoder_training(family, name, count, layers=None):
-    """Fine-tuned like BERT, over batches of 32 sentences or of 8 images."""
+def encoder_training(family, name, count, layers=None, corpus="sst2"):
+    """Fine-tuned like BERT, over batches of 32 texts or of 8 images."""
     from transformers.initialization import no_init_weights
 
     # A truncated normal draws until its values fit, which without values is for ever.
@@ -176,8 +209,12 @@ def encoder_training(family, name, count, layers=None):
     size = 8 if family in ON_IMAGES else 32
     batches = [
         {key: x.cuda() for key, x in (batch | {"labels": torch.arange(size) % 2}).items()}
-        for batch in encoder_batches(family, size, count)
+        for batch in encoder_batches(family, size, count, corpus=corpus)
     ]
+    if family in TOWERS:  # its pooled output stands in for the logits
+        return _training(
+            model, lambda x: F.cross_entropy(model(**x).pooler_output, x["labels"]), batches
+        )
     return _training(model, lambda batch: model(**batch).loss, batches)
 
 

@@ -36,12 +36,14 @@ TEXT_ENCODERS = (
     "sentence-transformers/all-mpnet-base-v2",
     "answerdotai/ModernBERT-base",
     "albert/albert-base-v2",
+    "cross-encoder/nli-deberta-v3-xsmall",
 )
 IMAGE_ENCODERS = (
     "google/vit-base-patch16-224",
     "facebook/dinov2-small",
     "facebook/dinov2-with-registers-small",
 )
+SMOL_LM, SIGLIP = "HuggingFaceTB/SmolLM2-135M-Instruct", "google/siglip-base-patch16-224"
 ODD_TEXTS = ["a", "?", "0 1 2 3 4 5 6 7 8 9", "the " * 40, "def f(x): return x ** 2", "你好，世界"]  # noqa: RUF001
 
 
@@ -50,31 +52,41 @@ def both(kind, repository):
     return ff.freeze(copy.deepcopy(stock), torch.int8), stock
 
 
-def record_cosines(bench, repository, pooled):
-    """`pooled(model)` gives the mean of each input's states, and its first state."""
+def record_cosines(bench, repository, pooled, case=None):
+    """`pooled(model)` gives the mean of each input's states, and the one that a head reads."""
     ours, stock = map(pooled, both(transformers.AutoModel, repository))
     least = [f"{F.cosine_similarity(*pair).min():.4f}" for pair in zip(ours, stock)]
-    row = dict(zip(("least_cosine_of_the_mean", "least_cosine_of_the_first"), least))
-    bench.record(group_name("int8 beside float32"), repository, "fastformer", **row)
+    row = dict(zip(("least_cosine_of_the_mean", "least_cosine_of_the_pooled"), least))
+    bench.record(group_name("int8 beside float32"), case or repository, "fastformer", **row)
+
+
+def text_batches():
+    sentences = lengths.read_sst2(Path(os.environ["SST2_DATA"]))[0]
+    batches = [*in_batches(sorted(sentences[:128], key=len), 32), ODD_TEXTS]
+    return [*batches, [" ".join(some) for some in in_batches(sentences[128:160], 16)]]
+
+
+def random_images():
+    """From a flat colour through smooth ones to pure noise."""
+    coarse = [torch.randn(2, 3, size, size) for size in (1, 3, 9, 28, 75, 224)]
+    return torch.cat([F.interpolate(x, 224, mode="bicubic") for x in coarse])
 
 
 @needs_sst2
-@pytest.mark.parametrize("repository", TEXT_ENCODERS)
+@pytest.mark.parametrize("repository", [*TEXT_ENCODERS, SMOL_LM])
 @torch.inference_mode()
 def test_text_encoders(bench, repository):
-    sentences = lengths.read_sst2(Path(os.environ["SST2_DATA"]))[0]
-    batches = [*in_batches(sorted(sentences[:128], key=len), 32), ODD_TEXTS]
-    batches.append([" ".join(some) for some in in_batches(sentences[128:160], 16)])
     tokenizer = transformers.AutoTokenizer.from_pretrained(repository)
 
     def pooled(model):
-        means, firsts = [], []
-        for texts in batches:
+        means, read = [], []
+        for texts in text_batches():
             inputs = tokenizer(texts, padding=True, truncation=True, return_tensors="pt")
             states, mask = model(**inputs)[0], inputs.attention_mask[..., None]
             means.append((states * mask).sum(1) / mask.sum(1))
-            firsts.append(states[:, 0])
-        return torch.cat(means), torch.cat(firsts)
+            lasts = inputs.attention_mask.cumsum(1).argmax(1)
+            read.append(states[range(len(texts)), lasts] if repository == SMOL_LM else states[:, 0])
+        return torch.cat(means), torch.cat(read)
 
     record_cosines(bench, repository, pooled)
 
@@ -83,15 +95,32 @@ def test_text_encoders(bench, repository):
 @pytest.mark.parametrize("repository", IMAGE_ENCODERS)
 @torch.inference_mode()
 def test_image_encoders(bench, repository):
-    """Random images, from a flat colour through smooth ones to pure noise."""
-    coarse = [torch.randn(2, 3, size, size) for size in (1, 3, 9, 28, 75, 224)]
-    images = torch.cat([F.interpolate(x, 224, mode="bicubic") for x in coarse])
+    images = random_images()
 
     def pooled(model):
         states = model(images)[0]
         return states.mean(1), states[:, 0]
 
     record_cosines(bench, repository, pooled)
+
+
+@needs_sst2
+@pytest.mark.parametrize("tower", ["text", "vision"])
+@torch.inference_mode()
+def test_siglip(bench, tower):
+    """Its texts are padded to 64 tokens and have no mask, as it was trained."""
+    tokenizer, texts = (
+        transformers.AutoTokenizer.from_pretrained(SIGLIP),
+        [text for batch in text_batches()[3:] for text in batch],
+    )
+    ids = tokenizer(texts, padding="max_length", truncation=True, return_tensors="pt").input_ids
+    given = ids if tower == "text" else random_images()
+
+    def pooled(model):
+        output = getattr(model, f"{tower}_model")(given)
+        return output.last_hidden_state.mean(1), output.pooler_output
+
+    record_cosines(bench, SIGLIP, pooled, f"{SIGLIP}, {tower}")
 
 
 def translate(model, sources):

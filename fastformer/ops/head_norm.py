@@ -56,8 +56,8 @@ _Context = Context[tuple[Tensor, ...], Settings]
 
 
 def _save(
-    ctx: _Context, out: Tensor, qkv: Tensor, table: Tensor, query_weight: Tensor, key_weight: Tensor,
-    kind: int, heads: int, kv_heads: int, eps: float, offset: bool,
+    ctx: _Context, out: Tensor, qkv: Tensor, table: Tensor, query_weight: Tensor,
+    key_weight: Tensor, kind: int, heads: int, kv_heads: int, eps: float, offset: bool,
 ) -> None:  # fmt: skip
     ctx.save_for_backward(qkv, table, query_weight, key_weight)
     ctx.settings = Settings(kind, heads, kv_heads, eps, offset)

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 
 import fastformer as ff
 from fastformer.reference import tolerance
-from tests.harness.compare import assert_within_tolerance, check_module, randn
+from tests.harness.compare import assert_within_tolerance, check_call, check_module, randn
 from tests.harness.device import DEVICE
 from tests.harness.kernels import fused
 
@@ -24,10 +24,12 @@ pytestmark = pytest.mark.skipif("REAL_CHECKPOINTS" not in os.environ, reason="se
 MODERNBERT, MPNET = "answerdotai/ModernBERT-base", "sentence-transformers/all-mpnet-base-v2"
 VIT, DINOV2 = "google/vit-base-patch16-224", "facebook/dinov2-small"
 ALBERT, REGISTERS = "albert/albert-base-v2", "facebook/dinov2-with-registers-small"
+DEBERTA, SIGLIP = "cross-encoder/nli-deberta-v3-xsmall", "google/siglip-base-patch16-224"
+SMOL_LM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def load(name, kind, **options):
-    stock = kind.from_pretrained(name).to(DEVICE)
+    stock = kind.from_pretrained(name, dtype=torch.float32).to(DEVICE)
     return ff.accelerate(copy.deepcopy(stock), skip_padding=True, **options), stock
 
 
@@ -76,6 +78,57 @@ def test_albert_fills_a_mask():
 
 
 @pytest.mark.unsimulated
+def test_deberta_finds_a_contradiction_and_reads_beyond_its_exact_distances():
+    ours, stock = load(DEBERTA, transformers.AutoModelForSequenceClassification)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(DEBERTA)
+    pairs = (["A man is eating.", paragraphs()[0]], ["Nobody is eating.", "It is a text."])
+    batch = dict(tokenizer(*pairs, padding=True, return_tensors="pt").to(DEVICE))
+    assert batch["input_ids"].shape[1] > stock.config.position_buckets // 2 + 10
+
+    logits = check_module(ours, stock, batch)["logits"]
+    assert stock.config.id2label[int(logits[0].argmax())] == "contradiction"
+    assert paths(ours, "packing", **batch) == {"packed"}
+    with torch.no_grad():
+        check_call(ff.freeze(ours), stock, **batch)
+
+
+@pytest.mark.unsimulated
+def test_llama_scores_the_next_token_of_left_padded_prompts():
+    ours, stock = load(SMOL_LM, transformers.AutoModelForCausalLM)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL_LM, padding_side="left")
+    texts = [paragraphs()[0][:200], "The capital of France is"]
+    batch = dict(tokenizer(texts, padding=True, return_tensors="pt").to(DEVICE))
+    expected = stock.generate(**batch, max_new_tokens=3, do_sample=False)
+    assert torch.equal(ours.generate(**batch, max_new_tokens=3, do_sample=False), expected)
+
+    batch |= {"use_cache": False, "logits_to_keep": 1}
+    assert tokenizer.decode(check_module(ours, stock, batch)["logits"][1].argmax()) == " Paris"
+    assert paths(ours, "packing", **batch) == {"packed"}
+    with torch.no_grad():
+        check_call(ff.freeze(ours), stock, **batch)
+
+
+@pytest.mark.unsimulated
+@pytest.mark.parametrize("masked", [False, True])
+def test_siglip_tells_red_from_green(masked):
+    ours, stock = load(SIGLIP, transformers.AutoModel)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(SIGLIP)
+    ids = tokenizer(
+        ["plain green", "plain red"], padding="max_length", return_tensors="pt"
+    ).input_ids
+    red = torch.tensor([1.0, -1, -1]).view(1, 3, 1, 1).repeat(1, 1, 224, 224)
+    batch = {"input_ids": ids.to(DEVICE), "pixel_values": red.to(DEVICE) + 0.1 * image(224)}
+    batch["attention_mask"] = (batch["input_ids"] != tokenizer.pad_token_id) if masked else None
+
+    def logits(model, **given):
+        return model(**given).logits_per_image
+
+    assert check_module(ours, stock, batch, call=logits)["output 0"].argmax() == 1 or masked
+    with torch.no_grad():
+        check_call(ff.freeze(ours), stock, logits, **batch)
+
+
+@pytest.mark.unsimulated
 def test_mpnet_through_sentence_transformers():
     stock = pytest.importorskip("sentence_transformers").SentenceTransformer(MPNET).eval()
     ours, texts = ff.accelerate(copy.deepcopy(stock), skip_padding=True), [*paragraphs(), "A dog."]
@@ -96,7 +149,7 @@ def test_images(name, kind):
     assert paths(ours, "attention", pixel_values=image(224))
 
 
-@pytest.mark.parametrize("name", [MODERNBERT, MPNET, VIT, DINOV2])
+@pytest.mark.parametrize("name", [MODERNBERT, MPNET, VIT, DINOV2, DEBERTA, SMOL_LM])
 def test_a_short_input_goes_through_the_kernels(name):
     ours, stock = load(name, transformers.AutoModel)
     if name in (VIT, DINOV2):
@@ -108,8 +161,11 @@ def test_a_short_input_goes_through_the_kernels(name):
 
     @torch.no_grad()
     def results(model, **inputs):
-        return {"output": model(**inputs).last_hidden_state}
+        options = {"use_cache": False} if name == SMOL_LM else {}
+        return {"output": model(**inputs, **options).last_hidden_state}
 
-    with fused("attention_forward", "add_norm_forward"):
+    with fused(
+        "disentangled_forward" if name == DEBERTA else "attention_forward", "add_norm_forward"
+    ):
         actual = results(ours, **inputs)
     assert_within_tolerance(actual, results, {"model": stock, **inputs}, tolerance.MODEL)

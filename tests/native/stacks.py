@@ -1,7 +1,7 @@
 """Plans with random weights, and the explicit maths of any plan."""
 
 from functools import cache
-from itertools import accumulate, pairwise
+from itertools import accumulate, pairwise, starmap
 
 import torch
 import torch.nn.functional as F
@@ -9,7 +9,9 @@ import torch.nn.functional as F
 from fastformer import native
 from fastformer.engine import plan
 from fastformer.engine.plan import BRANCH, GATE, HIDDEN, KEYS, MEMORY, RESIDUAL, VALUES
-from fastformer.reference import activation, attention, layer_norm, rotary, tolerance
+from fastformer.ops.attention import merge_heads, split_inputs
+from fastformer.ops.disentangled import Settings, split_tables
+from fastformer.reference import activation, attention, disentangled, layer_norm, rotary, tolerance
 from tests.harness.compare import assert_within_tolerance
 
 
@@ -137,17 +139,30 @@ def _attend(op, qkv, batch):
     return torch.cat(outs)
 
 
-def _rotate(op, qkv, tables):
-    """The reference turns two thirds of a row, so it is given the queries and keys twice."""
-    qk, v = qkv.tensor_split([(op.heads + op.kv_heads) * op.head_dim], -1)
-    return torch.cat([rotary.explicit(qk.repeat(1, 3), tables, op.table)[:, : qk.shape[1]], v], -1)
+def _attend_disentangled(op, qkv, tables, batch):
+    settings = Settings(op.heads, *op.disentangled, op.scale, 0.0)
+    positions, outs = split_tables(tables, batch.buckets, settings), []
+    for rows in starmap(slice, pairwise(batch.starts.tolist())):
+        heads = split_inputs(qkv[rows], None, None, op.heads, 0)
+        padding = None if batch.padding is None else batch.padding[None, rows]
+        outs.append(
+            merge_heads(disentangled.explicit(*heads, positions, op.scale, padding), False, 0)
+        )
+    return torch.cat(outs)
+
+
+def _rotate(op, qkv, tables, weights):
+    if op.norms:
+        qkv = rotary.norm_heads(qkv, *_read(weights, op.norms[:2]), op.heads, *op.norms[2:])
+    return rotary.explicit(qkv, tables, op.table, op.heads // op.kv_heads)
 
 
 def _add_norm(op, values, weights):
     x = values[op.x] if op.scale is None else values[op.x] * weights[op.scale]
     normed = total = x + values[RESIDUAL] if op.adds else x
     if op.norm:
-        vectors = _read(weights, op.norm[:2])
+        weight, bias = _read(weights, op.norm[:2])
+        vectors = weight + 1 if op.offset else weight, bias
         normed, _ = layer_norm.explicit(total, None, *vectors, eps=op.norm.eps, rms=op.rms)
     values[op.out] = total if op.pre_norm else normed
     if op.pre_norm or op.for_matmul:
@@ -166,7 +181,10 @@ def explicit(ops, weights, residual, batch, hidden=None, linear=F.linear):
             case plan.Project():
                 values[op.outs[0]] = linear(values[op.x], *_read(weights, op.linears[0]))
             case plan.Rotate():
-                values[BRANCH] = _rotate(op, values[BRANCH], batch.rotary)
+                values[BRANCH] = _rotate(op, values[BRANCH], batch.rotary, weights)
+            case plan.Attend() if op.disentangled:
+                tables = values.get(plan.POSITIONS)
+                values[BRANCH] = _attend_disentangled(op, values[BRANCH], tables, batch)
             case plan.Attend() if KEYS in values:
                 qkv = values[BRANCH], *joined(KEYS, VALUES).chunk(2, -1)
                 values[BRANCH] = _attend(op, qkv, batch)

@@ -91,3 +91,44 @@ def test_threads_share_the_queries_of_one_head(window, set_threads):
     set_threads(3)
     batch = {"distances": torch.randn(1, 41), "causal": window is None}
     check_attention([150], (1, 1, 8), batch, position_bias=True, window=window)
+
+
+@pytest.mark.parametrize("dim, offset", [(2, False), (38, True)])
+def test_a_norm_of_the_heads_comes_before_their_rotation(dim, offset):
+    stack = on_qkv(4, 2, dim)
+    norms = plan.HeadNorms(stack.vector(1.0, dim), stack.vector(1.0, dim), 1e-3, offset)
+    stack.add(plan.Rotate("rotate", 0, 4, 2, dim, norms)).keep_branch()
+    check(stack, torch.randn(20, 8 * dim), native.Batch(rotary=rotary_tables(20, 1, dim)))
+
+
+def disentangled_stack(terms):
+    stack = on_qkv(2, 2, 13)
+    if any(terms):
+        stack.project(MEMORY, (plan.POSITIONS,), 26 * sum(terms), 14)
+    return stack.attend(2, 2, 13, disentangled=plan.Terms(*terms)).keep_branch()
+
+
+def with_positions(lengths, reach, rows=11):
+    buckets, padding = torch.randint(rows, (2 * reach + 1,)).int(), torch.rand(sum(lengths)) < 0.2
+    return native.Batch(starts_of(lengths), padding, memory=torch.randn(11, 14), buckets=buckets)
+
+
+@pytest.mark.parametrize(
+    "terms, reach",
+    [((True, True), 200), ((True, False), 5), ((False, True), 0), ((False, False), 5)],
+)
+def test_disentangled_attention(terms, reach):
+    stack = disentangled_stack(terms)
+    check(stack, torch.randn(sum(LENGTHS), stack.width), with_positions(LENGTHS, reach))
+
+
+def test_threads_share_the_queries_of_a_disentangled_head(set_threads):
+    set_threads(3)
+    stack = disentangled_stack((True, True))
+    check(stack, torch.randn(150, stack.width), with_positions([150], 40))
+
+
+def test_a_bucket_outside_the_positions_is_refused():
+    stack = disentangled_stack((True, True))
+    with pytest.raises(IndexError, match=r"buckets holds .* expected 0 to 10"):
+        stack.program()(torch.randn(3, stack.width), stack.weights, with_positions([3], 99, 12))
