@@ -110,7 +110,7 @@ def test_image_encoders(bench, repository):
 def test_siglip(bench, tower):
     """Its texts are padded to 64 tokens and have no mask, as it was trained."""
     tokenizer, texts = (
-        transformers.AutoTokenizer.from_pretrained(SIGLIP),
+        transformers.PreTrainedTokenizerFast.from_pretrained(SIGLIP),
         [text for batch in text_batches()[3:] for text in batch],
     )
     ids = tokenizer(texts, padding="max_length", truncation=True, return_tensors="pt").input_ids

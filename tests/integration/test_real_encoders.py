@@ -112,7 +112,7 @@ def test_llama_scores_the_next_token_of_left_padded_prompts():
 @pytest.mark.parametrize("masked", [False, True])
 def test_siglip_tells_red_from_green(masked):
     ours, stock = load(SIGLIP, transformers.AutoModel)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(SIGLIP)
+    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(SIGLIP)
     ids = tokenizer(
         ["plain green", "plain red"], padding="max_length", return_tensors="pt"
     ).input_ids
