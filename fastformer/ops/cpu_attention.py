@@ -47,7 +47,9 @@ class SequenceAttention:
         q_width, kv_width = q.shape[-1], kv.shape[-1]
         dim, rest = divmod(q_width, in_a_row)
         if rest:
-            raise ValueError(f"a width of {q_width} does not divide into {in_a_row} heads")
+            raise ValueError(
+                f"a width of {q_width * heads // in_a_row} does not divide into {heads} heads"
+            )
         # `as_strided` would read on beyond a tensor's end, as far as its storage goes.
         if (rows := (q.numel() // q_width, kv.numel() // kv_width)) != self.rows:
             raise ValueError(

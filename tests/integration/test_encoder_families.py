@@ -304,7 +304,8 @@ def test_gradient_checkpointing(family, reentrant, monkeypatch):
     monkeypatch.setattr(execute, "_run_section", lambda *given: runs.append(1) or run_layer(*given))
 
     def gradients(model, **given):
-        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+        can_reenter = model is ours or family != "DebertaV2"  # stock's backward would raise
+        model.gradient_checkpointing_enable({"use_reentrant": reentrant and can_reenter})
         model.zero_grad()
         loss(model, **given, labels=CLASSES).backward()
         return {name: p.grad for name, p in model.named_parameters() if "layer" in name}

@@ -1,7 +1,7 @@
 """The `forward` of an encoder's base model, for any family."""
 
 from collections.abc import Callable
-from functools import partial, wraps
+from functools import wraps
 from typing import Any
 
 import torch
@@ -227,8 +227,13 @@ def _encode(
     layout, labels = _lay_out(stack, x, arguments, head, obstacle)
     if family.rotary is not None:
         layout = layout.with_rotary(family.rotary(model, x, arguments.get("position_ids")))
-    memory, given = _relative_positions(stack, family, layout), (x, arguments.get("attention_mask"))
-    run = partial(run_stack, stack, layout.pack(x), layout, memory=memory, arguments=given)
+    has_epilogue = bool(stack.spec.layers) and stack.spec.layers[0].epilogue is not None
+    given = (x, arguments.get("attention_mask")) if has_epilogue else ()
+    x, memory = layout.pack(x), _relative_positions(stack, family, layout)
+
+    def run(request: Request) -> Tensor:
+        return run_stack(stack, x, layout, request, memory, given)
+
     if labels is not None:
         return _scored(model, run, layout, labels, x.device)
 
