@@ -14,14 +14,14 @@ from pathlib import Path
 import torch
 
 PATH = Path(__file__).with_name("lengths.json")
-LOG_NORMAL = "log-normal"  # in place of a corpus: with a mean of 140 and a sigma of 0.45, up to 512
+LOG_NORMAL = "log-normal"  # in place of a corpus: with a mean of 140 and a sigma of 0.45
 
 
 def draw(data: str, count: int) -> torch.Tensor:
     """(count, 1) lengths, or (count, 2) for sentence pairs. Special tokens are included."""
-    if data == LOG_NORMAL:
-        spread = 0.45 * torch.randn(count, 1, generator=torch.Generator().manual_seed(0))
-        return (140 * (spread - 0.45**2 / 2).exp()).round().long().clamp(max=512)
+    if data == LOG_NORMAL:  # even quantiles, since one outlier would set a padded batch's cost
+        spread = 0.45 * torch.special.ndtri((torch.arange(count)[:, None] % 32 + 0.5) / 32)
+        return (140 * (spread - 0.45**2 / 2).exp()).round().long()
     histogram = json.loads(PATH.read_text())[data]
     values = torch.tensor([[*map(int, key.split())] for key in histogram])
     weights, generator = (

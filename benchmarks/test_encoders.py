@@ -99,7 +99,7 @@ def test_frozen_on_the_cpu(bench, family, lone):
 @pytest.mark.parametrize("family", [one for one in steps.ENCODERS if one not in steps.ON_IMAGES])
 def test_activation_memory_on_the_simulator(bench, family, monkeypatch):
     monkeypatch.setattr(relative_positions, "_buckets", {})  # what is made here holds no values
-    count, layers = bench.size((4, None), (1, 1))
+    count, layers = 1, bench.size(None, 1)
     with simulator.without_values():
         mib = {
             name: activation_mib(

@@ -62,7 +62,8 @@ def test_a_step_on_the_simulator(bench, case, monkeypatch):
             step()
 
     with simulator.without_values():
-        build, names = (CASES[case], NAMES) if case in CASES else (ENCODERS[case], NAMES[:2])
+        build = CASES.get(case) or ENCODERS[case]
+        names = NAMES if case in CASES else (*NAMES[:2], NAMES[-1])
         names += ("fastformer, frozen",) * (build is steps.inference)
         works = {name: partial(all_batches, build(name, count, **sizes)) for name in names}
         record_costs(bench, "host time", case, works, count)
