@@ -139,7 +139,7 @@ void run_program(const Program& program, py::object arguments) {
       .rotary = {f["rotary"], f["rotary_stride"]},
       .selected = f["selected"],
       .caches = f["caches"].each([](const Field& c) {
-        return Cache{c["data"], c["positions"]};
+        return Cache{c["data"], c["positions"], c["queries"]};
       }),
       .origins = {f["origins"], f["origins_stride"]},
       .step = f["step"],

@@ -59,8 +59,13 @@ class CachedAttention {
     }
   }
 
-  // The rows of kLanes keys or values. The last key stands in for any beyond it, because unused
-  // slots of a cache may hold NaN.
+  // A prompt's padding has a negative origin.
+  FASTFORMER_INLINE bool is_absent(Index key) const {
+    return key >= keys_.end || (lookup_.origins && key < lookup_.step && lookup_.origins[key] < 0);
+  }
+
+  // The rows of kLanes keys or values. The last key stands in for any that is absent, because
+  // unused slots of a cache may hold NaN.
   struct Chunk {
     const float* rows[kLanes];
   };
@@ -69,7 +74,7 @@ class CachedAttention {
     Chunk chunk;
     FASTFORMER_UNROLL
     for (int i = 0; i < kLanes; ++i)
-      chunk.rows[i] = all[lookup_.row_of(min(first + i, keys_.end - 1))];
+      chunk.rows[i] = all[lookup_.row_of(is_absent(first + i) ? keys_.end - 1 : first + i)];
     return chunk;
   }
 
@@ -88,7 +93,7 @@ class CachedAttention {
     const Chunk keys = chunk_of(op_.k, first), next = chunk_of(op_.k, first + kLanes);
     float mask[kLanes];
     for (Index i = 0, key = first; i < kLanes; ++i, ++key)
-      mask[i] = key >= keys_.end || (op_.padding && op_.padding[key]) ? -kInfinity : 0.0f;
+      mask[i] = is_absent(key) || (op_.padding && op_.padding[key]) ? -kInfinity : 0.0f;
     for_each_pair([&](const Pair& pair) {
       prefetch_share(next, pair);
       const float* q = op_.q[pair.query] + pair.head * op_.heads.dim;

@@ -287,6 +287,12 @@ class Run {
       std::memcpy(slot, rows_of(step.k)[row], width * sizeof(float));
       std::memcpy(slot + width, rows_of(step.v)[row], width * sizeof(float));
     }
+    if (float* kept = call_.caches[step.cache].queries) {
+      const Index size = step.heads.queries * step.heads.dim;
+      for (Index row = 0; row < rows; ++row)
+        std::copy_n(rows_of(step.q)[row], size,
+                    kept + (row * call_.origins.stride + call_.step) * size);
+    }
     // Heads are divided only as far as the threads need it, since whole rows stream best.
     const Index parts = std::min(step.heads.keys, ceil_div(threads_, rows / queries));
     team.for_each(rows / queries * parts, [&](Index index, int thread) {

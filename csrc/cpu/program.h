@@ -113,6 +113,7 @@ struct Keys {
 struct Cache {
   float* data;
   Index positions;
+  float* queries;  // or null: (rows, the origins' positions, width), which takes each step's
 };
 
 struct Call {

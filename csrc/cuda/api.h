@@ -74,7 +74,7 @@ struct CachedAttention {
   const float* distances;  // (heads, 2 * reach + 1): a bias by key less query, or null
   const void* qkv;         // (rows, 3, heads, dim)
   void* cache;             // (rows, positions, 2, heads, dim)
-  const int32_t* origins;  // (rows, positions): the cache row that holds each earlier position
+  const int32_t* origins;  // (rows, positions): the cache row of each earlier position; -1 hides
   const int64_t* step;     // on the device, so that one CUDA graph serves every step
   void* out;               // (rows, heads, dim)
 };

@@ -32,9 +32,10 @@ __global__ void __launch_bounds__(kWarps * kWarp)
   for (int first = 0; first <= step; first += kWarp / group_lanes) {
     const int position = first + group;
     float k[kPack] = {}, v[kPack] = {};
-    if (position <= step && count > 0) {
+    const int64_t origin = position < step ? p.origins[row * p.positions + position] : row;
+    const bool seen = position <= step && origin >= 0;
+    if (seen && count > 0) {
       // The new token is read from its projection, so no thread reads what this launch writes.
-      const int64_t origin = position < step ? p.origins[row * p.positions + position] : row;
       T* slot = cache + (origin * p.positions + position) * 2 * width;
       const T* source = position < step ? slot : fresh + width;
       load_floats<kAligned>(k, source, count);
@@ -48,7 +49,7 @@ __global__ void __launch_bounds__(kWarps * kWarp)
 #pragma unroll
     for (int i = 0; i < kPack; ++i) score += q[i] * k[i];
     for (int distance = 1; distance < group_lanes; distance *= 2) score += exchange(score, distance);
-    if (position > step) continue;
+    if (!seen) continue;
     if (p.distances) {
       const int distance = max(position - int(step), -p.reach);
       score = score * p.scale + p.distances[task % p.heads * (2 * p.reach + 1) + p.reach + distance];

@@ -8,7 +8,15 @@ Each name has a canary in tests/test_compat.py, so that a release which changes 
 """
 
 from .compiler import constant_when_compiled, is_compiled_for_here
-from .names import ASSISTED_SEARCH, MOVE_METHOD, SEARCH_METHODS
+from .names import (
+    ASSISTED_SEARCH,
+    MEAN_SCORE,
+    MOVE_METHOD,
+    NEXT_PROMPT,
+    SEARCH_METHODS,
+    TOKEN_TIMES,
+    VERDICT,
+)
 from .patches import is_own_function, is_unpatched, overrides_blocks
 from .probes import has_been_reported, missing_features
 from .torch_hooks import (
@@ -75,12 +83,17 @@ from .torch_shortcuts import (
 )
 from .transformers_generate import (
     changes_loop,
+    changes_prompts,
     changes_search,
+    changes_windows,
     entry_obstacle,
     is_users_cache,
     loop_obstacle,
+    silence_obstacle,
     special_ids,
     step_obstacle,
+    tell_silence,
+    times_by_total,
 )
 from .transformers_models import (
     attention_obstacle,
@@ -102,8 +115,12 @@ from .triton_kernels import triton_launcher, triton_parameters
 __all__ = [
     "ASSISTED_SEARCH",
     "FSDP_HOOKS",
+    "MEAN_SCORE",
     "MOVE_METHOD",
+    "NEXT_PROMPT",
     "SEARCH_METHODS",
+    "TOKEN_TIMES",
+    "VERDICT",
     "DynamicModule",
     "PoolHandle",
     "allocating_from",
@@ -114,7 +131,9 @@ __all__ = [
     "can_intercept_moves",
     "changes_loop",
     "changes_masks",
+    "changes_prompts",
     "changes_search",
+    "changes_windows",
     "checkpoint_function",
     "children",
     "constant_when_compiled",
@@ -164,6 +183,7 @@ __all__ = [
     "remove_load_hooks",
     "replica",
     "replica_obstacle",
+    "silence_obstacle",
     "special_ids",
     "spin_gpu",
     "step_obstacle",
@@ -171,7 +191,9 @@ __all__ = [
     "t5_buckets",
     "t5_shift",
     "tables_that_no_call_reads",
+    "tell_silence",
     "tensor_tables",
+    "times_by_total",
     "trainer_call",
     "triton_launcher",
     "triton_parameters",

@@ -48,15 +48,24 @@ LOOP_METHODS = (
     "_get_running_beams_for_next_iteration", "_check_early_stop_heuristic",
     "_beam_search_has_unfinished_sequences",
 )  # fmt: skip
+# Whisper's methods that read what a search returns, and the functions behind its word times.
+TOKEN_TIMES, MEAN_SCORE = "_extract_token_timestamps", "_retrieve_avg_logprobs"
+VERDICT = "_need_fallback"
+WINDOW_METHODS = (TOKEN_TIMES, MEAN_SCORE, VERDICT, "_postprocess_outputs")
+ALIGNMENT_FUNCTIONS = ("_median_filter", "_dynamic_time_warping")
+NEXT_PROMPT = "_prepare_decoder_input_ids"
 
+WHISPER = "transformers.models.whisper.generation_whisper"
 _MODULE = "torch.nn.modules.module"
 _MIXIN = "transformers.generation.utils.GenerationMixin"
 _GENERATE = "transformers.generation.utils"
+_PROCESSORS = "transformers.generation.logits_process"
 _MODELS = "transformers.modeling_utils"
 _FUSION = "fused layers"
 _KERNELS = "the kernels, packed batches or frozen weights"
 _GRAPHS = "CUDA graphs"
 _STEP = "its own search and cached step"
+_WINDOWS = "its own word times and thresholds"
 _LAUNCH = "direct launches of Triton's kernels"
 
 _TORCH = [
@@ -113,5 +122,10 @@ _TRANSFORMERS = [
     *_attributes(_MIXIN, "its own search", *LOOP_METHODS),
     *_attributes(_MIXIN, "its report of assisted generation", ASSISTED_SEARCH),
     *_in_code(_GENERATE, "the ids that generate settles", "_pad_token_tensor", "_eos_token_tensor"),
+    *_attributes(f"{WHISPER}.WhisperGenerationMixin", _WINDOWS, *WINDOW_METHODS),
+    *_attributes(WHISPER, _WINDOWS, *ALIGNMENT_FUNCTIONS),
+    *_attributes(f"{WHISPER}.WhisperGenerationMixin", "its short cut to a prompt", NEXT_PROMPT),
+    *_in_code(_PROCESSORS, "its own detection of silence", "_no_speech_prob"),
+    *_in_code(_PROCESSORS, "its own rules for timestamps", "_detect_timestamp_from_logprob"),
 ]
 TABLE = {private.name: private for private in (*_TORCH, *_TRITON, *_TRANSFORMERS)}

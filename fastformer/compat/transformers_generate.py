@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from . import names
-from .patches import is_unpatched
+from .patches import is_own_function, is_unpatched
 from .probes import first_missing, step_aside
 from .torch_hooks import hooks_obstacle
 
@@ -82,6 +82,39 @@ def special_ids(config: _GenerationConfig) -> tuple[int, Tensor | None]:
         if pad is None and ends is not None:
             pad = ends[0]
     return -1 if pad is None else int(pad), ends
+
+
+def changes_windows(model: nn.Module, stock_class: type) -> bool:
+    """Whether Whisper may read more of a search's result than usual, or time words otherwise."""
+    if first_missing(*names.WINDOW_METHODS, *names.ALIGNMENT_FUNCTIONS):
+        return True
+    methods = (*names.WINDOW_METHODS, "generate", "generate_with_fallback")
+    return not (
+        all(_is_transformers(model, stock_class, name) for name in methods)
+        and all(is_own_function(names.WHISPER, name) for name in names.ALIGNMENT_FUNCTIONS)
+    )
+
+
+def changes_prompts(model: nn.Module, stock_class: type) -> bool:
+    """Whether Whisper may read more of the earlier text than its end."""
+    missing = first_missing(names.NEXT_PROMPT)
+    return bool(missing) or not _is_transformers(model, stock_class, names.NEXT_PROMPT)
+
+
+def times_by_total(processor: object) -> bool | None:
+    """Whether Whisper's rules weigh all times together against the text. None if we cannot tell."""
+    if first_missing("_detect_timestamp_from_logprob"):
+        return None
+    return bool(vars(processor)["_detect_timestamp_from_logprob"])
+
+
+def silence_obstacle() -> str | None:
+    return first_missing("_no_speech_prob")
+
+
+def tell_silence(detector: object, probabilities: Tensor) -> None:
+    """Leave in Whisper's detector what it would have found by a call of the model."""
+    vars(detector)["_no_speech_prob"] = probabilities
 
 
 def is_users_cache(cache: _Cache) -> bool:

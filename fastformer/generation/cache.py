@@ -16,6 +16,7 @@ from ..engine.plan import KEYS, VALUES, Attend, Call, Project, Rotate, reads_mem
 from ..graphs.buffers import Buffers
 from ..ops.attention import Visibility, attend
 from ..ops.decoding import cached_attention
+from ..ops.host import upload
 from ..ops.routing import is_ordinary
 
 
@@ -60,21 +61,28 @@ class Room(NamedTuple):
 class KeyValueCache:
     """`origins` says which row holds each position of a beam's past, so beams move no keys.
 
-    Given a `room`, every tensor stays where it is from one batch to the next.
+    It has -1 for the padding ahead of a prompt. Given a `room`, every tensor stays where it is from
+    one batch to the next. The cross-attentions of the `watched` layers keep their queries too.
     """
 
-    def __init__(self, beams: int, memory: Tensor, room: Room | None) -> None:
-        self.beams, self.room, self.sequences = beams, room, len(memory)
+    def __init__(
+        self, beams: int, memory: Tensor, room: Room | None, watched: tuple[int, ...] = ()
+    ) -> None:
+        self.beams, self.room, self.sequences, self.watched = beams, room, len(memory), watched
         rows = beams * (len(memory) if room is None else room.sequences)
         self.origins = memory.new_zeros((rows, 0), dtype=torch.int32)
         self.step = memory.new_zeros(1, dtype=torch.int64)
+        self.skipped = memory.new_zeros((rows, 1), dtype=torch.int64)  # the length of that padding
         self.padding: Tensor | None = None
         self.distances: Tensor | None = None
         self.source_length = 0
         # By `Attend.number`. They are made when their dtype has shown itself.
         self.past: dict[int, Tensor] = {}  # (rows, positions, 2, heads, head_dim)
         self.source: dict[int, Tensor] = {}  # (sequences, length, keys and values)
+        self.queries: dict[int, Tensor] = {}  # (rows, positions, width), after the prompt
         self.attentions: list[Attend] = []
+        self.watched_attentions: dict[int, Attend] = {}  # by layer
+        self.prompt_padding: Tensor | None = None  # (sequences, length), during its pass
 
     def _own_rows(self, rows: int) -> Tensor:
         return torch.arange(rows, dtype=torch.int32, device=self.origins.device)[:, None]
@@ -82,7 +90,10 @@ class KeyValueCache:
     def start(self, bound: Bound, memory: Tensor, padding: Tensor | None) -> None:
         """Cross-attention's keys and values, once for all of a sequence's beams."""
         self.attentions = [op for op in bound.plan.ops if isinstance(op, Attend)]
+        crossing = [op for op in self.attentions if op.cross]
+        self.watched_attentions = {layer: crossing[layer] for layer in self.watched}
         self.origins.copy_(self._own_rows(len(self.origins)))
+        self.skipped.zero_()
         if (bias := distances(bound)) is not None:
             self.distances = bias if self.distances is None else self.distances.copy_(bias)
         (self.sequences, self.source_length, _), room = memory.shape, self.room
@@ -111,16 +122,18 @@ class KeyValueCache:
         rows, used = self.origins.shape
         added = self._own_rows(rows).expand(-1, positions - used)
         self.origins = torch.cat([self.origins, added], 1)
-        for key in self.past:  # one at a time, so that only one is ever there twice
-            # In a room, the new one may lie in the same memory.
-            old = self.past[key] if self.room is None else self.past[key].clone()
-            self.past[key] = self._empty_past(key, (rows, positions, *old.shape[2:]), old)
-            self.past[key][:, :used] = old
+        for tensors in (self.past, self.queries):
+            for key in tensors:  # one at a time, so that only one is ever there twice
+                # In a room, the new one may lie in the same memory.
+                old = tensors[key] if self.room is None else tensors[key].clone()
+                tensors[key] = self._empty_past(key, (rows, positions, *old.shape[2:]), old)
+                tensors[key][:, :used] = old
 
     def select(self, sequences: Tensor) -> None:
         rows = self._own_rows(len(self.origins)).view(-1, self.beams)[sequences].flatten()
-        self.origins = self.origins[rows] + (self._own_rows(len(rows)) - rows[:, None])
-        for tensors, chosen in ((self.past, rows), (self.source, sequences)):
+        origins, self.skipped = self.origins[rows], self.skipped[rows]
+        self.origins = origins + (self._own_rows(len(rows)) - rows[:, None]) * (origins >= 0)
+        for tensors, chosen in ((self.past, rows), (self.queries, rows), (self.source, sequences)):
             for key in tensors:
                 tensors[key] = tensors[key].index_select(0, chosen)
         self.padding = None if self.padding is None else self.padding[sequences]
@@ -131,27 +144,57 @@ class KeyValueCache:
             self.past[op.number] = self._empty_past(op.number, shape, like)
         return self.past[op.number]
 
+    def queries_of(self, op: Attend, like: Tensor) -> Tensor:
+        if op.number not in self.queries:
+            shape = (*self.origins.shape, op.heads * op.head_dim)
+            self.queries[op.number] = self._empty_past(op.number, shape, like)
+        return self.queries[op.number]
+
     def attend(self, op: Attend, projected: Projected) -> Tensor:
         """For one position of every row, or for (sequences, length, width) of a whole prompt."""
         x, heads, scale = torch_ops.side_by_side(projected), op.heads, op.scale
         if op.cross:
             # A sequence's beams are the queries of one attention, so they share its keys.
             source = self.source[op.number]
+            if x.dim() == 2 and op in self.watched_attentions.values():
+                self.queries_of(op, x).index_copy_(1, self.step, x[:, None])
             keys, queries = Visibility(padding=self.padding), x.view(len(source), -1, x.shape[-1])
             return attend(queries, source, None, keys, heads=heads, scale=scale).view_as(x)
         past, bias = self.past_of(op, x), self.distances if op.position_bias else None
         if x.dim() == 2:
             return cached_attention(x, past, self.origins, self.step, scale, bias)
         past[:: self.beams, : x.shape[1]] = x.unflatten(2, (3, heads, op.head_dim))[:, :, 1:]
-        keys = Visibility(causal=True, distances=bias)
+        keys = Visibility(padding=self.prompt_padding, causal=True, distances=bias)
         return attend(x, None, None, keys, heads=heads, scale=scale)
 
     def share_prompt(self, length: int) -> None:
         """Each sequence's first beam holds it for all."""
         self.origins[:, :length] = self._own_rows(len(self.origins)) // self.beams * self.beams
+        if self.prompt_padding is not None:
+            padding, self.prompt_padding = (
+                self.prompt_padding.repeat_interleave(self.beams, 0),
+                None,
+            )
+            self.origins[:, :length].masked_fill_(padding, -1)
+            self.skipped.copy_(padding.sum(1, keepdim=True))
 
     def reorder(self, parents: Tensor, length: int) -> None:
         self.origins[: len(parents), :length] = self.origins[:, :length].index_select(0, parents)
+
+    def cross_weights(self, layer: int, head: int, rows: Tensor, first: int) -> Tensor:
+        """A watched head's float32 weights, as (len(rows), source length).
+
+        `rows` is on the CPU, and says whose query counts at each position from `first` on.
+        """
+        op, device = self.watched_attentions[layer], self.origins.device
+        columns = slice(head * op.head_dim, (head + 1) * op.head_dim)
+        positions = torch.arange(first, first + len(rows), device=device)
+        queries = self.queries[op.number][upload(rows, device), positions, columns].float()
+        owners, counts = (rows // self.beams).unique_consecutive(return_counts=True)
+        keys = self.source[op.number][:, : self.source_length, columns]
+        runs = zip(queries.split(counts.tolist()), owners.tolist())
+        scores = torch.cat([part @ keys[owner].float().T for part, owner in runs])
+        return scores.mul_(op.scale).softmax(1)
 
     def contents(self, length: int) -> Iterator[tuple[bool, Tensor, Tensor]]:
         """Each attention's kind, and copies of its (rows, heads, positions, dim) K and V."""
@@ -162,7 +205,8 @@ class KeyValueCache:
                 both = both.unflatten(2, (2, op.heads, -1)).repeat_interleave(self.beams, 0)
             else:
                 origins = self.origins[: self.sequences * self.beams, :length]
-                both = self.past[op.number][origins, positions]
+                firsts = self._own_rows(len(origins)) // self.beams * self.beams
+                both = self.past[op.number][torch.where(origins < 0, firsts, origins), positions]
             keys, values = both.permute(2, 0, 3, 1, 4)
             yield op.cross, keys, values
 

@@ -23,7 +23,7 @@ from .cache import Room
 from .options import Options
 from .replayed import ANY_STEP, StepGraphs
 from .search import Search
-from .step import CachedDecoder, DecoderIO, JoinedWeights, StepWeights
+from .step import CachedDecoder, DecoderIO, JoinedWeights, Prompt, StepWeights
 from .stepper import Stepper
 
 Driver = Search | Stepper
@@ -49,9 +49,11 @@ class Decoding(NamedTuple):
     # What `io` and the output layer call. None if the search may not be kept for another call.
     modules: Sequence[nn.Module] | None
     settings: Hashable = None  # all else that `io` depends on
+    prompt: Prompt = Prompt()
+    watched: tuple[int, ...] = ()  # the layers whose cross-attention's weights someone asks for
 
     def driver(self, joined: JoinedWeights, room: Room | None, graphs: StepGraphs | None) -> Driver:
-        decoder = CachedDecoder(joined, self.io, self.memory, self.beams, room)
+        decoder = CachedDecoder(joined, self.io, self.memory, self.beams, room, self.watched)
         like = self.memory if room is None else self.memory.new_empty(room.sequences, 0)
         if self.options is None:
             return Stepper(decoder, like, graphs)
@@ -62,6 +64,7 @@ class _Key(NamedTuple):
     sequences: int
     beams: int
     options: Options | None
+    watched: tuple[int, ...]
 
 
 class _Workspace:
@@ -82,7 +85,7 @@ class _Workspace:
         sequences, length, _ = decoding.memory.shape
         for key in sorted(self.drivers, key=lambda key: key.sequences):
             room, driver = self.drivers[key]
-            alike = (key.beams, key.options) == (decoding.beams, decoding.options)
+            alike = key[1:] == (decoding.beams, decoding.options, decoding.watched)
             holds = room.sequences >= sequences and room.length >= length
             if alike and holds and (key.options or driver.positions >= decoding.most_positions):
                 return driver
@@ -165,7 +168,7 @@ class IdleSearches:
     def _kept(self, decoding: Decoding, space: _Workspace, graphs: StepGraphs) -> Iterator[Driver]:
         """The driver for this kind of call, which is built if need be. An error drops them all."""
         sequences, length, _ = decoding.memory.shape
-        key = _Key(rounded(sequences), decoding.beams, decoding.options)
+        key = _Key(rounded(sequences), decoding.beams, decoding.options, decoding.watched)
         with self._lock:
             self._admission.count(key)
             found = space.take(key, length)
@@ -249,5 +252,5 @@ def running(model: nn.Module, decoding: Decoding) -> Iterator[Driver]:
         borrowed = nullcontext(_plain_driver(decoding, None))
     with borrowed as driver:
         assert isinstance(driver.decoder, CachedDecoder)
-        driver.decoder.start(memory, decoding.padding)
+        driver.decoder.start(memory, decoding.padding, decoding.prompt)
         yield driver

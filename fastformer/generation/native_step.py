@@ -38,8 +38,8 @@ class NativeStep:
         if routing.observers:
             backend.note_ops(self.bound.plan.blocks, self.bound)
         past = {op.number: cache.past_of(op, x) for op in cache.attentions if not op.cross}
-        state = native.DecodingState(
-            int(cache.step), cache.origins, past, cache.source, cache.padding, cache.distances
-        )
+        queries = {op.number: cache.queries_of(op, x) for op in cache.watched_attentions.values()}
+        tables = (cache.origins, past, cache.source, cache.padding, cache.distances)
+        state = native.DecodingState(int(cache.step), *tables, queries=queries)
         bias = None if bias is None else bias.flatten()
         return self.decoder(x, self.bound.weights, state, self.exact_weight, bias)

@@ -3,7 +3,7 @@
 import math
 from typing import Literal, NamedTuple
 
-from ..reference.search import Rules
+from ..reference.search import Rules, Timestamps
 
 MAX_BEAMS = 2**16
 MAX_NEW_TOKENS = 2**24  # lengths up to here are exact in float32
@@ -62,6 +62,11 @@ class Options(NamedTuple):
     renormalize: bool = False  # whether what the rules leave is made a distribution again
     sampling: Sampling | None = None
     prompt_length: int = 1  # how many tokens each sequence starts with
+    timestamps: Timestamps | None = None  # these rules follow all others
+    # Whether to note the rows that each sequence ran in, as `Trace` does. Finished ones then run
+    # on, as in transformers.
+    traces_rows: bool = False
+    traces_scores: bool = False  # and each token's log-probability among those that were allowed
 
     def check(self) -> None:
         check_integer("max_new_tokens", self.max_new_tokens, 1, MAX_NEW_TOKENS)
@@ -108,7 +113,7 @@ class Options(NamedTuple):
         return (
             len(self.banned) <= 2
             and not (self.banned_first or self.min_new_tokens or self.no_repeat_ngram_size)
-            and not (self.renormalize or self.draws())
+            and not (self.renormalize or self.draws() or self.timestamps or self.traces_scores)
             and self.repetition_penalty == 1
             and self.forced_first == self.forced_last == -1
         )

@@ -18,6 +18,7 @@ from ..reference.search import BANNED, BANNED_FIRST, ENDS, Beams
 from .options import Options
 from .replayed import Replayed, StepGraphs
 from .sampling import draw
+from .trace import Trace
 
 _FIRST_POSITIONS = 16  # torch's attention pays for the unused ones too
 _FIRST_POSITIONS_ON_GPU = 128  # our kernel does not, and each growth costs a capture
@@ -91,6 +92,8 @@ class Search:
         self.uniform = floats.new_zeros(batch, 1)
         self.flags: Tensor | None = None  # of each token, once the logits show how many there are
         self.prefix: Tensor | None = None  # the new tokens that are forced
+        traces = options.traces_rows or options.traces_scores
+        self.trace = Trace(options, batch, self.device) if traces else None
 
     def _grow(self, needed: int) -> None:
         options, state = self.options, self.state
@@ -137,8 +140,8 @@ class Search:
             flags[[token for token in chosen if 0 <= token < vocab_size]] |= flag
         return upload(flags, self.device)
 
-    def _candidates(self, logits: Tensor, flags: Tensor) -> tuple[Tensor, Tensor]:
-        """Each sequence's best continuations, as `beam_topk` returns them."""
+    def _candidates(self, logits: Tensor, flags: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """What each row chooses from, and each sequence's best, as `beam_topk` returns them."""
         options, state, vocab_size = self.options, self.state, logits.shape[1]
         # So many that a beam's worth is left if each beam ends in every way. Greedy search takes
         # the best token and nothing else, also when that token is EOS.
@@ -146,22 +149,33 @@ class Search:
         k = beams * min(1 + max(len(options.eos_ids), 1), vocab_size) if beams > 1 else 1
         if options.selection_applies_the_rules() and self.prefix is None:
             banned = [token for token in options.banned if 0 <= token < vocab_size]
-            return beam_topk(logits, state.scores, k, banned)
-        if beams == 1 and not options.draws():
-            ruled = ops.rule_logits(logits, state, flags, self.prefix, self.rules)
-            normalizers = None if options.renormalize else ruled.normalizers
-            return beam_topk(ruled.logits, state.scores, k, [], normalizers=normalizers)
-        scores = ops.score_tokens(logits, state, flags, self.prefix, self.rules)
+            return logits, *beam_topk(logits, state.scores, k, banned)
+        greedy = beams == 1 and not options.draws()
+        if greedy:
+            scores, normalizers = ops.rule_logits(logits, state, flags, self.prefix, self.rules)
+        else:
+            scores = ops.score_tokens(logits, state, flags, self.prefix, self.rules)
+        if options.timestamps is not None:
+            ops.rule_timestamps(scores, state, options.prompt_length, options.timestamps)
+        if greedy:
+            given = None if options.renormalize else normalizers
+            return scores, *beam_topk(scores, state.scores, k, [], normalizers=given)
         if options.sampling is None:
-            return beam_topk(scores, state.scores, k, [], options.renormalize)
+            return scores, *beam_topk(scores, state.scores, k, [], options.renormalize)
         drawn = draw(scores, self.uniform, options.sampling)
-        return state.scores + scores.gather(1, drawn), drawn
+        return scores, state.scores + scores.gather(1, drawn), drawn
 
     def choose(self, logits: Tensor) -> None:
         if self.flags is None:
             self.flags = self._token_flags(logits.shape[1])
-        best = self._candidates(logits, self.flags)
-        ops.advance(self.state, *best, self.origins, self.flags, self.penalties, self.rules)
+        options, state = self.options, self.state
+        scores, values, indices = self._candidates(logits, self.flags)
+        if self.trace is not None:
+            self.trace.note(state.step, scores, indices)
+        finished = ~state.searching if options.traces_rows and options.beams == 1 else None
+        ops.advance(state, values, indices, self.origins, self.flags, self.penalties, self.rules)
+        if finished is not None:  # the loop of transformers feeds such a row its padding
+            state.latest.masked_fill_(finished, max(options.pad_id, 0))
 
     def advance(self) -> None:
         self.choose(self.decoder.logits(self.state.latest, self.state.step))
@@ -181,25 +195,28 @@ class Search:
         self.uniform = self.uniform[sequences]
         self.prefix = None if self.prefix is None else self.prefix[sequences]
         self.origins = self.decoder.select(sequences)
+        if self.trace is not None:
+            self.trace.keep(sequences)
 
     def run(
         self,
         prompt: Tensor,
         prefix: Tensor | None = None,
         generator: torch.Generator | None = None,
+        prefills: bool = False,
     ) -> Found:
-        """A `prompt` of several tokens needs a decoder with `prefill`."""
+        """A `prompt` of several tokens, or any if it `prefills`, needs a decoder with `prefill`."""
         options, decoder, self.prefix = self.options, self.decoder, prefix
         sequences, prompt = len(prompt), with_filler(prompt, len(self.uniform))
         self._start(prompt, sequences)
         on_cpu, present = self.device.type == "cpu", torch.arange(sequences, device="cpu")
         interval = _STEPS_PER_CHECK if self.device.type == "cuda" and decoder.known else 1
-        parts, places = [], []
+        parts, places, drops = [], [], on_cpu and decoder.known and not options.traces_rows
         for made in range(options.max_new_tokens if len(prompt) else 0):
             if made and made % interval == 0:
                 if not (searching := self.state.searching.to("cpu")).any():
                     break
-                if on_cpu and decoder.known and not searching.all():
+                if drops and not searching.all():
                     parts.append(self._part(~searching))
                     places.append(present[~searching])
                     present = present[searching]
@@ -212,7 +229,7 @@ class Search:
                 drawn = torch.rand(sequences, 1, generator=generator, device=device)
                 drawn = drawn[present] if on_cpu else upload(drawn, self.device)
                 self.uniform[: len(drawn)].copy_(drawn)
-            if made == 0 and length > 1:
+            if made == 0 and (prefills or length > 1):
                 self.choose(decoder.prefill(prompt))  # type: ignore[attr-defined]
                 continue
             decoder.feed(self.state.tokens.flatten(0, 1)[:, :length], self.state.step)

@@ -21,6 +21,7 @@ from ..ops.arguments import autocast_dtype
 from ..ops.vocabulary import project
 from .cache import KeyValueCache, Room
 from .native_step import NativeStep
+from .search import with_filler
 
 Function = Callable[[Tensor], Tensor]
 _OUTPUT_LAYER = -1  # among the numbers of the Projects
@@ -38,6 +39,16 @@ class DecoderIO(NamedTuple):
     capturable: bool = True  # whether a graph may hold the stack and the output layer
     # Whether no part is the user's code, so that a graph may hold the embedding too.
     known: bool = True
+    # If a prompt's padding takes no positions: from ids and their positions, both (rows, length),
+    # the (rows, length, width) vectors. It then stands in for `embed`.
+    embed_at: Callable[[Tensor, Tensor], Tensor] | None = None
+
+
+class Prompt(NamedTuple):
+    """What is special about the prompts of one search."""
+
+    padding: Tensor | None = None  # (sequences, length): True ahead of a shorter one's tokens
+    probe: int | None = None  # a position whose logits someone reads afterwards
 
 
 class StepWeights(NamedTuple):
@@ -122,14 +133,23 @@ class CachedDecoder:
     """With a `room`, it can be started again on another batch, and its tensors never move."""
 
     def __init__(
-        self, joined: JoinedWeights, io: DecoderIO, memory: Tensor, beams: int, room: Room | None
+        self,
+        joined: JoinedWeights,
+        io: DecoderIO,
+        memory: Tensor,
+        beams: int,
+        room: Room | None,
+        watched: tuple[int, ...] = (),
     ) -> None:
         self.io, self.known, self.joined = io, io.known, joined
-        self.cache = KeyValueCache(beams, memory, room)
+        self.cache = KeyValueCache(beams, memory, room, watched)
+        self.prompt = Prompt()
+        self.probed: Tensor | None = None  # each sequence's logits at the prompt's `probe`
         self.x: Tensor | None = None
         self.native = NativeStep.of(*joined.weights[:2], io.output_scale, memory)
 
-    def start(self, memory: Tensor, padding: Tensor | None) -> None:
+    def start(self, memory: Tensor, padding: Tensor | None, prompt: Prompt) -> None:
+        self.prompt, self.probed = prompt, None
         with self.joined.weights.autocast():
             self.cache.start(self.joined.weights.bound, memory, padding)
 
@@ -147,29 +167,45 @@ class CachedDecoder:
             self.x = x if self.x is None else self.x.copy_(x)  # a graph reads it at one address
 
     def _run(self, x: Tensor, layout: Layout) -> Tensor:
-        """The logits of each row's last position."""
-        bound, output, autocast = self.joined.weights
+        bound, _, autocast = self.joined.weights
+        with autocast():
+            return execute(bound, x, Context(layout, cache=self.cache))
+
+    def _score(self, last: Tensor) -> Tensor:
+        _, output, autocast = self.joined.weights
         scale, bias = self.io.output_scale, self.io.logits_bias
         with autocast():
-            last = execute(bound, x, Context(layout, cache=self.cache))
-            last = last if last.dim() == 2 else last[:, -1]
             last = last if scale == 1 else last * scale
             logits = project(last, *output) if isinstance(output, Matrix) else output(last)
             return logits if bias is None else logits + bias
 
     def logits(self, latest: Tensor, step: Tensor) -> Tensor:
-        x, self.cache.step = self.io.embed(latest[:, None], step) if self.known else self.x, step
+        self.cache.step, x = step, self.x
+        if self.io.embed_at is not None:
+            x = self.io.embed_at(latest[:, None], step - self.cache.skipped)[:, 0]
+        elif self.known:
+            x = self.io.embed(latest[:, None], step)
         assert x is not None
         if self.native is not None and x.dtype is torch.float32:
             return self.native(x, self.cache, self.io.logits_bias)
-        return self._run(x, Layout(len(x), 1))
+        return self._score(self._run(x, Layout(len(x), 1)))
 
     def prefill(self, prompt: Tensor) -> Tensor:
         """Every row's logits after a (sequences, length) prompt, in one pass."""
-        assert self.io.embed_prompt is not None
-        logits = self._run(self.io.embed_prompt(prompt), Layout(*prompt.shape))
+        padding, probe = self.prompt
+        if padding is None:
+            assert self.io.embed_prompt is not None
+            x = self.io.embed_prompt(prompt)
+        else:
+            assert self.io.embed_at is not None
+            padding = with_filler(padding, len(prompt))
+            x = self.io.embed_at(prompt, ((~padding).cumsum(1) - 1).clamp(min=0))
+        self.cache.prompt_padding = padding
+        states = self._run(x, Layout(*prompt.shape))
         self.cache.share_prompt(prompt.shape[1])
-        return logits.repeat_interleave(self.cache.beams, 0)
+        if probe is not None:
+            self.probed = self._score(states[:, probe])
+        return self._score(states[:, -1]).repeat_interleave(self.cache.beams, 0)
 
 
 class UncachedDecoder:

@@ -1,7 +1,7 @@
-"""A search step's rules in one kernel, and its bookkeeping in another.
+"""A search step's rules, Whisper's rules for timestamps and the bookkeeping, in a kernel each.
 
-`reference.search` says what they compute, in some 40 and 50 small ops. Both read the step from the
-device, so that one CUDA graph serves all steps, and touch only the positions up to it.
+`reference.search` says what they compute, in some 40 to 50 small ops each. All read the step from
+the device, so that one CUDA graph serves all steps, and touch only the positions up to it.
 """
 
 import triton
@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..reference import search as reference
-from ..reference.search import Beams, RuledLogits, Rules
+from ..reference.search import Beams, RuledLogits, Rules, Timestamps
 from .launching import Launch
 from .softmax import absorb, combine, start_softmax
 
@@ -102,6 +102,59 @@ def search_score_tokens(
                 earlier = tl.load(Tokens + positions - back, mask=repeats)
                 repeats &= earlier == tl.load(Tokens + step + 1 - back)
             tl.store(Scores + tl.load(Tokens + positions, mask=repeats), _NEVER, mask=repeats)
+
+
+@triton.jit
+def _largest(Scores, begin, end, BLOCK: tl.constexpr):
+    most = tl.full((BLOCK,), _NEVER, tl.float32)
+    for start in range(begin, end, BLOCK):
+        columns = start + tl.arange(0, BLOCK)
+        most = tl.maximum(most, tl.load(Scores + columns, mask=columns < end, other=_NEVER))
+    return tl.max(most)
+
+
+@triton.jit
+def _ban(Scores, begin, end, BLOCK: tl.constexpr):
+    for start in range(begin, end, BLOCK):
+        columns = start + tl.arange(0, BLOCK)
+        tl.store(Scores + columns, _NEVER, mask=columns < end)
+
+
+@triton.jit(
+    do_not_specialize=["vocab_size", "width", "prompt", "first", "text_end", "last_initial"]
+)
+def search_timestamps(
+    Scores, Tokens, Step, vocab_size, width, prompt, first, text_end, last_initial,
+    BY_TOTAL: tl.constexpr, BLOCK: tl.constexpr, HISTORY: tl.constexpr,
+):  # fmt: skip
+    """One program per row. What stays allowed is a run of times, and a run of other tokens."""
+    row, step = tl.program_id(0).to(tl.int64), tl.load(Step).to(tl.int32)
+    Scores, Tokens, made = Scores + row * vocab_size, Tokens + row * width, step + 1 - prompt
+    seen = tl.full((HISTORY,), -1, tl.int32)
+    for start in range(prompt, step + 1, HISTORY):
+        positions = start + tl.arange(0, HISTORY)
+        tokens = tl.load(Tokens + positions, mask=positions <= step, other=-1)
+        seen = tl.maximum(seen, tokens.to(tl.int32))
+    after_time = tl.load(Tokens + step, mask=made >= 1, other=-1) >= first
+    after_text = tl.load(Tokens + step - 1, mask=made >= 2, other=first) < first
+    closed = after_time & after_text
+    earliest = tl.maximum(tl.max(seen) + tl.where(closed, 0, 1), first)
+    earliest = tl.where(after_time & ~after_text, vocab_size, earliest)
+    end = tl.where(made == 0, tl.minimum(last_initial + 1, vocab_size), vocab_size)
+    others = tl.where(made == 0, first - 1, tl.where(closed, text_end, 0))
+    if BY_TOTAL:
+        likeliest = _largest(Scores, earliest, end, BLOCK)
+        shares = tl.zeros((BLOCK,), tl.float32)
+        for start in range(earliest, end, BLOCK):
+            columns = start + tl.arange(0, BLOCK)
+            shares += tl.exp(tl.load(Scores + columns, columns < end, other=_NEVER) - likeliest)
+        # With no time left the total is NaN, which is not the likelier.
+        total = likeliest + tl.log(tl.sum(shares))
+        others = tl.where(total > _largest(Scores, others, first - 1, BLOCK), first - 1, others)
+        tl.debug_barrier()
+    _ban(Scores, 0, others, BLOCK)
+    _ban(Scores, first - 1, earliest, BLOCK)
+    _ban(Scores, end, vocab_size, BLOCK)
 
 
 @triton.jit
@@ -213,6 +266,13 @@ def rule_logits(
 ) -> RuledLogits:
     normalizers = state.scores.new_empty(len(logits), 2)
     return RuledLogits(score_tokens(logits, state, flags, prefix, rules, normalizers), normalizers)
+
+
+def rule_timestamps(scores: Tensor, state: Beams, prompt_length: int, rules: Timestamps) -> None:
+    (rows, vocab_size), width = scores.shape, state.tokens.shape[2]
+    sizes = (vocab_size, width, prompt_length)
+    launch = Launch(search_timestamps, (rows, 1), *sizes, *rules, 4096, 512, warps=16)
+    launch(scores, state.tokens, state.step)
 
 
 def advance(

@@ -36,11 +36,11 @@ def identity(tensors: Sequence[Tensor]) -> Hashable:
     return tuple([(x.data_ptr(), x.dtype, x.shape, x.stride()) for x in tensors])
 
 
-def check_indices(name: str, indices: Tensor, count: int) -> None:
+def check_indices(name: str, indices: Tensor, count: int, first: int = 0) -> None:
     if indices.numel():
         least, most = map(int, torch.aminmax(indices))
-        if least < 0 or most >= count:
-            raise IndexError(f"{name} holds {least} to {most}, expected 0 to {count - 1}")
+        if least < first or most >= count:
+            raise IndexError(f"{name} holds {least} to {most}, expected {first} to {count - 1}")
 
 
 class Addresses:

@@ -32,12 +32,14 @@ class DecodingState(NamedTuple):
     """
 
     step: int  # the position of this step's tokens
-    origins: Tensor  # int32 (rows, positions): the row of `past` that holds each earlier position
+    origins: Tensor  # int32 (rows, positions): the row of `past` for each earlier one; -1 hides it
     past: Mapping[int, Tensor]  # (rows, positions, 2, kv_heads, head_dim), written at `step`
     sources: Mapping[int, Tensor]  # (sequences, length, 2 * kv_heads * head_dim)
     memory_padding: Tensor | None = None  # bool (sequences, length): True hides
     distances: Tensor | None = None  # (heads, 2 * reach + 1)
     rotary: Tensor | None = None  # (rows, tables, head_dim), for position `step`
+    # For some cross-attentions, (rows, positions, heads * head_dim) queries, written at `step`.
+    queries: Mapping[int, Tensor] | None = None
 
 
 class Decoder:
@@ -118,15 +120,17 @@ class Decoder:
         positions = origins.shape[1]
         if not 0 <= step < positions:
             raise IndexError(f"step is {step}, expected 0 to {positions - 1}")
-        check_indices("origins", origins[:, :step], rows)
+        check_indices("origins", origins[:, :step], rows, first=-1)
         sequences, length = self._source_shape(state, rows)
 
         def cache_of(op: plan.Attend) -> Cache:
             if op.cross:
                 shape = (sequences, length, 2 * op.kv_heads * op.head_dim)
-                return Cache(
-                    addresses.in_place("a source", state.sources[op.number], shape), length
-                )
+                source = addresses.in_place("a source", state.sources[op.number], shape)
+                if (kept := (state.queries or {}).get(op.number)) is None:
+                    return Cache(source, length)
+                shape = (rows, positions, op.heads * op.head_dim)
+                return Cache(source, length, addresses.in_place("the queries", kept, shape))
             layout = (rows, positions, 2, op.kv_heads, op.head_dim)
             return Cache(addresses.in_place("a past", state.past[op.number], layout), positions)
 

@@ -136,6 +136,7 @@ class Threads(NamedTuple):
 class Cache(NamedTuple):
     data: Address
     positions: int
+    queries: Address = 0
 
 
 class Call(NamedTuple):

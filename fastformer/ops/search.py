@@ -5,7 +5,7 @@ from torch import Tensor
 
 from .. import kernels
 from ..reference import search as reference
-from ..reference.search import Beams, RuledLogits, Rules
+from ..reference.search import Beams, RuledLogits, Rules, Timestamps
 from . import routing
 from .decoding import MAX_CANDIDATES
 from .library import needs_dispatcher
@@ -33,6 +33,14 @@ def rule_logits(
         return reference.rule_logits(logits, state, flags, prefix, rules)
     with torch.cuda.device(logits.device):
         return kernels.search.rule_logits(with_dense_rows(logits), state, flags, prefix, rules)
+
+
+def rule_timestamps(scores: Tensor, state: Beams, prompt_length: int, rules: Timestamps) -> None:
+    limit = None if scores.is_contiguous() else "the scores are not contiguous"
+    if not _uses_kernel("rule_timestamps", scores, limit):
+        return reference.rule_timestamps(scores, state, prompt_length, rules)
+    with torch.cuda.device(scores.device):
+        return kernels.search.rule_timestamps(scores, state, prompt_length, rules)
 
 
 def advance(

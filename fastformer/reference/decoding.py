@@ -19,7 +19,8 @@ def cached_attention(
     """Append each row's key and value at `step`, and attend to positions 0 to `step`.
 
     `qkv` is (rows, 3 * width) and `cache` (rows, positions, 2, heads, dim). An earlier position t
-    of row r lies in the cache's row `origins[r, t]`. `distances` is a bias, as in `attention`.
+    of row r lies in the cache's row `origins[r, t]`, or is hidden if that is -1. `distances` is a
+    bias, as in `attention`.
     """
     rows, positions, _, heads, dim = cache.shape
     qkv = qkv.view(rows, 1, 3, heads, dim)
@@ -27,10 +28,11 @@ def cached_attention(
     position = torch.arange(positions, device=qkv.device)
     own = torch.arange(rows, device=qkv.device)[:, None]
     # Unused slots may hold NaN, so the current one is read in their place.
-    slots = torch.where(position < step, origins * positions + position, own * positions + step)
+    earlier = (position < step) & (origins >= 0)
+    slots = torch.where(earlier, origins * positions + position, own * positions + step)
     seen = cache.flatten(0, 1).index_select(0, slots.flatten()).view(cache.shape)
     k, v = seen.permute(2, 0, 3, 1, 4)
-    mask = (position <= step)[None]
+    mask = (earlier | (position == step))[:, None, None]
     if distances is not None:
         reach = distances.shape[1] // 2
         bias = distances[None, :, None, (position - step).clamp(-reach, reach) + reach]

@@ -23,6 +23,15 @@ class Rules(NamedTuple):
     hopes_for_length: bool = False  # a running beam is judged as if it reached `max_new_tokens`
 
 
+class Timestamps(NamedTuple):
+    """Whisper's rules. A segment is a time, some text and a later time, and times never go back."""
+
+    first: int  # the token of time 0. All later tokens are times, and the one before is banned.
+    text_end: int  # the tokens below it are text, and those from it to `first` are special
+    last_initial: int  # the latest time with which a sequence may begin, as a token
+    by_total: bool = True  # a time must come if all of them together are likelier than any other
+
+
 class Beams(NamedTuple):
     """The state of a search. Tokens start with the prompt, and have padding after `step`."""
 
@@ -118,6 +127,32 @@ def score_tokens(
     if (forced := _forced_tokens(state, prefix, rules)) is None:
         return scores
     return _force(scores, forced, plain.new_zeros(()) if prefix is None else plain)
+
+
+def rule_timestamps(scores: Tensor, state: Beams, prompt_length: int, rules: Timestamps) -> None:
+    """Ban in place what may not follow each row's new tokens. `scores` may be logits too."""
+    (first, text_end, last_initial, by_total), step = rules, state.step
+    tokens, made = state.tokens.flatten(0, 1), step + 1 - prompt_length
+    positions = torch.arange(tokens.shape[1], device=step.device)
+    is_time = (tokens >= first) & (positions >= prompt_length) & (positions <= step)
+    after_time = is_time.index_select(1, step)
+    after_text = ~is_time.index_select(1, (step - 1).clamp(min=0)) & (made >= 2)
+    # The time that has closed a segment may also open the next.
+    closed, opened = after_time & after_text, after_time & ~after_text
+    latest = torch.where(is_time, tokens, -1).amax(1, keepdim=True)
+    ids = torch.arange(first, scores.shape[1], device=step.device)
+    too_late = (made == 0) & (ids > last_initial)
+    text, special, times = scores[:, :text_end], scores[:, text_end:first], scores[:, first:]
+    times.masked_fill_(opened | (ids < latest + ~closed) | too_late, -torch.inf)
+    scores[:, first - 1] = -torch.inf
+    only_times = (made == 0).expand_as(closed)
+    if by_total:
+        best = text.amax(1, keepdim=True).masked_fill_(closed, -torch.inf)
+        best = torch.maximum(best, special.amax(1, keepdim=True))
+        only_times = only_times | (times.logsumexp(1, keepdim=True) > best)
+    zero = scores.new_zeros(())
+    text.add_(torch.where(only_times | closed, -torch.inf, zero))  # far faster than a masked fill
+    special.masked_fill_(only_times, -torch.inf)
 
 
 def advance(

@@ -24,6 +24,7 @@ from .calls import option
 from .family import SEQ2SEQ, Arguments, Seq2Seq, family_of
 from .layers import describe_layers, model_obstacle
 from .reads import READS, Seq2SeqReads
+from .transcription import transcription_with
 
 CACHE_NAMES = ("cache", "past_key_values")  # the second is from before transformers renamed it
 # Among a decoder's warnings: the stock search has drawn one, so its steps need none of their own.
@@ -199,15 +200,19 @@ def stack_mixin(original: type[nn.Module]) -> type:
         reads = kwargs.pop(READS, None) or Seq2SeqReads()
         if (given := calls.by_name(names, args, kwargs)) is None:
             return original.forward(self, *args, **kwargs)
+        transcription = transcription_with(self) if "input_features" in given else None
+        if transcription is not None and transcription.is_lean:
+            given = given | {"output_attentions": False}  # word times read the decoder's alone
         arguments = calls.without_nones(given)
         stack = _unreadable(self, arguments) or _uncovered(self, arguments) or stack_of(self)
         if isinstance(stack, str):
             output = _fall_back(self, given, reads, stack)
         else:
+            run = partial(_run, self, stack, reads=reads)
+            if transcription is not None and not option(self, arguments, "output_hidden_states"):
+                run = partial(transcription.encoded.through, run)
             output_class = decoder_output if self._decodes else encoder_output
-            output = output_class(
-                **calls.with_retry(self, partial(_run, self, stack, arguments, reads))
-            )
+            output = output_class(**calls.with_retry(self, partial(run, arguments)))
         return output if option(self, arguments, "return_dict", True) else output.to_tuple()
 
     def decodes(self: Module) -> bool:

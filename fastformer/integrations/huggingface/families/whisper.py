@@ -44,5 +44,6 @@ WHISPER = Seq2Seq(
     output_layer="proj_out",
     final_norm=bart_like.final_norm,
     masks_source=False,
+    transcribes=True,
 )
 register("whisper", WHISPER)

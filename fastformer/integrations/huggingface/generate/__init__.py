@@ -17,7 +17,7 @@ from ....compat import DynamicModule as Module
 from ....engine.ledger import retry_without_graphs
 from ....engine.stack import Stack
 from ....engine.state import state_of, warn_once
-from ....generation.search import Found, Search
+from ....generation.search import Search
 from ....generation.stepper import Stepper
 from ....ops import routing
 from ....ops.host import upload
@@ -26,8 +26,9 @@ from ..family import Arguments
 from ..reads import READS, Seq2SeqReads
 from ..seq2seq_stacks import CACHE_NAMES, STOCK_SEARCH
 from .obstacles import decoder_of, settings_obstacle
-from .settings import Loop, options_for
+from .settings import Loop
 from .source import Source
+from .window import Window
 
 if TYPE_CHECKING:
     from transformers import EncoderDecoderCache
@@ -78,25 +79,27 @@ def continued(kwargs: Arguments) -> object | None:
     return None
 
 
-def _our_search(source: Source, ids: Tensor, loop: Loop, streams: bool) -> Tensor | str:
-    """The tokens, or why it takes their loop."""
+def _our_search(source: Source, window: Window, ids: Tensor, streams: bool) -> object:
+    """What the search method returns, or a string that says why it takes their loop."""
     if streams:
         return "there is a streamer"
     if compat.has_hooks(source.head) or compat.changes_loop(source.head):
         return compat.loop_obstacle() or "the model's forward, or a part of its loop, is wrapped"
-    if isinstance(options := options_for(loop, ids.shape[1], source.vocab_size), str):
+    if isinstance(options := window.options(source.vocab_size), str):
         return options
 
-    def find() -> Found:
+    def find() -> object:
         with source.running(options) as search:
             assert isinstance(search, Search)
-            return search.run(upload(ids[:: source.beams], source.memory.device))
+            prompt = upload(ids[:: source.beams], source.memory.device)
+            found = search.run(prompt, prefills=source.prompt.probe is not None)
+            if not found.scores.isfinite().all():
+                return "the model gave NaN, or the rules leave too few sequences"
+            return window.after_our_search(search, found)
 
-    tokens, scores = retry_without_graphs(find)
-    if not scores.isfinite().all():
-        return "the model gave NaN, or the rules leave too few sequences"
-    routing.note("search", "fused", module=source.head)
-    return tokens.flatten(0, 1).to(ids.device)
+    if not isinstance(output := retry_without_graphs(find), str):
+        routing.note("search", "fused", module=source.head)
+    return output
 
 
 def _note_stock_search(head: Module, reason: str) -> None:
@@ -126,31 +129,31 @@ def search_method(original: type[nn.Module], name: str) -> Callable[..., object]
     def method(self: Module, input_ids: Tensor, *args: Any, **arguments: Any) -> object:
         given = [arguments.pop(field) for field in Loop._fields[len(args) :]]
         loop = Loop(*args, *given)
-        config, stock = (
-            loop.generation_config,
-            partial(getattr(original, name), self, input_ids, *loop),
-        )
+        config, stock = loop.generation_config, partial(getattr(original, name), self, input_ids)
         stack: Stack | str
+        window = Window(self, input_ids, loop, arguments)
         if compat.changes_search(self, original):
             stack = compat.step_obstacle() or "a part of generate has been replaced"
         else:
-            reason = settings_obstacle(self, config, arguments)
+            reason = settings_obstacle(self, config, arguments, window.served)
             stack = reason or decoder_of(self, config, len(input_ids), arguments)
         if isinstance(stack, str):
             _note_stock_search(self, stack)
             if arguments.get("decoder_attention_mask") is not None and not config.use_cache:
                 # The loop reads the last position, even if it is padding.
                 arguments[READS] = Seq2SeqReads(everything=True)
-            return stock(**arguments)
-        source = Source(self, stack, config, arguments)
-        result = _our_search(source, input_ids, loop, arguments.get("streamer") is not None)
-        if isinstance(result, Tensor):
+            return stock(*loop, **arguments)
+        source = Source(self, stack, config, arguments, window.prompt, window.watched)
+        result = _our_search(source, window, input_ids, arguments.get("streamer") is not None)
+        if not isinstance(result, str):
             return result
         routing.note("search", "cached", f"the loop is that of transformers, since {result}", self)
         key = next(name for name in CACHE_NAMES if name in arguments)
         with ExitStack() as cleanup:
             steps = _CacheStandIn(source, key, cleanup)
-            output = stock(**arguments | {key: steps})
+            output = stock(*window.their_loop(), **arguments | {key: steps})
+            assert steps.stepper is not None
+            output = window.after_their_loop(steps.stepper.decoder, output)
             if not isinstance(output, Tensor) and output.get(key) is steps:
                 output[key] = steps.fill(arguments[key])
         return output

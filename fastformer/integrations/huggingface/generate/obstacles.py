@@ -1,5 +1,6 @@
 """Why a call of `generate` cannot use our step, and goes to the stock code."""
 
+from collections.abc import Collection
 from typing import TYPE_CHECKING
 
 from torch import nn
@@ -26,15 +27,20 @@ _COVERED = {
 }
 
 
-def settings_obstacle(head: Module, config: "GenerationConfig", arguments: Arguments) -> str | None:
+def settings_obstacle(
+    head: Module, config: "GenerationConfig", arguments: Arguments, served: Collection[str]
+) -> str | None:
+    """`served` names the further arguments that the step takes care of in this call."""
     given = {name: x for name, x in arguments.items() if x is not None and x is not False}
     for stock in (
         head._stock_head,
         getattr(head.base_model.decoder, "_stock_model", head._stock_head),
     ):
-        if reason := calls.uncovered_argument(stock, given, _COVERED):
+        if reason := calls.uncovered_argument(stock, given, {*_COVERED, *served}):
             return reason
-    if config.output_attentions or config.output_hidden_states:
+    if (config.output_attentions and "output_attentions" not in served) or (
+        config.output_hidden_states
+    ):
         return "attention weights or hidden states were asked for"
     cache = next((arguments[name] for name in CACHE_NAMES if name in arguments), None)
     if cache is None or not config.use_cache:

@@ -2,8 +2,9 @@
 
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ....compat import is_unpatched, special_ids
+from ....compat import is_unpatched, special_ids, times_by_total
 from ....generation.options import Options
+from ....reference.search import Timestamps
 
 if TYPE_CHECKING:
     from transformers import (
@@ -24,12 +25,13 @@ _STAGES = {
     "ForcedEOSTokenLogitsProcessor": 6,
     "SuppressTokensLogitsProcessor": 7,
     "SuppressTokensAtBeginLogitsProcessor": 7,
-    "LogitNormalization": 8,
+    "WhisperTimeStampLogitsProcessor": 8,
+    "LogitNormalization": 9,
 }
 _SUPPRESSION = 7  # may come any number of times
 
 
-def _stock_name(step: object) -> str | None:
+def stock_name(step: object) -> str | None:
     kind = type(step)
     theirs = kind.__module__.startswith("transformers.generation.")
     return kind.__name__ if theirs and is_unpatched(kind, "__call__") else None
@@ -38,6 +40,17 @@ def _stock_name(step: object) -> str | None:
 def _ids(given: Any) -> tuple[int, ...]:
     ids = given.tolist() if hasattr(given, "tolist") else given
     return tuple(map(int, ids)) if isinstance(ids, list | tuple) else (int(ids),)
+
+
+def _timestamps(step: "LogitsProcessor", prompt: int, vocab_size: int) -> Timestamps | None:
+    first, text_end, by_total = step.timestamp_begin, step.eos_token_id, times_by_total(step)
+    initial = step.max_initial_timestamp_index
+    initial = vocab_size if initial is None else initial
+    if by_total is None or not all(type(one) is int for one in (first, text_end, initial)):
+        return None
+    usual = step.begin_index == prompt and step.no_timestamps_token_id == first - 1
+    fits = 0 < text_end < first < vocab_size and initial >= 0
+    return Timestamps(first, text_end, first + initial, by_total) if usual and fits else None
 
 
 def _changes(
@@ -78,6 +91,9 @@ def _changes(
         first = forced if options.max_new_tokens == 1 else {options.forced_first}
         fits = step.begin_index == prompt and not first & {*ids}
         return {"banned_first": options.banned_first + ids} if fits else None
+    if name == "WhisperTimeStampLogitsProcessor":
+        rules = _timestamps(step, prompt, vocab_size)
+        return None if rules is None or max(forced) >= 0 else {"timestamps": rules}
     return {"renormalize": True} if name == "LogitNormalization" else None
 
 
@@ -89,17 +105,20 @@ class Loop(NamedTuple):
     generation_config: "GenerationConfig"
 
 
-def options_for(loop: Loop, prompt: int, vocab_size: int) -> Options | str:
-    """Our search's options, or why the loop of transformers runs. `prompt` is a length."""
+def options_for(loop: Loop, prompt: int, vocab_size: int, is_lean: bool) -> Options | str:
+    """Our search's options, or why the loop of transformers runs. `prompt` is a length.
+
+    If it `is_lean`, the config asks for more than the tokens only on behalf of Whisper's own loop.
+    """
     processors, criteria, config = loop
     pad_id, eos_ids = special_ids(config)
     if config.do_sample:
         return "sampling follows the random numbers of transformers"
-    if config.return_dict_in_generate:
+    if config.return_dict_in_generate and not is_lean:
         return "more than the tokens was asked for"
     ends, found = () if eos_ids is None else _ids(eos_ids), {}
     for criterion in criteria:
-        found[_stock_name(criterion)] = criterion
+        found[stock_name(criterion)] = criterion
     expected = {"MaxLengthCriteria", "EosTokenCriteria"} if ends else {"MaxLengthCriteria"}
     if len(found) != len(criteria) or found.keys() != expected:
         return "there is a stopping criterion other than the length and EOS"
@@ -122,7 +141,7 @@ def options_for(loop: Loop, prompt: int, vocab_size: int) -> Options | str:
         )
     stage = -1
     for step in processors:
-        name, before = _stock_name(step) or "", stage
+        name, before = stock_name(step) or "", stage
         stage = _STAGES.get(name, -1)
         in_order = stage > before or stage == before == _SUPPRESSION
         if not in_order or (changes := _changes(name, step, options, vocab_size)) is None:

@@ -1,6 +1,7 @@
 """What one call of `generate` decodes from, and the search or the step that is set up for it."""
 
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import TYPE_CHECKING
 
 from ....compat import DynamicModule as Module
@@ -9,7 +10,7 @@ from ....engine import fusable
 from ....engine.stack import Stack
 from ....generation.idle import Decoding, Driver, running
 from ....generation.options import Options
-from ....generation.step import DecoderIO, StepWeights
+from ....generation.step import DecoderIO, Prompt, StepWeights
 from ....ops.host import upload
 from ..family import SEQ2SEQ, Arguments
 
@@ -27,8 +28,15 @@ class Source:
     """It holds each sequence once, where the loop of transformers has it once for each beam."""
 
     def __init__(
-        self, head: Module, stack: Stack, config: "GenerationConfig", arguments: Arguments
+        self,
+        head: Module,
+        stack: Stack,
+        config: "GenerationConfig",
+        arguments: Arguments,
+        prompt: Prompt,
+        watched: tuple[int, ...],
     ) -> None:
+        self.prompt, self.watched = prompt, watched
         self.head, self.decoder, self.stack = head, head.base_model.decoder, stack
         self.beams = beams = max(config.num_beams, config.num_return_sequences)
         self.max_length = config.max_length
@@ -50,6 +58,7 @@ class Source:
             output_scale=family.output_scale(self.head),
             logits_bias=family.logits_bias(self.head),
             embed_prompt=lambda ids: family.embed(decoder, ids, None),
+            embed_at=partial(family.embed_step, decoder) if family.transcribes else None,
         )
         decoding = Decoding(
             self.stack,
@@ -62,5 +71,7 @@ class Source:
             self.max_length,
             modules=[self.output_layer, *embeddings_of(decoder)],
             settings=vars(decoder).get("embed_scale"),
+            prompt=self.prompt,
+            watched=self.watched,
         )
         return running(self.head, decoding)

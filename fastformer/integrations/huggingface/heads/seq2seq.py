@@ -19,6 +19,7 @@ from ....ops.host import download, read_obstacle, upload
 from ...subclassing import forward_owner
 from .. import calls, generate
 from ..family import SEQ2SEQ, Arguments, Seq2Seq
+from ..generate.whisper import whisper_methods
 from ..reads import IGNORE, READS, Seq2SeqReads
 from ..seq2seq_stacks import CACHE_NAMES, passes_reads_on
 from .ignoring_padding import drop_labels
@@ -193,4 +194,6 @@ def head_mixin(original: type[nn.Module]) -> type:
     members |= {name: generate.search_method(original, name) for name in SEARCH_METHODS}
     members["train"] = train
     members[ASSISTED_SEARCH] = generate.assisted_method(original)
+    if family.transcribes:
+        members |= whisper_methods(original)
     return type("GeneratingHead", (), members)
