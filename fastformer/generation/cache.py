@@ -82,7 +82,7 @@ class KeyValueCache:
         self.queries: dict[int, Tensor] = {}  # (rows, positions, width), after the prompt
         self.attentions: list[Attend] = []
         self.watched_attentions: dict[int, Attend] = {}  # by layer
-        self.prompt_padding: Tensor | None = None  # (sequences, length), during its pass
+        self.prompt_padding: Tensor | None = None  # (sequences, length)
 
     def _own_rows(self, rows: int) -> Tensor:
         return torch.arange(rows, dtype=torch.int32, device=self.origins.device)[:, None]
@@ -171,10 +171,7 @@ class KeyValueCache:
         """Each sequence's first beam holds it for all."""
         self.origins[:, :length] = self._own_rows(len(self.origins)) // self.beams * self.beams
         if self.prompt_padding is not None:
-            padding, self.prompt_padding = (
-                self.prompt_padding.repeat_interleave(self.beams, 0),
-                None,
-            )
+            padding = self.prompt_padding.repeat_interleave(self.beams, 0)
             self.origins[:, :length].masked_fill_(padding, -1)
             self.skipped.copy_(padding.sum(1, keepdim=True))
 

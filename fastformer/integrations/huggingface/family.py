@@ -108,7 +108,7 @@ class Seq2Seq(NamedTuple):
     position_bias: DescribeBias = lambda stack: None
     masks_source: bool = True  # or else the decoder and the encoder attend to all of it
     heeds_return_dict: bool = True  # or else the base model follows its config, and not the call
-    # Whether `generate` is Whisper's: it works in windows, and a prompt's padding takes no position.
+    # Whether `generate` is Whisper's, which works in windows and counts no padding in a prompt.
     transcribes: bool = False
 
 

@@ -53,7 +53,7 @@ def _frames_of(counts: Tensor | None, sequences: int, frames: int) -> list[int]:
 def _token_times(
     weights: list[list[Tensor]], counts: Tensor | None, width: int, prompt: int, precision: float
 ) -> Tensor:
-    """Each token's start in seconds. The prompt's are 0, and the last has that of the one before."""
+    """Each token's start in seconds. The prompt's are 0, and the last repeats the one before."""
     if not weights[0]:
         return torch.zeros(len(weights), prompt + 1, dtype=torch.float32, device="cpu")
     frames = _frames_of(counts, len(weights), weights[0][0].shape[1])

@@ -125,7 +125,7 @@ class Window:
         if detector.start_of_trans_offset == 1:
             scores = logits if self.beams == 1 else logits.log_softmax(1)
             detector(self.ids, scores.repeat_interleave(self.beams, 0))
-        # At a later temperature, it is still given all the windows of the first, and finds the same.
+        # At a later temperature it still has all the windows of the first, and finds the same.
         elif len(logits) == len(detector.inputs["input_features"]):
             compat.tell_silence(detector, logits.softmax(1)[:, detector.no_speech_token].cpu())
 
