@@ -292,7 +292,9 @@ def finite_scores():
     from fastformer.generation.search import Search
 
     run, finite = Search.run, torch.zeros(1, 1).cuda()  # a small copy does carry its values
-    return mock.patch.object(Search, "run", lambda *given: run(*given)._replace(scores=finite))
+    return mock.patch.object(
+        Search, "run", lambda *given, **named: run(*given, **named)._replace(scores=finite)
+    )
 
 
 @contextmanager

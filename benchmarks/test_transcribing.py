@@ -93,7 +93,7 @@ def test_the_cost_of_a_minute(bench):
     whole = {"truncation": False, "padding": "longest", "return_attention_mask": True}
     options = {"language": "en", "return_timestamps": True, "return_token_timestamps": True}
     options |= {"condition_on_prev_tokens": True, "temperature": 0.0, "logprob_threshold": -1.0}
-    for seconds in bench.size((120, 480), (31,)):
+    for seconds in bench.size((60, 240), (31,)):
         audio, _ = recording(seconds)
         inputs = extractor(audio, sampling_rate=RATE, return_tensors="pt", **whole)
         run, minutes = partial(model.generate, **inputs, **options), len(audio) / RATE / 60

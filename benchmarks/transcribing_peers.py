@@ -49,7 +49,8 @@ def faster_whisper(repository, int8, threads):
     runtime, path = pytest.importorskip("faster_whisper"), Path(_FOLDER.name, "model")
     if not path.exists():
         converter = pytest.importorskip("ctranslate2").converters.TransformersConverter
-        converter(repository, ["tokenizer.json", "preprocessor_config.json"]).convert(str(path))
+        files = ["tokenizer.json", "preprocessor_config.json"]
+        converter(repository, copy_files=files).convert(str(path))
     precision = "int8" if int8 else "float32"
     model = runtime.WhisperModel(str(path), "cpu", compute_type=precision, cpu_threads=threads)
     options = {"language": "en", "temperature": 0, "condition_on_previous_text": False}

@@ -7,6 +7,7 @@
 
 #include "instruction_sets.h"
 #include "program.h"
+#include "shortlist.h"
 
 namespace py = pybind11;
 
@@ -166,6 +167,39 @@ py::list pack_matrices(const std::string& instruction_set, py::object sources, p
   return result;
 }
 
+void run_shortlist(const std::string& instruction_set, py::object arguments) {
+  const Kernels& kernels = kernels_of(instruction_set);
+  const Field f{arguments}, times = f["timestamps"];
+  const Index rows = f["rows"], size = f["vocab_size"], count = f["most"], made = f["made"];
+  const Shortlist op{
+      .vocab_size = size,
+      .count = count,
+      .beams = f["beams"],
+      .logits = {f["logits"], size},
+      .flags = f["flags"],
+      .barred = f["barred"],
+      .timestamps = {times["first"], times["text_end"], times["last_initial"], times["by_total"]},
+      .tokens = {f["tokens"], made},
+      .made = made,
+      .scores = f["scores"],
+      .values = {f["values"], count},
+      .indices = {f["indices"], count},
+      .shares = {f["shares"], count},
+  };
+  Threads threads = threads_of(f["threads"]);
+  if (rows < 2) threads.count = 1;
+  without_gil([&] {
+    const std::vector<Index> sizes(threads.count, size * sizeof(float));
+    const Scratch scratch(Pages::size_for(sizes));
+    const std::vector<std::byte*> arrays = scratch->divide(sizes);
+    Team::run(threads, [&](Team& team) {
+      team.for_each(rows, [&](Index row, int thread) {
+        kernels.shortlist(op, row, reinterpret_cast<float*>(arrays[thread]));
+      });
+    });
+  });
+}
+
 // For the guard of fastformer/engine/guard.py. A loop in Python has to count a reference to each
 // value, which costs a cache miss apiece after a model's weights have streamed through the caches.
 bool values_are_identical(const py::list& dicts, const py::list& values) {
@@ -196,6 +230,7 @@ PYBIND11_MODULE(_cpu, module) {
       .def(py::init(&make_program))
       .def("run", &run_program);
   module.def("pack", &pack_matrices);
+  module.def("shortlist", &run_shortlist);
   module.def("instruction_sets", &instruction_set_names);
   module.def("values_are_identical", &values_are_identical);
   module.def("trim_heap", &trim_heap);

@@ -42,18 +42,19 @@ struct Features {
 }  // namespace
 
 std::vector<InstructionSet> usable_instruction_sets() {
+  static const auto has = features();  // in a virtual machine, each `cpuid` takes microseconds
   std::vector<InstructionSet> sets;
 #ifdef FASTFORMER_HAS_avx512_vnni
-  if (features().avx512_vnni) sets.push_back({"avx512_vnni", &avx512_vnni::kKernels});
+  if (has.avx512_vnni) sets.push_back({"avx512_vnni", &avx512_vnni::kKernels});
 #endif
 #ifdef FASTFORMER_HAS_avx512
-  if (features().avx512) sets.push_back({"avx512", &avx512::kKernels});
+  if (has.avx512) sets.push_back({"avx512", &avx512::kKernels});
 #endif
 #ifdef FASTFORMER_HAS_avx2_vnni
-  if (features().avx2_vnni) sets.push_back({"avx2_vnni", &avx2_vnni::kKernels});
+  if (has.avx2_vnni) sets.push_back({"avx2_vnni", &avx2_vnni::kKernels});
 #endif
 #ifdef FASTFORMER_HAS_avx2
-  if (features().avx2) sets.push_back({"avx2", &avx2::kKernels});
+  if (has.avx2) sets.push_back({"avx2", &avx2::kKernels});
 #endif
   sets.push_back({"baseline", &baseline::kKernels});
   return sets;

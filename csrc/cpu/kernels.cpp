@@ -8,6 +8,7 @@
 #include "matmul.h"
 #include "norm.h"
 #include "rotary.h"
+#include "rules.h"
 
 namespace fastformer::FASTFORMER_ISA {
 
@@ -25,6 +26,7 @@ extern constinit const Kernels kKernels = {
     .attend = attend,
     .cached_attention_scratch = cached_attention_scratch,
     .attend_cached = attend_cached,
+    .shortlist = shortlist,
 };
 
 }  // namespace fastformer::FASTFORMER_ISA

@@ -155,6 +155,8 @@ struct CacheLookup {
   }
 };
 
+struct Shortlist;  // in shortlist.h
+
 // Scratch sizes are in floats, and scratch memory is aligned to 64 bytes.
 struct Kernels {
   Index (*strip_bytes)(const Matrix&);
@@ -170,6 +172,7 @@ struct Kernels {
   Index (*cached_attention_scratch)(Heads, Index queries, Index keys);
   void (*attend_cached)(const Attention&, CacheLookup, Range key_heads, Index queries,
                         float* scratch);
+  void (*shortlist)(const Shortlist&, Index row, float* scratch);
 };
 
 }  // namespace fastformer

@@ -57,7 +57,7 @@ class Decoding(NamedTuple):
         like = self.memory if room is None else self.memory.new_empty(room.sequences, 0)
         if self.options is None:
             return Stepper(decoder, like, graphs)
-        return Search(decoder, self.options, like, graphs)
+        return Search(decoder, self.options, like, graphs, decoder.native is not None)
 
 
 class _Key(NamedTuple):

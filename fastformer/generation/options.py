@@ -108,12 +108,15 @@ class Options(NamedTuple):
         """Whether chance picks the tokens. Sampling from the best one alone is greedy search."""
         return self.sampling is not None and self.sampling.top_k != 1
 
-    def selection_applies_the_rules(self) -> bool:
-        """Whether they only ban two tokens at most, which top-k does as it reads the logits."""
+    def only_bans(self) -> bool:
+        """Whether the rules only ban, by the tokens' flags and by their timestamps."""
         return (
-            len(self.banned) <= 2
-            and not (self.banned_first or self.min_new_tokens or self.no_repeat_ngram_size)
-            and not (self.renormalize or self.draws() or self.timestamps or self.traces_scores)
+            not (self.no_repeat_ngram_size or self.renormalize or self.draws())
             and self.repetition_penalty == 1
             and self.forced_first == self.forced_last == -1
         )
+
+    def selection_applies_the_rules(self) -> bool:
+        """Whether they only ban two tokens at most, which top-k does as it reads the logits."""
+        others = self.banned_first or self.min_new_tokens or self.timestamps or self.traces_scores
+        return self.only_bans() and len(self.banned) <= 2 and not others

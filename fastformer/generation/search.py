@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..native.shortlist import Candidates, most_candidates, shortlist
 from ..ops import search as ops
 from ..ops.decoding import beam_topk
 from ..ops.host import upload
@@ -69,8 +70,10 @@ class Search:
         options: Options,
         memory: Tensor,
         graphs: StepGraphs | None = None,
+        is_native: bool = False,
     ) -> None:
         self.decoder, self.options, self.rules = decoder, options, options.rules()
+        self.is_native = is_native  # whether the decoder's step runs on the native CPU engine
         batch, beams = len(memory), int(options.beams)
         # The exact bound needs only the best. Transformers' two rules go by a full list.
         kept = options.n_best if options.early_stopping == "never" else beams
@@ -140,16 +143,27 @@ class Search:
             flags[[token for token in chosen if 0 <= token < vocab_size]] |= flag
         return upload(flags, self.device)
 
-    def _candidates(self, logits: Tensor, flags: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """What each row chooses from, and each sequence's best, as `beam_topk` returns them."""
+    def _shortlist(self, logits: Tensor, flags: Tensor, k: int) -> Candidates:
+        """On the native engine. A dozen of torch's ops would each pass over the vocabulary."""
+        options, state = self.options, self.state
+        new = state.tokens.flatten(0, 1)[:, options.prompt_length : int(state.step) + 1]
+        made = new.shape[1]
+        barred = BANNED + BANNED_FIRST * (made == 0) + ENDS * (made < options.min_new_tokens)
+        rules = (flags, barred, new, options.timestamps)
+        return shortlist(logits, state.scores, k, *rules, with_shares=options.traces_scores)
+
+    def _candidates(self, logits: Tensor, flags: Tensor) -> Candidates:
         options, state, vocab_size = self.options, self.state, logits.shape[1]
         # So many that a beam's worth is left if each beam ends in every way. Greedy search takes
         # the best token and nothing else, also when that token is EOS.
         beams = state.scores.shape[1]
         k = beams * min(1 + max(len(options.eos_ids), 1), vocab_size) if beams > 1 else 1
-        if options.selection_applies_the_rules() and self.prefix is None:
+        is_plain = options.only_bans() and self.prefix is None
+        if is_plain and self.is_native and logits.dtype is torch.float32 and k <= most_candidates():
+            return self._shortlist(logits, flags, k)
+        if is_plain and options.selection_applies_the_rules():
             banned = [token for token in options.banned if 0 <= token < vocab_size]
-            return logits, *beam_topk(logits, state.scores, k, banned)
+            return Candidates(*beam_topk(logits, state.scores, k, banned))
         greedy = beams == 1 and not options.draws()
         if greedy:
             scores, normalizers = ops.rule_logits(logits, state, flags, self.prefix, self.rules)
@@ -159,19 +173,24 @@ class Search:
             ops.rule_timestamps(scores, state, options.prompt_length, options.timestamps)
         if greedy:
             given = None if options.renormalize else normalizers
-            return scores, *beam_topk(scores, state.scores, k, [], normalizers=given)
-        if options.sampling is None:
-            return scores, *beam_topk(scores, state.scores, k, [], options.renormalize)
-        drawn = draw(scores, self.uniform, options.sampling)
-        return scores, state.scores + scores.gather(1, drawn), drawn
+            values, indices = beam_topk(scores, state.scores, k, [], normalizers=given)
+        elif options.sampling is None:
+            values, indices = beam_topk(scores, state.scores, k, [], options.renormalize)
+        else:
+            indices = draw(scores, self.uniform, options.sampling)
+            values = state.scores + scores.gather(1, indices)
+        if not options.traces_scores:
+            return Candidates(values, indices)
+        shares = scores.log_softmax(1).view(len(indices), -1).gather(1, indices)
+        return Candidates(values, indices, shares.float())
 
     def choose(self, logits: Tensor) -> None:
         if self.flags is None:
             self.flags = self._token_flags(logits.shape[1])
         options, state = self.options, self.state
-        scores, values, indices = self._candidates(logits, self.flags)
+        values, indices, _ = candidates = self._candidates(logits, self.flags)
         if self.trace is not None:
-            self.trace.note(state.step, scores, indices)
+            self.trace.note(state.step, candidates, logits.shape[1])
         finished = ~state.searching if options.traces_rows and options.beams == 1 else None
         ops.advance(state, values, indices, self.origins, self.flags, self.penalties, self.rules)
         if finished is not None:  # the loop of transformers feeds such a row its padding

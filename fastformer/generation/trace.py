@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..native.shortlist import Candidates
 from ..ops.host import download
 from .options import Options
 
@@ -30,18 +31,17 @@ class Trace:
     def keep(self, sequences: Tensor) -> None:
         self.present = self.present[sequences]
 
-    def note(self, step: Tensor, scores: Tensor, indices: Tensor) -> None:
-        """`indices` are the candidates that `beam_topk` took from each row's `scores`."""
+    def note(self, step: Tensor, candidates: Candidates, vocab_size: int) -> None:
+        _, indices, shares = candidates
         if self.indices is None or self.scores is None:
             shape = (self.options.max_new_tokens, self.sequences, indices.shape[1])
             self.indices = indices.new_zeros(shape)
             self.scores = indices.new_zeros(shape, dtype=torch.float32)
-            self.vocab_size = scores.shape[1]
+            self.vocab_size = vocab_size
         place = (step + 1 - self.options.prompt_length, self.present)
         self.indices.index_put_(place, indices)
-        if self.options.traces_scores:
-            shares = scores.log_softmax(1, dtype=torch.float32).view(len(indices), -1)
-            self.scores.index_put_(place, shares.gather(1, indices))
+        if shares is not None:
+            self.scores.index_put_(place, shares)
 
     def follow(self, found: Tensor) -> Path:
         """`found` is one result for each sequence, from the prompt on."""

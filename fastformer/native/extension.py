@@ -29,6 +29,7 @@ class Extension(Protocol):
     MOST_CANDIDATES: int
     Program: Callable[[str, Sequence[Buffer], Sequence[Stage]], CompiledProgram]
     pack: Callable[[str, Sequence[MatrixSource], Threads], list[PackedMatrix]]
+    shortlist: Callable[[str, tuple[object, ...]], None]
     instruction_sets: Callable[[], list[str]]
     values_are_identical: Callable[[list[dict[object, object]], list[object]], bool]
     trim_heap: Callable[[], None]
