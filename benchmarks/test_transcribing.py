@@ -8,6 +8,7 @@ one. On the simulator, a token with timestamps takes a fifth of stock's host tim
 
 import itertools
 import os
+import statistics
 import time
 from functools import cache, partial
 from pathlib import Path
@@ -40,10 +41,10 @@ def workers():
 
 
 @cache
-def recording(seconds):
-    """The first sentences of Multi30k's test set that take so long to speak, and their text."""
+def recording(seconds, first=0):
+    """Sentences of Multi30k's test set that take so long to speak, and their text."""
     path = Path(os.environ["MULTI30K_DATA"], "test_2016_flickr.en")
-    lines, spoken = path.read_text("utf-8").splitlines(), []
+    lines, spoken = path.read_text("utf-8").splitlines()[first:], []
     while sum(map(len, spoken)) < seconds * RATE:
         spoken.append(speak(lines[len(spoken)]))
     return np.concatenate(spoken), " ".join(lines[: len(spoken)])
@@ -82,6 +83,24 @@ def test_two_minutes_of_speech(bench, workers, threads):
                     exact[shape] = errors
                     assert text == best[peer][0][0][0]
                 bench.record(group_name("transcribing two minutes"), case, name, **row)
+
+
+@pytest.mark.cpu_only
+@needs_multi30k
+@pytest.mark.parametrize("beams", [1, 5])
+def test_word_errors_in_twenty_minutes(bench, workers, beams):
+    """One token that falls the other way moves all later windows, and so a recording's error rate
+    by several points in either direction. Ten recordings tell more about int8 than one.
+    """
+    count, seconds = bench.size((10, 120), (1, 3))
+    audio, spoken = zip(*[recording(seconds, 40 * index) for index in range(count)])
+    for precision in ("float32", "int8"):
+        settings = (WHISPER, precision == "int8", 2, [[*audio]])
+        heard, _ = workers.ask("fastformer", *settings, beams=beams, words=False)
+        each = [error_points(one, text) for one, (text, _) in zip(spoken, heard)]
+        case = f"whisper-tiny, segments, {'greedy' if beams == 1 else f'{beams} beams'}"
+        row = {"word_errors_in_100": statistics.mean(each), "worst_recording": max(each)}
+        bench.record("transcribing ten recordings", case, f"fastformer, {precision}", **row)
 
 
 @pytest.mark.cpu_only

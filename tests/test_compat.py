@@ -230,6 +230,20 @@ def test_the_parts_of_generate_and_of_t5():
     assert compat.changes_search(model, type(model))
 
 
+def test_the_parts_of_whisper():
+    from tests.integration.whisper import tiny_whisper, transformers
+
+    model, config = tiny_whisper(), transformers.GenerationConfig(no_timestamps_token_id=9)
+    assert not compat.changes_windows(model, type(model))
+    assert not compat.changes_prompts(model, type(model))
+    for by_total in (False, True):
+        rules = transformers.WhisperTimeStampLogitsProcessor(config, 1, by_total)
+        assert compat.times_by_total(rules) is by_total
+    detector = transformers.generation.logits_process.WhisperNoSpeechDetection(8, 1)
+    compat.tell_silence(detector, probabilities := torch.rand(2))
+    assert compat.silence_obstacle() is None and detector.no_speech_prob is probabilities
+
+
 def test_the_parts_of_the_encoders():
     from tests.integration.encoders import build, transformers
 

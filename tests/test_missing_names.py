@@ -19,7 +19,7 @@ from tests.harness.compare import assert_within_tolerance, differentiate, randn,
 from tests.harness.device import DEVICE
 from tests.harness.private_names import hidden, nothing_reported
 from tests.harness.processes import python
-from tests.integration import encoders, seq2seq
+from tests.integration import encoders, seq2seq, whisper
 from tests.integration.encoders import transformers
 from tests.serving.checks import without_the_native_engine
 
@@ -154,6 +154,15 @@ def generate():
     return steps
 
 
+def transcribe():
+    (ours, stock), inputs, found = whisper.pair(ff.accelerate), whisper.recordings(40), []
+    options = {"return_timestamps": True, "return_token_timestamps": True, "temperature": 0.0}
+    options |= {"logprob_threshold": -9.0, "no_speech_threshold": 0.5, "max_new_tokens": 4}
+    steps = ff.explain(lambda: found.append(whisper.transcribe(ours, inputs, **options)))
+    whisper.assert_same_transcript(found[0], whisper.transcribe(stock, inputs, **options))
+    return steps
+
+
 def train_on_a_subclass():
     class Tagged(torch.Tensor):
         pass
@@ -194,6 +203,13 @@ ON_ANY_DEVICE = {
             "_pad_token_tensor", "_eos_token_tensor",
         ),
         (generate,),
+    ),
+    **dict.fromkeys(
+        (
+            *names.WINDOW_METHODS, *names.ALIGNMENT_FUNCTIONS, names.NEXT_PROMPT,
+            "_no_speech_prob", "_detect_timestamp_from_logprob",
+        ),
+        (transcribe,),
     ),
     **dict.fromkeys(names.PACKED_OPS, (serve_on_onednn,)),
     **dict.fromkeys(names.INT8_OPS, (partial(serve_on_onednn, torch.int8),)),

@@ -34,7 +34,7 @@ from fastformer.ops.attention import PackedSequences, Visibility, attend
 from fastformer.ops.layer_norm import Norm, add_norm
 from fastformer.ops.rotary import rotate
 from fastformer.reference.dropout import Places
-from fastformer.reference.search import Beams, Rules
+from fastformer.reference.search import Beams, Rules, Timestamps
 from tests.simulator.environment import environment
 
 from .binaries import report
@@ -146,6 +146,7 @@ def search(beams):
     logits = torch.empty(2 * beams, len(flags), dtype=torch.bfloat16)
     values = search_ops.score_tokens(logits, state, flags, None, rules)[:2, : 2 * beams]
     search_ops.rule_logits(logits, state, flags, None, rules)
+    search_ops.rule_timestamps(logits.float(), state, 1, Timestamps(48764, 48700, 48814))
     search_ops.advance(state, values, ids, ids.int(), flags, scores, rules)
 
 

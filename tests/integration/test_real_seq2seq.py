@@ -88,12 +88,12 @@ def test_whisper_transcribes_with_a_prompt_and_with_timestamps(beams):
     assert "good morning" in processor.decode(tokens[1]).lower()
     prompt = processor.get_prompt_ids("A fox, a dog and a greeting.", "pt").to(DEVICE)
     same_tokens(ours, stock, "fused", **options, language="en", prompt_ids=prompt)
-    same_tokens(ours, stock, "cached", **options, language="en", return_timestamps=True)
+    same_tokens(ours, stock, "fused", **options, language="en", return_timestamps=True)
     long = speak(" ".join(SPOKEN * 6))
     whole = {"truncation": False, "padding": "longest", "return_attention_mask": True}
     inputs = processor(long, sampling_rate=16000, return_tensors="pt", **whole).to(DEVICE)
     assert inputs.input_features.shape[2] > 3000
-    same_tokens(ours, stock, "cached", **inputs, num_beams=beams, return_timestamps=True)
+    same_tokens(ours, stock, "fused", **inputs, num_beams=beams, return_timestamps=True)
 
 
 @pytest.mark.parametrize("name", ["google-t5/t5-small", "google/flan-t5-small"])

@@ -19,12 +19,20 @@ def tiny_whisper(seed=0, multilingual=True):
     ids = {"pad_token_id": EOS, "eos_token_id": EOS, "bos_token_id": EOS}
     ids["decoder_start_token_id"] = START
     sizes = {"vocab_size": FIRST_TIME + FRAMES + 1, "max_source_positions": FRAMES}
-    model = build("Whisper", **ids, **sizes, max_target_positions=32, encoder_layers=1).eval()
-    # Tied random weights would repeat one word, and even odds would leave no room for text.
-    weight = torch.randn(model.proj_out.weight.shape, generator=torch.Generator().manual_seed(seed))
-    weight[FIRST_TIME:] *= 0.6
-    weight[EOS] *= 1.3
-    model.proj_out.weight = torch.nn.Parameter(0.7 * weight.to(DEVICE))
+    sizes |= {"max_target_positions": 32, "encoder_layers": 1, "median_filter_width": 3}
+    model = build("Whisper", **ids, **sizes).eval()
+    # Tied random weights would repeat one word. One channel is made a constant, which gives each
+    # token a bias, so that segments close and sentences end at various lengths.
+    decoder, weight = model.model.decoder, 0.6 * torch.randn(model.proj_out.weight.shape)
+    weight[:, 0], weight[EOS, 0] = 0, 3
+    weight[FIRST_TIME:, 0] = torch.linspace(-0.5, 0.5, FRAMES + 1)
+    model.proj_out.weight = torch.nn.Parameter(weight.to(DEVICE))
+    with torch.no_grad():
+        decoder.layer_norm.bias.zero_()[0], decoder.layer_norm.weight[0] = 1, 0
+        decoder.embed_tokens.weight *= 5
+        decoder.embed_positions.weight *= 8
+        for layer in decoder.layers:  # the median would wipe out attention that is too sharp
+            layer.encoder_attn.q_proj.weight *= 0.2
     languages = {
         "lang_to_id": {"<|en|>": ENGLISH, "<|de|>": GERMAN},
         "task_to_id": {"transcribe": TRANSCRIBE},

@@ -88,6 +88,33 @@ def test_the_past_holds_each_steps_keys_and_then_its_values():
     assert state.past[0][:, 1:].isnan().all()
 
 
+@pytest.mark.parametrize("hidden", [1, 17])
+def test_positions_without_an_origin_are_left_out(hidden):
+    stack = Stack(9).self_attention(RESIDUAL, 2, 1, 5).keep_branch()
+    step, inputs = native.Decoder(stack.ops, stack.matrices(), 9), torch.randn(2, 3, 9)
+
+    def after(first):
+        state = new_state(stack, 3, {})
+        state.origins[:, :first], state.origins[:, first] = -1, torch.arange(3)
+        step(inputs[0], stack.weights, state._replace(step=first))
+        return step(inputs[1], stack.weights, state._replace(step=first + 1))
+
+    torch.testing.assert_close(after(hidden), after(0))
+
+
+def test_a_cross_attention_keeps_its_queries_if_it_is_given_room():
+    stack = Stack(9).cross_attention(RESIDUAL, 2, 2, 5, 7).keep_branch()
+    matrices, x = stack.matrices(), torch.randn(4, 9)
+    step, queries = native.Decoder(stack.ops, matrices, 9), torch.zeros(4, STEPS + 2, 10)
+    state = new_state(stack, 4, step.project_memory(torch.randn(2, 3, 7)), queries={0: queries})
+    state.origins.zero_()
+    step(x, stack.weights, state._replace(step=2))
+    assert torch.equal(queries[:, 2], native.linear(x, matrices[0]))
+    assert queries.count_nonzero() == queries[:, 2].numel()
+    with pytest.raises(ValueError, match="the queries has shape"):
+        step(x, stack.weights, state._replace(queries={0: queries[:3]}))
+
+
 def test_a_source_of_no_tokens_is_like_one_that_is_all_padding():
     stack = Stack(9).cross_attention(RESIDUAL, 2, 2, 5, 7).keep_branch()
     step, x = native.Decoder(stack.ops, stack.matrices(), 9), torch.randn(2, 9)

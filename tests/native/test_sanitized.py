@@ -21,7 +21,7 @@ FLAGS = (
     *("-O0", "-g1", "-DFASTFORMER_TEST_BUILD"),
     *("-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-fno-sanitize=vptr"),
 )
-TESTS = ("matmul", "attention", "norm", "program", "decoder")
+TESTS = ("matmul", "attention", "norm", "program", "decoder", "shortlist")
 RUN = """
 import importlib.util, sys
 spec = importlib.util.spec_from_file_location("fastformer._cpu", sys.argv[1])

@@ -43,6 +43,18 @@ def test_cached_attention_with_a_scale_and_a_bias_by_distance(biased):
 
 
 @pytest.mark.sanitize
+@pytest.mark.parametrize("hidden", [1, 5, 9])
+def test_cached_attention_leaves_out_a_prompts_padding(hidden):
+    qkv, cache, origins, step = cache_inputs(torch.float32, 8, 9)
+    cache[:, :hidden], origins[:, :hidden] = torch.nan, -1
+    inputs = {"qkv": qkv, "cache": cache[:, hidden:], "origins": origins[:, hidden:]}
+    for context in [on_the_reference(), *[fused("cached_attention")] * ON_GPU]:
+        with context:
+            out = cached_attention(qkv, cache.clone(), origins, step)
+        assert_within_tolerance({"out": out}, gathered, inputs | {"step": step - hidden})
+
+
+@pytest.mark.sanitize
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("dim, step", [(64, 0), (64, 10), (5, 3), (40, 6), (256, 2)])
 def test_cached_attention_appends_and_reads_through_the_origins(dtype, dim, step):
