@@ -47,7 +47,8 @@ def models():
     return ff.freeze(copy.deepcopy(stock)), stock
 
 
-def story(start=0):
+def story(start=10):
+    """From this word on. With its first sentence, two beams tie, which has a test of its own."""
     return speak(" ".join(STORY.split()[start:]))
 
 
@@ -64,7 +65,20 @@ def test_words_of_unequal_recordings_with_previous_text(models, beams):
     assert (inputs.attention_mask.sum(1) > 3000).tolist() == [True, True, False]
     options = WORDS | {"num_beams": beams, "condition_on_prev_tokens": True}
     found = check(models, inputs, "fused", **options, max_new_tokens=100)
-    assert "station" in processor().decode(found["sequences"][0])
+    assert "village" in processor().decode(found["sequences"][0])
+
+
+def test_of_two_beams_that_tie_either_may_win(models):
+    """They differ in one timestamp, and their scores by one step of float32."""
+    window, exact = features(story(0)).input_features[..., :3000], copy.deepcopy(models[1]).double()
+    options = {"return_timestamps": True, "num_beams": 5, "force_unique_generate_call": True}
+
+    @torch.no_grad()
+    def score(tokens):
+        logits = exact(window.double(), decoder_input_ids=tokens[:, :-1]).logits
+        return logits.log_softmax(2).gather(2, tokens[:, 1:, None])[:, 2:].mean().float()
+
+    torch.testing.assert_close(*[score(model.generate(window, **options)) for model in models])
 
 
 @both_searches

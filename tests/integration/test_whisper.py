@@ -31,7 +31,7 @@ from .whisper import (
 
 TIMES = {"return_timestamps": True}
 WORDS = TIMES | {"return_token_timestamps": True}
-FALLBACK = {"temperature": (0.0, 0.4, 0.8), "logprob_threshold": -0.86}
+FALLBACK = {"temperature": (0.0, 0.4, 0.8), "logprob_threshold": -0.77}
 UNEQUAL = (2 * WINDOW + 10, WINDOW + 15, 9)
 both_searches = pytest.mark.parametrize("beams", [1, 3])
 on_one_device = pytest.mark.unsimulated  # what these test happens on the host
@@ -56,9 +56,9 @@ def test_segments_and_words_of_unequal_recordings_with_previous_text(prepare, be
     options = WORDS | {"num_beams": beams, "condition_on_prev_tokens": True}
     kernels = fused("search_timestamps", "cached_attention") if ON_GPU else nullcontext()
     with kernels, spying(CachedDecoder, "prefill") as prompts:
-        found = check(pair(prepare), recordings(*UNEQUAL[ON_GPU:]), "fused", **options)
+        found = check(pair(prepare), recordings(*UNEQUAL), "fused", **options)
     assert found["token_timestamps"].unique().numel() > 3 and len(found["segments"][0]) > 1
-    assert ON_GPU or any((args[1][:, 0] == EOS).any() for args, _, _ in prompts)
+    assert any((args[1][:, 0] == EOS).any() for args, _, _ in prompts)
 
 
 @both_searches
@@ -138,7 +138,7 @@ def judged(model, inputs, **options):
 def test_the_fallback_has_stocks_scores_verdicts_and_random_numbers(multilingual, beams):
     options = TIMES | FALLBACK | {"no_speech_threshold": 3e-4, "num_beams": beams}
     options |= {"condition_on_prev_tokens": True}
-    models, inputs = pair(multilingual=multilingual), recordings(*UNEQUAL[ON_GPU:])
+    models, inputs = pair(multilingual=multilingual), recordings(*UNEQUAL)
     ours, stock = (judged(model, inputs, **options) for model in models)
     assert_same_transcript(ours[0], stock[0])
     assert ours[1] == stock[1] and len({*stock[1]}) > 1
