@@ -126,7 +126,7 @@ class Window:
             scores = logits if self.beams == 1 else logits.log_softmax(1)
             detector(self.ids, scores.repeat_interleave(self.beams, 0))
         # At a later temperature it still has all the windows of the first, and finds the same.
-        elif len(logits) == len(detector.inputs["input_features"]):
+        elif len(logits) == len(detector.inputs["decoder_input_ids"]):
             compat.tell_silence(detector, logits.softmax(1)[:, detector.no_speech_token].cpu())
 
     def _keep_weights(self, decoder: CachedDecoder, rows: Tensor) -> None:
