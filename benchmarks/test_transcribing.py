@@ -95,7 +95,7 @@ def test_word_errors_in_twenty_minutes(bench, workers, beams):
     count, seconds = bench.size((10, 120), (1, 3))
     audio, spoken = zip(*[recording(seconds, 40 * index) for index in range(count)])
     for precision in ("float32", "int8"):
-        settings = (WHISPER, precision == "int8", 2, [[*audio]])
+        settings = (WHISPER, precision == "int8", torch.get_num_threads(), [[*audio]])
         heard, _ = workers.ask("fastformer", *settings, beams=beams, words=False)
         each = [error_points(one, text) for one, (text, _) in zip(spoken, heard)]
         case = f"whisper-tiny, segments, {'greedy' if beams == 1 else f'{beams} beams'}"

@@ -71,5 +71,7 @@ def group_name(title):
 
 def over_the_best_peer(seconds):
     """The column that the targets are read from. Stock is no peer."""
-    peers = [one for name, one in seconds.items() if not name.startswith(("fast", "transformers"))]
+    peers = [
+        one for name, one in seconds.items() if not name.startswith(("fastformer", "transformers"))
+    ]
     return seconds["fastformer"] / min(peers)
