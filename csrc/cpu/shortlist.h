@@ -1,6 +1,6 @@
 // From a search step's logits to each row's best continuations, in a few passes that stay in cache.
 //
-// fastformer/reference/search.py has the same rules, and fastformer/native/shortlist.py this record.
+// fastformer/reference/search.py has the same rules. fastformer/native/shortlist.py fills this in.
 #pragma once
 
 #include "kernels.h"
