@@ -107,6 +107,14 @@ def test_calls_that_our_search_serves(call, beams):
     check(pair(), recordings(*lengths), "fused", **options, num_beams=beams)
 
 
+@on_one_device
+def test_words_of_beams_that_end_before_others():
+    """For the positions after such a beam's end, stock reads the first recording's best beam."""
+    options = {"return_token_timestamps": True, "num_beams": 3, "force_unique_generate_call": True}
+    found = check(pair(seed=1), recordings(*[WINDOW] * 8), "fused", **options)
+    assert (found["sequences"][1:, -3] == EOS).any()
+
+
 @both_searches
 def test_words_under_the_loop_of_transformers(beams):
     options = WORDS | {"logits_processor": [transformers.TemperatureLogitsWarper(0.9)]}
