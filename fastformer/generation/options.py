@@ -3,7 +3,7 @@
 import math
 from typing import Literal, NamedTuple
 
-from ..reference.search import Rules
+from ..reference.search import Rules, Timestamps
 
 MAX_BEAMS = 2**16
 MAX_NEW_TOKENS = 2**24  # lengths up to here are exact in float32
@@ -62,6 +62,11 @@ class Options(NamedTuple):
     renormalize: bool = False  # whether what the rules leave is made a distribution again
     sampling: Sampling | None = None
     prompt_length: int = 1  # how many tokens each sequence starts with
+    timestamps: Timestamps | None = None  # these rules follow all others
+    # Whether to note the rows that each sequence ran in, as `Trace` does. Finished ones then run
+    # on, as in transformers.
+    traces_rows: bool = False
+    traces_scores: bool = False  # and each token's log-probability among those that were allowed
 
     def check(self) -> None:
         check_integer("max_new_tokens", self.max_new_tokens, 1, MAX_NEW_TOKENS)
@@ -103,12 +108,15 @@ class Options(NamedTuple):
         """Whether chance picks the tokens. Sampling from the best one alone is greedy search."""
         return self.sampling is not None and self.sampling.top_k != 1
 
-    def selection_applies_the_rules(self) -> bool:
-        """Whether they only ban two tokens at most, which top-k does as it reads the logits."""
+    def only_bans(self) -> bool:
+        """Whether the rules only ban, by the tokens' flags and by their timestamps."""
         return (
-            len(self.banned) <= 2
-            and not (self.banned_first or self.min_new_tokens or self.no_repeat_ngram_size)
-            and not (self.renormalize or self.draws())
+            not (self.no_repeat_ngram_size or self.renormalize or self.draws())
             and self.repetition_penalty == 1
             and self.forced_first == self.forced_last == -1
         )
+
+    def selection_applies_the_rules(self) -> bool:
+        """Whether they only ban two tokens at most, which top-k does as it reads the logits."""
+        others = self.banned_first or self.min_new_tokens or self.timestamps or self.traces_scores
+        return self.only_bans() and len(self.banned) <= 2 and not others

@@ -145,6 +145,7 @@ class Threads(NamedTuple):
 class Cache(NamedTuple):
     data: Address
     positions: int
+    queries: Address = 0
 
 
 class Call(NamedTuple):
