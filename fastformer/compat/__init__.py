@@ -17,7 +17,7 @@ from .names import (
     TOKEN_TIMES,
     VERDICT,
 )
-from .patches import is_own_function, is_unpatched, overrides_blocks
+from .patches import is_own_function, is_unpatched, overrides_blocks, replaced_function
 from .probes import has_been_reported, missing_features
 from .torch_hooks import (
     FSDP_HOOKS,
@@ -181,6 +181,7 @@ __all__ = [
     "recomputation_scope",
     "release_pool",
     "remove_load_hooks",
+    "replaced_function",
     "replica",
     "replica_obstacle",
     "silence_obstacle",

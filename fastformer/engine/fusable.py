@@ -221,7 +221,7 @@ def stack(
         reason = one.padded_reason or reason
     sublayers = [sublayer for one in layers for sublayer in one.sublayers]
     parts = [dropout, *[part for sublayer in sublayers for part in _parts(sublayer)]]
-    windows = [part.window for one in layers for part in attentions(one)]
+    windows = [part.window for one in layers for part in attentions(one) if part.window is not None]
     return StackSpec(
         layers,
         norm,
@@ -230,6 +230,6 @@ def stack(
         padded_reason=reason,
         drops=any(isinstance(part, float | int) and part != 0 for part in parts),
         calls_dropout=any(_holds_active_dropout(part) for part in parts),
-        has_window=any(window is not None for window in windows),
+        narrowest_window=min(windows) if windows else None,
         is_disentangled=any(part.relative for one in layers for part in attentions(one)),
     )

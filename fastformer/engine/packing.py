@@ -228,7 +228,10 @@ def _keeping_positions(stack: "Stack", batches: Sequence[Batch], skip: bool) -> 
     # Attention's dropout goes by position, and another call may take the same batch padded.
     if spec.drops and (batches[0].unasked or not skip):
         return [batch._replace(pooled=True, keeps_gaps=True) for batch in batches]
-    if spec.has_window or spec.position_bias is not None:
+    window = spec.narrowest_window
+    # Under a compiler, a look at the length would tie its graph to one side of the window.
+    hides = window is not None and (torch.compiler.is_compiling() or batches[0].length > window + 1)
+    if hides or spec.position_bias is not None:
         return [batches[0]._replace(keeps_gaps=True), *batches[1:]]
     return batches
 

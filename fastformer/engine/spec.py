@@ -143,7 +143,7 @@ class StackSpec(NamedTuple):
     padded_reason: str | None  # why it cannot run on packed tokens, if it cannot
     drops: bool  # whether any of its own dropout is active
     calls_dropout: bool  # whether a called part drops. Its masks follow the rows.
-    has_window: bool
+    narrowest_window: int | None
     is_disentangled: bool = False  # whether any attention has `relative` positions
 
 

@@ -43,6 +43,7 @@ class Options:
     always_skips: bool = False  # even under a head that would read the padding
     padding_is_read: bool = False  # by a head
     first_is_read: bool = False  # position 0, even where it is padding
+    cache_is_read: bool = False  # by a head that generates, and does not tell its decoder so
 
     @property
     def skips(self) -> bool:

@@ -30,7 +30,11 @@ def _unreadable(model: Module, family: Family, arguments: Arguments) -> str | No
     if (embeds is None) == ("input_ids" not in arguments):
         return "exactly one of input_ids and inputs_embeds is needed"
     shape = arguments["input_ids"].shape if embeds is None else embeds.shape[:-1]
-    if len(shape) != 2 or (mask is not None and getattr(mask, "shape", None) != shape):
+    if len(shape) != 2:
+        return "the input is not (batch, length)"
+    if isinstance(mask, dict):
+        return "it is given a mask for each kind of layer, as by a multimodal model"
+    if mask is not None and getattr(mask, "shape", None) != shape:
         return "attention_mask is not (batch, length)"
     positions = arguments.get("position_ids")
     if positions is not None and positions.shape != shape and positions.shape != (1, shape[1]):
@@ -46,7 +50,9 @@ def _needs_a_cache(model: Module, arguments: Arguments, head: HeadReads) -> str 
         return CACHE_ASKED
     if not option(model, arguments, "use_cache"):
         return None
-    wanted = state_of(model).frozen is None if head.wants_cache is None else head.wants_cache
+    state, wanted = state_of(model), head.wants_cache
+    if wanted is None:
+        wanted = state.frozen is None or state.options.cache_is_read
     return CACHE_BY_DEFAULT if wanted and not model.training else None
 
 
@@ -93,7 +99,7 @@ def reads_a_blind_query(
     model: Module = stack.module  # type: ignore[assignment]
     mask, windowed, causal = (
         arguments.get("attention_mask"),
-        stack.spec.has_window,
+        stack.spec.narrowest_window is not None,
         family.is_causal(model),
     )
     if mask is None or not (windowed or causal) or not uses_eager_attention(model.config):
