@@ -93,7 +93,10 @@ def inputs(family):
 def build(family, head="Model", **changes):
     config = getattr(transformers, f"{family}Config")(**CONFIGS[family] | changes)
     name = (family + head).replace("Gemma3TextForCausalLM", "Gemma3ForCausalLM")
-    return randomized(getattr(transformers, name)(config))
+    model = getattr(transformers, name)(config)
+    if family in DECODERS:  # with zeros there, padding that is computed would look skipped
+        torch.nn.init.normal_(model.get_input_embeddings().weight, std=0.3)
+    return randomized(model)
 
 
 def pair(family, head="Model", options=None, **changes):

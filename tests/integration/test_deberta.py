@@ -127,6 +127,8 @@ def test_what_it_does_in_another_way_goes_to_transformers(change):
 
 
 def test_the_newer_language_head_keeps_its_logits():
-    ours, stock = pair("DebertaV2", "ForMaskedLM", {"fused_loss": True}, legacy=False)
+    ours, stock = pair(
+        "DebertaV2", "ForMaskedLM", {"fused_loss": True, "skip_padding": True}, legacy=False
+    )
     with pytest.warns(UserWarning, match="output layer is not the usual one"):
-        check_call(ours, stock, **INPUTS, labels=LABELS)
+        check_call(ours, stock, loss, **INPUTS, labels=LABELS)

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import sys
 import warnings
 
 import pytest
@@ -11,7 +12,19 @@ import fastformer as ff
 from tests.harness.compare import ATTENTION, NORM, check_call, check_module
 from tests.harness.device import DEVICE
 
-from .encoders import CLASSES, DECODERS, IDS, INPUTS, MASK, build, check, loss, pair, paths
+from .encoders import (
+    CLASSES,
+    DECODERS,
+    IDS,
+    INPUTS,
+    MASK,
+    build,
+    check,
+    loss,
+    pair,
+    paths,
+    transformers,
+)
 
 GATED = (*ATTENTION, *NORM, "gated_activation_forward", "gated_activation_backward")
 NORMED = ("norm_and_rotate_forward", "norm_and_rotate_backward")
@@ -93,6 +106,44 @@ def test_eager_attention_runs_as_stock_only_where_a_query_without_keys_is_read()
         assert paths(ours, "model", **given) == path
 
 
+def test_a_loss_that_the_caller_computes_gets_the_same_padding():
+    def own_loss(model, **inputs):
+        logits = model(**inputs).logits[:, :-1]
+        return torch.nn.functional.cross_entropy(logits.mT, LABELS[:, 1:])
+
+    check(*pair("Llama", "ForCausalLM"), INPUTS, call=own_loss)
+
+
+def test_a_window_that_hides_nothing_lets_the_gaps_close():
+    ours, stock = pair("Gemma3Text", "ForCausalLM", sliding_window=12)
+    given = {name: x[:2] for name, x in INPUTS.items()} | {"logits_to_keep": 1}
+    check_call(ours, stock, **given)
+    assert paths(ours, "packing", **given) == {"packed"}
+
+
+@pytest.mark.filterwarnings("ignore:fastformer")
+@torch.no_grad()
+def test_a_frozen_decoder_inside_another_language_model_keeps_its_cache():
+    text, images = build("Llama", use_cache=True).config, build("CLIPVision").config
+    config = transformers.LlavaConfig(vision_config=images, text_config=text, image_token_index=0)
+    stock = transformers.LlavaForConditionalGeneration(config).to(DEVICE).eval()
+    assert has_cache(check_call(ff.freeze(copy.deepcopy(stock)), stock, **INPUTS))
+
+
+@pytest.mark.parametrize("name", ["create_causal_mask", "_norm"])
+@pytest.mark.filterwarnings("ignore:fastformer")
+def test_a_patched_step_is_run(name, monkeypatch):
+    ours, stock = pair("Gemma3Text")
+    before, home = ours(IDS)[0], sys.modules[type(stock).__module__]
+    if name == "_norm":
+        monkeypatch.setattr(home.Gemma3RMSNorm, name, lambda module, x: x.tanh())
+    else:
+        monkeypatch.setattr(home, name, transformers.masking_utils.create_bidirectional_mask)
+    given = {"input_ids": IDS[:2], "attention_mask": MASK[:2]}
+    torch.testing.assert_close(*(real_states(model, **given) for model in (ours, stock)))
+    assert not torch.allclose(ours(**given)[0][0], before[0])
+
+
 def test_always_skipping_scores_no_prediction_from_padding():
     ours, stock = pair("Llama", "ForCausalLM", {"skip_padding": "always"})
     labels = LABELS.masked_fill(MASK.roll(1, 1) == 0, -100)
@@ -102,7 +153,7 @@ def test_always_skipping_scores_no_prediction_from_padding():
 
 
 @pytest.mark.parametrize("inputs", [INPUTS, LEFT], ids=["right", "left"])
-@pytest.mark.parametrize("kept", [0, 1, 3, torch.tensor([2, -1])])
+@pytest.mark.parametrize("kept", [0, 1, 3, torch.tensor([2, -1]), [2, 5], slice(2, 5)])
 @torch.no_grad()
 def test_a_reranker_reads_the_last_position(inputs, kept):
     def scores(model, **given):

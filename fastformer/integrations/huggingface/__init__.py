@@ -38,7 +38,7 @@ def is_base_model(module: nn.Module) -> TypeGuard[Module]:
 
 
 def _config_refusal(model: Module, family: Family) -> str | None:
-    for name in ("is_decoder", "add_cross_attention"):
+    for name in () if family.is_decoder else ("is_decoder", "add_cross_attention"):
         if getattr(model.config, name, False):
             return f"its config has {name}=True"
     positions = getattr(model.config, "position_embedding_type", None) or "absolute"

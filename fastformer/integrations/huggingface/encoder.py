@@ -13,6 +13,7 @@ from ...compat import (
     children,
     masks_obstacle,
     parts_packed_sequences,
+    replaced_function,
 )
 from ...engine import fusable, old_pickles
 from ...engine.adapters import unwrapped
@@ -33,6 +34,13 @@ from .family import Arguments, Family, are_stock, tower_of
 from .layers import describe_layers, model_obstacle
 from .reads import IGNORE, READS, HeadReads, Scored, one_in_each_row
 
+# Functions of a family's Python module that stock calls and we do not. Not every family has each.
+_BYPASSED = (
+    *("create_bidirectional_mask", "create_bidirectional_sliding_window_mask", "repeat_kv"),
+    *("create_causal_mask", "create_sliding_window_causal_mask", "eager_attention_forward"),
+    *("build_relative_position", "build_rpos", "make_log_bucket_position", "scaled_size_sqrt"),
+)
+
 
 def _family(model: Module) -> Family:
     return tower_of(model._stock_model)
@@ -45,7 +53,7 @@ def layers_owner(model: Module, family: Family) -> Module:
 def _describe(model: Module) -> StackSpec | str:
     family, module_name = _family(model), model._stock_model.__module__
     owner = layers_owner(model, family)
-    if vars(model.config).get("is_decoder"):
+    if vars(model.config).get("is_decoder") and not family.is_decoder:
         return "its config has is_decoder=True"
     if changes_masks(model, model._stock_model):
         return masks_obstacle(model._stock_model) or "it makes its own masks"
@@ -73,6 +81,8 @@ def _describe(model: Module) -> StackSpec | str:
 
 def stack_of(model: Module) -> Stack | str:
     """The model's stack, or the reason why every call goes to the original `forward`."""
+    if name := replaced_function(model._stock_model.__module__, _BYPASSED):
+        return f"its {name} has been patched"
     return model_obstacle(model) or _family(model).obstacle(model) or prepare(model, _describe)
 
 
@@ -314,6 +324,11 @@ def base_mixin(original: type[nn.Module]) -> type:
     parts = family.is_decoder or parts_packed_sequences(original)
     facts = {"_stock_model": original, "_parts_sequences": parts}
     return type("FusedEncoder", (), {**members, **facts, "_is_fused_encoder": True})
+
+
+def is_fused_decoder(module: nn.Module) -> bool:
+    """Whether it is a decoder-only model, which runs as an encoder does."""
+    return is_fused_encoder(module) and _family(module).is_decoder  # type: ignore[arg-type]
 
 
 def is_fused_encoder(module: object) -> bool:

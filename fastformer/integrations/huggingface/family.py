@@ -1,6 +1,7 @@
 """What the engine has to know about a family of transformers' models, and the registry of them."""
 
 from collections.abc import Callable, Iterable
+from inspect import isfunction
 from typing import Any, NamedTuple
 
 import torch
@@ -208,7 +209,8 @@ def activation(function: Callable[..., Tensor]) -> str | Called:
 def rms_norm(module: Module, module_name: str, offset: bool = False) -> Norm | Called:
     """One that a family defines for itself. Gemma's, with an `offset`, names its epsilon `eps`."""
     module = unwrapped(module)  # type: ignore[assignment]
-    if not are_stock(module_name, module):
+    steps = [name for name, member in vars(type(module)).items() if isfunction(member)]
+    if not are_stock(module_name, module) or any(replaces_method(module, name) for name in steps):
         return Called(module)
     eps = module.eps if offset else module.variance_epsilon
     return Norm(module, Weight(module, "weight"), None, eps, rms=True, offset=offset)

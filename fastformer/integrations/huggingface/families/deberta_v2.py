@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ....compat import DynamicModule as Module
-from ....compat import children, is_own_function
+from ....compat import children
 from ....engine.context import Context
 from ....engine.fusable import dropout, linear, norm
 from ....engine.spec import Called, FeedForward, RelativePositions, Sublayer
@@ -72,15 +72,14 @@ def _lasting_obstacle(model: Module) -> str | None:
     if any(vars(one).get(name) != vars(encoder).get(name) for one in own for name in _SETTINGS):
         return "its layers and its encoder differ in their relative positions"
     count = encoder.position_buckets if encoder.relative_attention else 0
+    if encoder.relative_attention:
+        span = count if count > 0 else encoder.max_relative_positions
+        if any(one.pos_ebd_size != span for one in own):
+            return "a layer's pos_ebd_size has been changed"
     # The distances beyond `max_relative_positions` have to share the last bucket.
     if count > 0 and (count % 2 or not 1 < count // 2 < encoder.max_relative_positions - 1):
         return "its position_buckets are odd, or too many for its max_relative_positions"
     return None
-
-
-def _obstacle(model: Module) -> str | None:
-    known = is_own_function(model._stock_model.__module__, "build_relative_position")
-    return None if known else "its relative positions have been patched"
 
 
 def _rows(distances: Tensor, module_name: str, count: int, reach: int) -> Tensor:
@@ -95,11 +94,8 @@ def _rows(distances: Tensor, module_name: str, count: int, reach: int) -> Tensor
 
 
 def _relative_positions(encoder: Module) -> tuple[Tensor, Tensor] | None:
-    if not (
-        encoder.relative_attention
-        and len(encoder.layer)
-        and encoder.layer[0].attention.self.pos_att_type
-    ):
+    terms = [layer.attention.self.pos_att_type for layer in encoder.layer]
+    if not (encoder.relative_attention and any(terms)):
         return None
     table = encoder.get_rel_embedding()
     settings = (type(encoder).__module__, encoder.position_buckets, encoder.max_relative_positions)
@@ -141,7 +137,6 @@ DEBERTA = Family(
     language_head=BERT_HEAD,
     relative_positions=_relative_positions,
     first_epilogue=_convolution,
-    obstacle=_obstacle,
     lasting_obstacle=_lasting_obstacle,
     passes_kwargs=False,
 )

@@ -31,7 +31,7 @@ def _window_of_reach_2() -> int:
 
 def _describe_layer(layer: Module, module_name: str) -> tuple[Sublayer, ...] | None:
     own, mlp = layer.self_attn, layer.mlp
-    if not are_stock(module_name, own, mlp) or own.attn_logit_softcapping is not None:
+    if not are_stock(module_name, own, mlp):
         return None
     config = own.config
     if own.is_causal == bool(config.use_bidirectional_attention):
@@ -57,10 +57,16 @@ def _describe_layer(layer: Module, module_name: str) -> tuple[Sublayer, ...] | N
     )
 
 
+def _lasting_obstacle(model: Module) -> str | None:
+    capped = any(vars(one).get("attn_logit_softcapping") is not None for one in model.modules())
+    return "its attention has attn_logit_softcapping" if capped else None
+
+
 GEMMA3 = llama.LLAMA._replace(
     base_model="Gemma3TextModel",
     describe_layer=_describe_layer,
     describe_norm=_norm,
+    lasting_obstacle=_lasting_obstacle,
     rotary=rotary_positions.table_for_each_layer_type,
     is_causal=lambda model: llama.is_causal(model) and not model.config.use_bidirectional_attention,
 )

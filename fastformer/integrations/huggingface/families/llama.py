@@ -5,6 +5,7 @@ heads, and either Qwen may have a sliding window.
 """
 
 from collections.abc import Callable
+from functools import partial
 
 from torch import Tensor
 
@@ -23,16 +24,16 @@ def is_causal(model: Module) -> bool:
 
 
 def describe_attention(
-    own: Module, module_name: str, norm: Callable[[Module, str], Norm | Called]
+    own: Module, module_name: str, norm: Callable[[Module, str], Norm | Called] | None
 ) -> Attention | None:
-    """With the window that a config's `is_causal` gives it."""
+    """`norm` describes the norms of Q's and K's heads, in a family that has them."""
     config, dim = own.config, own.head_dim
     linears = (own.q_proj, own.k_proj, own.v_proj, own.o_proj)
     attend = attention(own, linears, dim, config.num_attention_heads * dim)
     kv_heads = out_features(own.k_proj, config.num_key_value_heads * dim) // dim
     if kv_heads * own.num_key_value_groups != attend.heads:
         return None
-    if "q_norm" in children(own):
+    if norm is not None:
         queries, keys = norm(own.q_norm, module_name), norm(own.k_norm, module_name)
         if isinstance(queries, Called) or isinstance(keys, Called) or queries.eps != keys.eps:
             return None
@@ -52,14 +53,16 @@ def describe_mlp(mlp: Module) -> FeedForward:
     return FeedForward(up, activation(mlp.act_fn), down, gate=gate)
 
 
-def _describe_layer(layer: Module, module_name: str) -> tuple[Sublayer, ...] | None:
+def _describe_layer(
+    layer: Module, module_name: str, norms_heads: bool = False
+) -> tuple[Sublayer, ...] | None:
     own, mlp = layer.self_attn, layer.mlp
     # Where the config is silent, SDPA follows the module in a call without padding.
     if not are_stock(module_name, own, mlp) or not (
         own.is_causal or hasattr(own.config, "is_causal")
     ):
         return None
-    if (attend := describe_attention(own, module_name, rms_norm)) is None:
+    if (attend := describe_attention(own, module_name, rms_norm if norms_heads else None)) is None:
         return None
     first, second = (
         rms_norm(one, module_name)
@@ -110,4 +113,9 @@ LLAMA = Family(
 )
 register("llama", LLAMA)
 register("qwen2", LLAMA._replace(base_model="Qwen2Model"))
-register("qwen3", LLAMA._replace(base_model="Qwen3Model"))
+register(
+    "qwen3",
+    LLAMA._replace(
+        base_model="Qwen3Model", describe_layer=partial(_describe_layer, norms_heads=True)
+    ),
+)

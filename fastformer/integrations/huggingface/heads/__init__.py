@@ -5,8 +5,8 @@ from torch import nn
 from ....compat import DynamicModule as Module
 from ....engine.state import set_options, state_of
 from ...subclassing import forward_owner, original_of, subclass
-from ..encoder import is_fused_encoder
-from ..family import ENCODERS, SEQ2SEQ, tower_of
+from ..encoder import is_fused_decoder, is_fused_encoder
+from ..family import ENCODERS, SEQ2SEQ
 from ..seq2seq_stacks import is_fused_stack
 from . import decoder, seq2seq
 from .encoder import ANSWER_HEAD, LANGUAGE_HEADS, TOKEN_HEADS, first_token_heads, head_mixin
@@ -36,7 +36,7 @@ def set_loss_options(
 def _is_known(cls: type) -> bool:
     """Whether we know which padded positions this class of transformers reads."""
     name = cls.__name__
-    if (family := ENCODERS.get(cls.__module__)) is not None:
+    if (family := ENCODERS.get(cls.__module__)) is not None and not family.is_decoder:
         named = name in (*family.first_token_heads, *family.masking_heads)
         return named or name.endswith((*TOKEN_HEADS, ANSWER_HEAD))
     if (seq2seq_family := SEQ2SEQ.get(cls.__module__)) is not None:
@@ -75,9 +75,11 @@ def convert_head(model: Module, ignores_padding: bool, fused_loss: bool) -> str 
     cls, base, owner = type(model), model.base_model, forward_owner(type(model))
     if not stacks:
         return None
-    if is_fused_encoder(base) and tower_of(base._stock_model).is_decoder:
-        decoder.convert(model, ignores_padding)
+    decoders = [*filter(is_fused_decoder, stacks)]
+    if base in decoders and decoder.convert(model, ignores_padding):
         return None
+    for stack in decoders if model.can_generate() else ():
+        set_options(stack, padding_is_read=True, cache_is_read=True)
     for stack in stacks if _may_read_any_padding(cls) else ():
         set_options(stack, padding_is_read=True)
 

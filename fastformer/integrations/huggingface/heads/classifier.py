@@ -19,12 +19,25 @@ from .state import HEAD_ATTRIBUTE, head_state
 _FOR_THE_BASE = {"input_ids", "attention_mask", "token_type_ids", "position_ids", "return_dict"}
 
 
+class _StandIn:
+    """It has the attributes of a module, and calling it calls `call`."""
+
+    def __init__(self, module: Module, call: Callable[..., object]) -> None:
+        self.stands_for, self.call = module, call
+
+    def __call__(self, *args: object, **kwargs: object) -> object:
+        return self.call(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self.stands_for, name)
+
+
 class WithBase:
     """Stands for a head in its own `forward`, which then calls `base` for its base model."""
 
     def __init__(self, head: Module, base: Callable[..., object]) -> None:
         self.stands_for = head
-        setattr(self, head.base_model_prefix, base)
+        setattr(self, head.base_model_prefix, _StandIn(head.base_model, base))
 
     def __getattr__(self, name: str) -> object:
         return getattr(self.stands_for, name)

@@ -51,11 +51,14 @@ def _language_model_reads(head: Module, arguments: Arguments, mask: Tensor) -> H
     """Each position predicts the next one's label, so a row's first may be read from padding."""
     labels, kept = arguments.get("labels"), arguments.get("logits_to_keep", 0)
     read = torch.zeros_like(mask, dtype=torch.bool)
-    if isinstance(kept, Tensor) or kept:
-        read[:, kept.to(mask.device) if isinstance(kept, Tensor) else slice(-kept, None)] = True
+    if not isinstance(kept, int) or kept:
+        kept = slice(-kept, None) if isinstance(kept, int) else kept
+        read[:, kept.to(mask.device) if isinstance(kept, Tensor) else kept] = True
         return HeadReads(read=read, masks_padding=True)
-    if labels is None:  # a reranker or a search reads the last position
-        read[:, -1:] = True
+    if labels is None:
+        read[:, -1] = True  # for a reranker or a search
+        if not head_state(head).ignores_padding:
+            read[:, :-1] = mask[:, 1:] != 0  # for a loss that the caller computes
         return HeadReads(read=read)
     given = arguments.get("shift_labels")
     targets = F.pad(labels[..., 1:], (0, 1), value=IGNORE) if given is None else given
@@ -119,15 +122,17 @@ def head_mixin(original: type[nn.Module]) -> type:
     return type("ReadingHead", (), {"forward": forward, "_stock_head": original})
 
 
-def convert(head: Module, ignores_padding: bool) -> None:
-    """For a model whose base is a decoder that has been converted."""
+def convert(head: Module, ignores_padding: bool) -> bool:
+    """For a model whose base is a converted decoder. Returns whether it is a head that we know."""
     cls, base = type(head), head.base_model
     owner = getattr(cls, "_stock_head", None) or forward_owner(cls)
     kind = _kind_of(owner, base)
+    if kind is None:
+        return False
     # The question-answering loss is a softmax over all positions.
-    if kind is None or (kind == ANSWER_HEAD and not state_of(base).options.always_skips):
+    if kind == ANSWER_HEAD and not state_of(base).options.always_skips:
         set_options(base, padding_is_read=True)
-    if kind is not None:
-        if not hasattr(cls, "_stock_head"):
-            head.__class__ = subclass(cls, head_mixin, owner)
-        head_state(head).ignores_padding |= ignores_padding
+    if not hasattr(cls, "_stock_head"):
+        head.__class__ = subclass(cls, head_mixin, owner)
+    head_state(head).ignores_padding |= ignores_padding
+    return True
