@@ -189,7 +189,7 @@ void run_shortlist(const std::string& instruction_set, py::object arguments) {
       .scores = f["scores"],
       .values = {f["values"], count},
       .indices = {f["indices"], count},
-      .shares = {f["shares"], count},
+      .logprobs = {f["logprobs"], count},
   };
   Threads threads = threads_of(f["threads"]);
   if (rows < 2) threads.count = 1;

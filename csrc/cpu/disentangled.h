@@ -11,7 +11,7 @@ namespace fastformer::FASTFORMER_ISA {
 
 class PositionTerms {
  public:
-  // Every query sees all `keys`, short of padding.
+  // No window and no causal mask applies, so each query has a score for all of `keys`.
   PositionTerms(const Attention& op, Range queries, Range keys, float* scratch)
       : op_(op), queries_(queries), keys_(keys), scratch_(scratch) {}
 
@@ -34,8 +34,8 @@ class PositionTerms {
 
   // `scores` has a row for each query of `block`, and a column for each key.
   void add(Index head, Range block, Rows<float> scores) const {
-    if (op_.disentangled.keys.data) add_queries_terms(head, block, scores);
-    if (op_.disentangled.queries.data) add_keys_terms(head, block, scores);
+    if (op_.disentangled.keys.data) add_content_to_position(head, block, scores);
+    if (op_.disentangled.queries.data) add_position_to_content(head, block, scores);
     // A query that is padding attends to every position alike.
     for (Index query = block.begin; op_.padding && query < block.end; ++query)
       if (op_.padding[query]) std::memset(scores[query - block.begin], 0, keys_.size() * sizeof(float));
@@ -72,8 +72,8 @@ class PositionTerms {
     return out.from(0, first - start);
   }
 
-  // Content to position: each query times the position keys.
-  void add_queries_terms(Index head, Range block, Rows<float> scores) const {
+  // Each query times the position keys.
+  void add_content_to_position(Index head, Range block, Rows<float> scores) const {
     for (Index query = block.begin; query < block.end; query += kTileRows) {
       const Index rows = min<Index>(kTileRows, block.end - query);
       const Rows<const float> terms =
@@ -89,8 +89,8 @@ class PositionTerms {
     }
   }
 
-  // Position to content: each key times the position queries. A key's terms go down a column.
-  void add_keys_terms(Index head, Range block, Rows<float> scores) const {
+  // Each key times the position queries. A key's terms go down a column.
+  void add_position_to_content(Index head, Range block, Rows<float> scores) const {
     for (Index key = keys_.begin; key < keys_.end; key += kTileRows) {
       const Index rows = min<Index>(kTileRows, keys_.end - key);
       const Rows<const float> terms =

@@ -20,10 +20,10 @@ inline float largest_of(const float* x, Range range) {
   const Index whole = range.size() / kLanes * kLanes;
   Floats sums{};
   for_each_bundle(x + range.begin, whole, [&]<int n>(Index, const Bundle<n>& some) {
-    const auto shares = exp2(Bundle<n>::from([&](int i) { return (some[i] - largest) * kLog2E; }));
-    Floats together = shares[0];
+    const auto exps = exp2(Bundle<n>::from([&](int i) { return (some[i] - largest) * kLog2E; }));
+    Floats together = exps[0];
     FASTFORMER_UNROLL
-    for (int i = 1; i < n; ++i) together += shares[i];
+    for (int i = 1; i < n; ++i) together += exps[i];
     sums += together;
   });
   float sum = sum_of_lanes(sums);
@@ -79,12 +79,12 @@ inline void shortlist(const Shortlist& op, Index row, float* allowed) {
   Index best[kMostCandidates];
   const Index found = find_best(allowed, op.vocab_size, op.count, best);
   const float top = found ? allowed[best[0]] : 0.0f;
-  const float allowed_total = op.shares.data ? log_total(allowed, all, top) : 0.0f;
+  const float allowed_total = op.logprobs.data ? log_total(allowed, all, top) : 0.0f;
   for (Index i = 0; i < op.count; ++i) {
     const float logit = i < found ? allowed[best[i]] : -kInfinity;
     op.values[row][i] = (logit - largest) - total + op.scores[row];
     op.indices[row][i] = row % op.beams * op.vocab_size + (i < found ? best[i] : 0);
-    if (op.shares.data) op.shares[row][i] = (logit - top) - allowed_total;
+    if (op.logprobs.data) op.logprobs[row][i] = (logit - top) - allowed_total;
   }
 }
 

@@ -28,7 +28,7 @@ struct Shortlist {
   // The results, best first. A row with too few allowed tokens ends in token 0 at -inf.
   Rows<float> values;     // the row's score plus the token's log-probability
   Rows<int64_t> indices;  // beam * vocab_size + token
-  Rows<float> shares;     // or null: the log-probability among the allowed tokens
+  Rows<float> logprobs;   // or null: the log-probability among the allowed tokens
 };
 
 }  // namespace fastformer

@@ -48,26 +48,18 @@ def is_unpatched(kind: type, method: str = "forward") -> bool:
 def is_own_function(module_name: str, name: str) -> bool:
     """Whether a Python module of transformers still has its own function of this name."""
     function = getattr(sys.modules[module_name], name, None)
-    if isinstance(function, nn.Module):  # as the hub's package makes it, if that is installed
-        return type(function).__module__ == module_name
-    return function is not None and _comes_from(function, {"transformers"})
-
-
-def _is_still(function: object, name: str) -> bool:
     if isinstance(function, torch.jit.ScriptFunction):  # as some of DeBERTa's are
         return function.name == name
-    if function not in _unpatched:
-        _unpatched[function] = _comes_from(function, {"transformers", "torch"})
-    return _unpatched[function] and getattr(function, "__name__", None) == name
+    if isinstance(function, nn.Module):  # as the hub's package makes it, if that is installed
+        return type(function).__module__ == module_name
+    return getattr(function, "__name__", None) == name and _comes_from(function, {"transformers"})
 
 
 @constant_when_compiled
 def replaced_function(module_name: str, names: tuple[str, ...]) -> str | None:
-    """The first of these that a Python module of transformers has swapped for another function."""
-    found = vars(sys.modules[module_name])
-    return next(
-        (name for name in names if name in found and not _is_still(found[name], name)), None
-    )
+    """The first of these that the Python module has, and that is no longer its own."""
+    present = [name for name in names if name in vars(sys.modules[module_name])]
+    return next((name for name in present if not is_own_function(module_name, name)), None)
 
 
 def overrides_blocks(layer: nn.Module, base: type) -> bool:

@@ -262,4 +262,4 @@ def slots_of(op: Op) -> list[Slot]:
 
 def reads_memory(op: Op) -> bool:
     """Such an op gives the same at every step of a search, so a cache holds its result."""
-    return isinstance(op, (Project, LowRank, Call)) and op.x == MEMORY
+    return isinstance(op, (Project, LowRank, Call)) and op.x in ON_MEMORY

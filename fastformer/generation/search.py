@@ -150,7 +150,7 @@ class Search:
         made = new.shape[1]
         barred = BANNED + BANNED_FIRST * (made == 0) + ENDS * (made < options.min_new_tokens)
         rules = (flags, barred, new, options.timestamps)
-        return shortlist(logits, state.scores, k, *rules, with_shares=options.traces_scores)
+        return shortlist(logits, state.scores, k, *rules, with_logprobs=options.traces_scores)
 
     def _candidates(self, logits: Tensor, flags: Tensor) -> Candidates:
         options, state, vocab_size = self.options, self.state, logits.shape[1]
@@ -181,8 +181,8 @@ class Search:
             values = state.scores + scores.gather(1, indices)
         if not options.traces_scores:
             return Candidates(values, indices)
-        shares = scores.log_softmax(1).view(len(indices), -1).gather(1, indices)
-        return Candidates(values, indices, shares.float())
+        logprobs = scores.log_softmax(1).view(len(indices), -1).gather(1, indices)
+        return Candidates(values, indices, logprobs.float())
 
     def choose(self, logits: Tensor) -> None:
         if self.flags is None:
@@ -224,7 +224,7 @@ class Search:
         generator: torch.Generator | None = None,
         prefills: bool = False,
     ) -> Found:
-        """A `prompt` of several tokens, or any if it `prefills`, needs a decoder with `prefill`."""
+        """A prompt of several tokens, or `prefills=True`, needs a decoder with `prefill`."""
         options, decoder, self.prefix = self.options, self.decoder, prefix
         sequences, prompt = len(prompt), with_filler(prompt, len(self.uniform))
         self._start(prompt, sequences)

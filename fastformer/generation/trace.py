@@ -32,7 +32,7 @@ class Trace:
         self.present = self.present[sequences]
 
     def note(self, step: Tensor, candidates: Candidates, vocab_size: int) -> None:
-        _, indices, shares = candidates
+        _, indices, logprobs = candidates
         if self.indices is None or self.scores is None:
             shape = (self.options.max_new_tokens, self.sequences, indices.shape[1])
             self.indices = indices.new_zeros(shape)
@@ -40,8 +40,8 @@ class Trace:
             self.vocab_size = vocab_size
         place = (step + 1 - self.options.prompt_length, self.present)
         self.indices.index_put_(place, indices)
-        if shares is not None:
-            self.scores.index_put_(place, shares)
+        if logprobs is not None:
+            self.scores.index_put_(place, logprobs)
 
     def follow(self, found: Tensor) -> Path:
         """`found` is one result for each sequence, from the prompt on."""
@@ -52,17 +52,17 @@ class Trace:
         ends = torch.isin(indices % self.vocab_size, indices.new_tensor(options.eos_ids))
         next_beams = (~ends).cumsum(2) - 1  # those that go on keep their order
         tables = [x.transpose(0, 1).tolist() for x in (indices, scores, ends, next_beams)]
-        rows, shares = [], []
+        rows, logprobs = [], []
         for sequence, tokens in enumerate(new.tolist()):
-            beam, own_rows, own_shares = 0, [], []
-            for token, offered, share, end, going in zip(tokens, *(x[sequence] for x in tables)):
+            beam, own_rows, own_logprobs = 0, [], []
+            for token, offered, logprob, end, going in zip(tokens, *(x[sequence] for x in tables)):
                 place = offered.index(beam * self.vocab_size + token)
                 own_rows.append(sequence * options.beams + beam)
-                own_shares.append(share[place])
+                own_logprobs.append(logprob[place])
                 if end[place]:
                     break
                 beam = going[place]
             rest = len(tokens) - len(own_rows)
             rows.append(own_rows + [sequence if options.beams == 1 else -1] * rest)
-            shares.append(own_shares + [0.0] * rest)
-        return Path(indices.new_tensor(rows), scores.new_tensor(shares))
+            logprobs.append(own_logprobs + [0.0] * rest)
+        return Path(indices.new_tensor(rows), scores.new_tensor(logprobs))

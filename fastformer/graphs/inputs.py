@@ -31,7 +31,7 @@ def capacities_for(job: Job) -> tuple[Capacity, ...]:
     for x, layout in job.operands:
         assert layout.starts is not None
         tokens, sequences = to_bucket(len(x)), rounded(len(layout.starts) - 1)
-        # The kernels never ask for the longest sequence, so for them one graph serves any.
+        # The kernels need only an upper bound of the longest sequence, so one graph serves any.
         capacities.append(Capacity(tokens, sequences, rounded(layout.longest) if pads else tokens))
     return tuple(capacities)
 

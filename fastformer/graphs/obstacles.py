@@ -51,7 +51,7 @@ def _our_dropout_falls_back(job: Job) -> bool:
     bounds, x = [one.bound for one in job.passes if one.bound.plan.seeds], job.like
     if bounds and not (routing.has_all_kernels(x) and x.shape[-1] <= MAX_WIDTH):
         return True
-    if bounds and job.passes[-1].stack.spec.is_disentangled and disentangled.limit(x):
+    if bounds and job.passes[-1].stack.spec.is_disentangled and disentangled.device_limit(x):
         return True
     return any(bound.remember(_drops_beyond_the_kernels) for bound in bounds)
 

@@ -144,12 +144,12 @@ def search_timestamps(
     others = tl.where(made == 0, first - 1, tl.where(closed, text_end, 0))
     if BY_TOTAL:
         likeliest = _largest(Scores, earliest, end, BLOCK)
-        shares = tl.zeros((BLOCK,), tl.float32)
+        exps = tl.zeros((BLOCK,), tl.float32)
         for start in range(earliest, end, BLOCK):
             columns = start + tl.arange(0, BLOCK)
-            shares += tl.exp(tl.load(Scores + columns, columns < end, other=_NEVER) - likeliest)
+            exps += tl.exp(tl.load(Scores + columns, columns < end, other=_NEVER) - likeliest)
         # With no time left the total is NaN, which is not the likelier.
-        total = likeliest + tl.log(tl.sum(shares))
+        total = likeliest + tl.log(tl.sum(exps))
         others = tl.where(total > _largest(Scores, others, first - 1, BLOCK), first - 1, others)
         tl.debug_barrier()
     _ban(Scores, 0, others, BLOCK)

@@ -30,7 +30,7 @@ class _Shortlist(NamedTuple):
     scores: Address
     values: Address
     indices: Address
-    shares: Address
+    logprobs: Address
 
 
 class Candidates(NamedTuple):
@@ -38,7 +38,7 @@ class Candidates(NamedTuple):
 
     values: Tensor  # the beam's score plus the token's log-probability
     indices: Tensor  # beam * vocab_size + token
-    shares: Tensor | None = None  # the token's log-probability among those that were allowed
+    logprobs: Tensor | None = None  # the token's log-probability among those that were allowed
 
 
 def most_candidates() -> int:
@@ -53,7 +53,7 @@ def shortlist(
     barred: int,
     tokens: Tensor,
     timestamps: Timestamps | None = None,
-    with_shares: bool = False,
+    with_logprobs: bool = False,
 ) -> Candidates:
     """For (sequences, beams) `scores`, and the (rows, made) new `tokens` that have led to them.
 
@@ -75,13 +75,17 @@ def shortlist(
         addresses.of("scores", scores, torch.float32, scores.shape),
     )
     values, indices = scores.new_empty(shape), scores.new_empty(shape, dtype=torch.int64)
-    shares = scores.new_empty(shape) if with_shares else None
-    results = (values.data_ptr(), indices.data_ptr(), 0 if shares is None else shares.data_ptr())
+    logprobs = scores.new_empty(shape) if with_logprobs else None
+    results = (
+        values.data_ptr(),
+        indices.data_ptr(),
+        0 if logprobs is None else logprobs.data_ptr(),
+    )
     rules = (barred, timestamps or _NO_TIMESTAMPS, tokens.shape[1])
     call = _Shortlist(extension.threads(), rows, vocab_size, count, beams, *rules, *given, *results)
     extension.loaded().shortlist(extension.instruction_set(), call)
     if beams == 1:
-        return Candidates(values, indices, shares)
+        return Candidates(values, indices, logprobs)
     values, places = values.topk(count)
-    shares = None if shares is None else shares.gather(1, places)
-    return Candidates(values, indices.gather(1, places), shares)
+    logprobs = None if logprobs is None else logprobs.gather(1, places)
+    return Candidates(values, indices.gather(1, places), logprobs)

@@ -39,7 +39,7 @@ class SequenceAttention:
         kv: Tensor | None,
         heads: int,
         scale: float | None,
-        kv_heads: int | None = None,
+        kv_heads: int = 0,
     ) -> Tensor:
         """Without `kv`, `q` holds Q, K and V side by side. The result has the rows of `q`."""
         q, kv_heads = q.contiguous(), kv_heads or heads

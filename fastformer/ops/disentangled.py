@@ -29,18 +29,23 @@ class Settings(NamedTuple):
     dropout_p: float
 
 
-Masks = tuple[Tensor | None, Tensor | None, Tensor | None]  # the buckets, the starts, the padding
+Indexing = tuple[
+    Tensor | None, Tensor | None, Tensor | None
+]  # the buckets, the starts, the padding
 _Context = Context[tuple[Tensor | None, ...], tuple[bool, int, Settings]]
 
 
-def limit(x: Tensor, head_dim: int = 1) -> str | None:
-    """Why the kernels do not take heads of this size on the device of `x`, if they do not."""
-    if x.is_cuda and turing.is_turing(x.device.index):
-        return "on sm_75, Triton's matmuls have no tensor cores"
-    return f"head dimension {head_dim} is over {MAX_HEAD_DIM}" if head_dim > MAX_HEAD_DIM else None
+def device_limit(x: Tensor) -> str | None:
+    """Why the kernels do not serve the device of `x`, though our other kernels do."""
+    is_turing = x.is_cuda and turing.is_turing(x.device.index)
+    return "on sm_75, Triton's matmuls have no tensor cores" if is_turing else None
 
 
-def masks_of(buckets: Tensor | None, keys: Visibility, tables: Tensor | None) -> Masks:
+def head_limit(dim: int) -> str | None:
+    return f"head dimension {dim} is over {MAX_HEAD_DIM}" if dim > MAX_HEAD_DIM else None
+
+
+def indexing_of(buckets: Tensor | None, keys: Visibility, tables: Tensor | None) -> Indexing:
     assert keys._replace(padding=None, sequences=None).is_plain(), "it heeds padding alone"
     assert tables is None or buckets is not None, "the model gave its memory no buckets"
     starts = None if keys.sequences is None else keys.sequences.query_starts
@@ -195,7 +200,10 @@ def attend(
             f"the position tables have a width of {width}, expected {parts} of {inner}"
         )
     tables = None if tables is None else tables.to(qkv.dtype).contiguous()
-    masks, reason = masks_of(buckets, keys, tables), limit(qkv, inner // settings.heads)
+    indexing, reason = (
+        indexing_of(buckets, keys, tables),
+        device_limit(qkv) or head_limit(inner // settings.heads),
+    )
     if maps is not None:
         reason = "the weights were asked for, and no kernel stores them"
         routing.note("attention", "reference", reason)
@@ -203,4 +211,4 @@ def attend(
         return _fallback(qkv, split_tables(tables, buckets, settings), keys, settings, maps)
     longest = qkv.shape[1] if keys.sequences is None else keys.sequences.longest_query
     seed = seed_for(settings.dropout_p, seed, qkv.device)
-    return _forward_op(qkv.contiguous(), tables, *masks, seed, longest, *settings)[0]
+    return _forward_op(qkv.contiguous(), tables, *indexing, seed, longest, *settings)[0]

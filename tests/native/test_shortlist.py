@@ -44,11 +44,11 @@ def test_the_candidates_are_the_references(made, beams, first, by_total, threads
 
     def explicit(logits):
         scores, totals = ruled(logits)
-        shares = scores.log_softmax(1).view_as(totals).gather(1, found.indices)
-        return {"values": totals.topk(count).values, "shares": shares}
+        logprobs = scores.log_softmax(1).view_as(totals).gather(1, found.indices)
+        return {"values": totals.topk(count).values, "logprobs": logprobs}
 
     assert torch.equal(found.indices, ruled(logits)[1].topk(count).indices)
-    actual = {"values": found.values, "shares": found.shares}
+    actual = {"values": found.values, "logprobs": found.logprobs}
     assert_within_tolerance(actual, explicit, {"logits": logits})
 
 

@@ -218,14 +218,12 @@ def _attend_disentangled(op: Attend, qkv: Tensor, frame: Frame) -> Tensor:
         tables = side_by_side((frame.take(POSITIONS), frame.take(POSITION_KEYS))).flatten(0, -2)
     settings = disentangled.Settings(op.heads, *op.disentangled, op.scale, rate)
     buckets, maps = context.key_layout(cross=True).buckets, context.request.maps
-    if not (
-        rate
-        and layout.places is not None
-        and (seed is None or disentangled.limit(qkv, op.head_dim))
-    ):
-        return disentangled.attend(qkv, tables, buckets, keys, settings, seed, maps)
-    keys = Visibility(padding=layout.padded_keys())  # as in `_attend_padded`
-    return layout.pack(disentangled.attend(layout.unpack(qkv), tables, buckets, keys, settings))
+    limit = disentangled.device_limit(qkv) or disentangled.head_limit(op.head_dim)
+    torch_draws = rate > 0 and (seed is None or limit is not None)
+    if torch_draws and layout.places is not None:  # for the reason that `_attend_padded` gives
+        keys = Visibility(padding=layout.padded_keys())
+        return layout.pack(disentangled.attend(layout.unpack(qkv), tables, buckets, keys, settings))
+    return disentangled.attend(qkv, tables, buckets, keys, settings, seed, maps)
 
 
 def run_attend(op: Attend, frame: Frame, state: State | None = None) -> None:

@@ -14,7 +14,7 @@ from ...compat import children, has_own_forward
 from ...engine.state import set_options
 from ..subclassing import subclass
 from . import encoder, families, seq2seq_stacks  # noqa: F401 (the families register)
-from .family import SEQ2SEQ, Family, covered, is_stack_class, tower_of
+from .family import SEQ2SEQ, Family, covered, family_of_base, is_stack_class
 from .heads import convert_head, has_fused_loss, set_loss_options
 from .layers import layer_mixin
 
@@ -52,7 +52,7 @@ def convert_base(model: Module, skip_padding: bool | str) -> str | None:
     stock = next(filter(is_stack_class, reversed(type(model).__mro__)), None)
     if stock is None or not issubclass(stock, nn.Module):
         return f"it is not of a covered type: {', '.join(covered())}"
-    family = SEQ2SEQ.get(stock.__module__) or tower_of(stock)
+    family = SEQ2SEQ.get(stock.__module__) or family_of_base(stock)
     if isinstance(family, Family) and (reason := _config_refusal(model, family)):
         return reason
     if not hasattr(type(model), "_stock_model"):

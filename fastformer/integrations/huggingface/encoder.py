@@ -30,7 +30,7 @@ from ...ops.host import download, read_obstacle, upload
 from . import calls, encoder_calls, packed_batches
 from .calls import option
 from .ends import Embeddable, embeddable
-from .family import Arguments, Family, are_stock, tower_of
+from .family import Arguments, Family, are_stock, family_of_base
 from .layers import describe_layers, model_obstacle
 from .reads import IGNORE, READS, HeadReads, Scored, one_in_each_row
 
@@ -43,7 +43,7 @@ _BYPASSED = (
 
 
 def _family(model: Module) -> Family:
-    return tower_of(model._stock_model)
+    return family_of_base(model._stock_model)
 
 
 def layers_owner(model: Module, family: Family) -> Module:
@@ -154,7 +154,7 @@ def _relative_positions(stack: Stack, family: Family, layout: Layout) -> Memory 
     if found is None:
         return None
     table, buckets = found
-    if table.is_cpu and read_obstacle(table) is None:
+    if table.is_cpu and not (read_obstacle(table) or stack.spec.padded_reason):
         # Every layer projects the table, which for short text would take longer than the tokens do.
         unreached = max(len(buckets) // 2 - max(layout.length - 1, 0), 0)
         buckets = buckets[unreached : len(buckets) - unreached]
@@ -288,7 +288,7 @@ def _fall_back(model: Module, given: Arguments, head: HeadReads, reason: str) ->
 def base_mixin(original: type[nn.Module]) -> type:
     from transformers import modeling_outputs
 
-    family, names = tower_of(original), calls.parameter_names(original.forward)
+    family, names = family_of_base(original), calls.parameter_names(original.forward)
     output_class = getattr(modeling_outputs, family.output)
 
     @wraps(original.forward)

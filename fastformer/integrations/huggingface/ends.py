@@ -14,7 +14,7 @@ from ...graphs.job import Ends
 from ...ops import routing
 from ...ops.arguments import autocast_dtype
 from ...ops.host import read_obstacle
-from .family import Arguments, Family, sees_only_rows, tower_of
+from .family import Arguments, Family, family_of_base, sees_only_rows
 from .reads import HeadReads
 
 
@@ -41,7 +41,7 @@ def _own_parts(stack: Stack) -> _Own | None:
     model: Module = stack.module  # type: ignore[assignment]
     named = dict(model.named_modules(remove_duplicate=False))
     module_name = model._stock_model.__module__
-    parts = [named[path] for path in tower_of(model._stock_model).ends if path in named]
+    parts = [named[path] for path in family_of_base(model._stock_model).ends if path in named]
     modules, tokens = capturable(parts, module_name), model.get_input_embeddings()
     if modules is None or not (
         isinstance(tokens, nn.Embedding) and any(tokens in part.modules() for part in parts)

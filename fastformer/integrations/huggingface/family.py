@@ -111,6 +111,7 @@ class Seq2Seq(NamedTuple):
     # Takes a stack, its ids or features, and its inputs_embeds. Gives the first layer's input.
     embed: Callable[[Module, Tensor | None, Tensor | None], Tensor]
     # Takes a decoder, (rows, 1) ids and their (1,) position. Gives the (rows, 1, width) input.
+    # In a family that `transcribes`, it also takes (rows, length) ids, with a position for each.
     embed_step: Callable[[Module, Tensor, Tensor], Tensor]
     positions: Callable[[Module], float]  # how many of them `embed_step` knows
     shift: Callable[[Module, Tensor], Tensor]  # the head's way from labels to the decoder's ids
@@ -155,7 +156,7 @@ def family_of(cls: type) -> Family | Seq2Seq | None:
     return ENCODERS.get(cls.__module__) or SEQ2SEQ.get(cls.__module__)
 
 
-def tower_of(base_model: type) -> Family:
+def family_of_base(base_model: type) -> Family:
     return _BASE_MODELS[base_model.__module__, base_model.__name__]
 
 

@@ -27,7 +27,7 @@ class Encoded:
 
     def __init__(self, encoder: nn.Module) -> None:
         # Dropout draws anew on each call, and a hook may count them.
-        self.repeats = not any(one.training or has_hooks(one) for one in encoder.modules())
+        self.is_deterministic = not any(one.training or has_hooks(one) for one in encoder.modules())
         self.forget()
 
     def forget(self) -> None:
@@ -45,7 +45,7 @@ class Encoded:
 
     def through(self, encode: Callable[[Arguments], Arguments], arguments: Arguments) -> Arguments:
         """`encode(arguments)`, with only those rows computed that the last call did not have."""
-        if not self.repeats or torch.is_grad_enabled():
+        if not self.is_deterministic or torch.is_grad_enabled():
             return encode(arguments)
         features = arguments["input_features"]
         places = self._places(features)

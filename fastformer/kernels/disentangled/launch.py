@@ -16,16 +16,16 @@ from ...compat import empty_vector
 from ...reference.rates import dropout_constants
 from ..launching import Launch
 from ..target import dot_precision
-from .positions import count_shares, disentangled_backward_positions, disentangled_reduce_positions
+from .positions import count_splits, disentangled_backward_positions, disentangled_reduce_positions
 from .tokens import (
     disentangled_backward_key_value,
     disentangled_backward_query,
     disentangled_forward,
 )
 
-_MOST_SHARES = 16  # of one head's main diagonal, which with 12 heads fills a large GPU
+_MOST_SPLITS = 16  # of one head's main diagonal, which with 12 heads fills a large GPU
 _REDUCED_ROWS = 16
-_SHORT = 48  # tokens, up to which most sequences fit a few of the smallest tiles
+_SHORT_MEAN = 32  # up to this mean length, most sequences fit a few of the smallest tiles
 
 
 class Problem(NamedTuple):
@@ -49,7 +49,7 @@ def _tile(problem: Problem) -> tuple[int, int]:
     """Its side and its warps. They were chosen by their machine code, and none has been timed."""
     if problem.dtype.itemsize == 4:
         return 16, 4
-    is_short = 3 * problem.tokens <= 2 * _SHORT * problem.sequences
+    is_short = problem.tokens <= _SHORT_MEAN * problem.sequences
     return (16, 2) if is_short else (32, 4)
 
 
@@ -92,14 +92,14 @@ def backward(
     if d_positions is None:
         return
 
-    tile, most_shares = _tile(problem)[0], min(_MOST_SHARES, _tiles(problem))
+    tile, most_splits = _tile(problem)[0], min(_MOST_SPLITS, _tiles(problem))
     far = -(-problem.reach // tile) + 1
-    schedule = (most_shares, min(far, max(problem.longest - 1, 0) // tile), far)
-    shares = count_shares(*schedule)
-    programs, parts = problem.heads * shares, problem.position_queries + problem.position_keys
+    schedule = (most_splits, min(far, max(problem.longest - 1, 0) // tile), far)
+    splits = count_splits(*schedule)
+    programs, parts = problem.heads * splits, problem.position_queries + problem.position_keys
     partials = empty_vector(programs * 2 * (2 * tile) * problem.dim, torch.float32)
     written = empty_vector(programs, torch.int32)
-    walk = _launch(disentangled_backward_positions, problem, programs, shares, *schedule)
+    walk = _launch(disentangled_backward_positions, problem, programs, splits, *schedule)
     walk(partials, written, deltas, d_out, stats, *inputs)
     grid = (-(-problem.positions // _REDUCED_ROWS), parts * problem.heads)
     sizes = (
@@ -111,5 +111,6 @@ def backward(
         tile,
         _REDUCED_ROWS,
     )
-    reduce = Launch(disentangled_reduce_positions, grid, shares, *schedule, *sizes, stages=1)
-    reduce(d_positions, partials, written, inputs[2])
+    reduce = Launch(disentangled_reduce_positions, grid, splits, *schedule, *sizes, stages=1)
+    _, _, buckets, *_ = inputs
+    reduce(d_positions, partials, written, buckets)

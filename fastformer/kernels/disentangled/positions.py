@@ -1,7 +1,7 @@
 """The gradient of the position tables, without atomics and without a buffer for each token.
 
-All tiles on one diagonal share their window, in every sequence. So a program walks along a diagonal
-through the whole batch, and sums the window's gradient in registers. A second kernel adds those
+All tiles on one diagonal share their band, in every sequence. So a program walks along a diagonal
+through the whole batch, and sums the band's gradient in registers. A second kernel adds those
 partial sums up by bucket.
 
 Diagonal d has the tiles whose keys start d tiles after their queries. From `far` on, all distances
@@ -22,50 +22,53 @@ from .scores import (
     by_distance_and_key,
     by_query_and_distance,
     head_of,
+    load_bands,
     load_deltas,
     load_keys,
     load_queries,
-    load_windows,
     tile_gradient,
 )
 
-_SCHEDULE = ["n_shares", "most_shares", "outermost", "far"]
+_SCHEDULE = ["n_splits", "most_splits", "outermost", "far"]
 
 
-def count_shares(most_shares: int, outermost: int, far: int) -> int:
-    """The programs of one head, as `_shares_of` deals them out."""
+def count_splits(most_splits: int, outermost: int, far: int) -> int:
+    """The programs of one head, as `_splits_of` deals them out."""
     ranks = [abs(diagonal) % far for diagonal in range(-outermost, outermost + 1)]
-    return sum(-(-most_shares // (1 + rank)) for rank in ranks)
+    return sum(-(-most_splits // (1 + rank)) for rank in ranks)
 
 
 @triton.jit
-def _shares_of(diagonal, most_shares, far):
-    """How many programs share a diagonal. Few sequences are long enough to reach the outer ones."""
-    return tl.cdiv(most_shares, 1 + tl.abs(diagonal) % far)
+def _splits_of(diagonal, most_splits, far):
+    """How many programs share a diagonal. Few sequences are long enough to reach the outer ones.
+
+    Diagonal `far` stands for all beyond it, so it gets as many programs as the main one.
+    """
+    return tl.cdiv(most_splits, 1 + tl.abs(diagonal) % far)
 
 
 @triton.jit
 def _partial_sums(Partials, program, part, TILE: tl.constexpr, DIM: tl.constexpr):
-    """A program's window of one table, in (programs, 2, window, dim)."""
+    """A program's band of one table, in (programs, 2, band, dim)."""
     return Partials + (tl.cast(program, tl.int64) * 2 + part) * (2 * TILE * DIM), DIM, 1
 
 
 @triton.jit(do_not_specialize=RUNTIME + _SCHEDULE, do_not_specialize_on_alignment=["Seed"])
 def disentangled_backward_positions(
     Partials, Written, Deltas, DOut, Stats, QKV, Positions, Buckets, Starts, Padding, Seed,
-    n_shares, most_shares, outermost, far,
+    n_splits, most_splits, outermost, far,
     n_sequences, length, n_tokens, n_positions, reach, threshold, rescale, scale,
     HEADS: tl.constexpr, DIM: tl.constexpr, P2C: tl.constexpr, C2P: tl.constexpr,
     PRECISION: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
     """A program that meets no tile writes no sums, and says so in `Written`."""
     program = tl.program_id(0)
-    head, share, diagonal = (program // n_shares).to(tl.int64), program % n_shares, -outermost
-    while share >= _shares_of(diagonal, most_shares, far):
-        share -= _shares_of(diagonal, most_shares, far)
+    head, split, diagonal = (program // n_splits).to(tl.int64), program % n_splits, -outermost
+    while split >= _splits_of(diagonal, most_splits, far):
+        split -= _splits_of(diagonal, most_splits, far)
         diagonal += 1
-    shares, corner = _shares_of(diagonal, most_shares, far), diagonal * TILE
-    windows = load_windows(
+    splits, corner = _splits_of(diagonal, most_splits, far), diagonal * TILE
+    bands = load_bands(
         Positions, Buckets, reach, n_positions, head, corner, TILE, HEADS, DIM, P2C, C2P
     )
     scale, rescale = tl.cast(scale, tl.float32), tl.cast(rescale, tl.float32)
@@ -78,8 +81,8 @@ def disentangled_backward_positions(
             first, n = extent(Starts, sequence, n_sequences, n_tokens)
         first = tl.cast(first, tl.int64)
         # Each sequence begins with another program, so that short ones are shared out too.
-        earliest = tl.maximum(-corner, 0) + (share + sequence) % shares * TILE
-        for query_start in range(earliest, n - tl.maximum(corner, 0), shares * TILE):
+        earliest = tl.maximum(-corner, 0) + (split + sequence) % splits * TILE
+        for query_start in range(earliest, n - tl.maximum(corner, 0), splits * TILE):
             written = 1
             padding = padding_row(Padding, 0, 0, first)
             stream = open_stream(Seed, tl.cast(sequence, tl.int64) * HEADS + head)
@@ -95,7 +98,7 @@ def disentangled_backward_positions(
                     queries,
                     delta,
                     keys,
-                    windows,
+                    bands,
                     padding,
                     n,
                     scale * LOG2_E,
@@ -129,26 +132,26 @@ def disentangled_backward_positions(
 
 @triton.jit(do_not_specialize=[*_SCHEDULE, "n_positions", "reach"])
 def disentangled_reduce_positions(
-    DPositions, Partials, Written, Buckets, n_shares, most_shares, outermost, far,
+    DPositions, Partials, Written, Buckets, n_splits, most_splits, outermost, far,
     n_positions, reach, HEADS: tl.constexpr, DIM: tl.constexpr, PARTS: tl.constexpr,
     TILE: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
     """A program owns some rows of one head of one table."""
     start, head, part = tl.program_id(0) * ROWS, tl.program_id(1) % HEADS, tl.program_id(1) // HEADS
-    rows, program = start + tl.arange(0, ROWS), head * n_shares
+    rows, program = start + tl.arange(0, ROWS), head * n_splits
     total = tl.zeros((ROWS, padded(DIM)), tl.float32)
     for diagonal in range(-outermost, outermost + 1):
-        shares = _shares_of(diagonal, most_shares, far)
+        splits = _splits_of(diagonal, most_splits, far)
         distances = (diagonal - 1) * TILE + 1 + tl.arange(0, 2 * TILE)
         is_own = rows[:, None] == bucket_rows(Buckets, reach, n_positions, distances)[None, :]
         if any_true(is_own):
-            window = tl.zeros((2 * TILE, padded(DIM)), tl.float32)
-            for other in range(program, program + shares):
+            band = tl.zeros((2 * TILE, padded(DIM)), tl.float32)
+            for other in range(program, program + splits):
                 if tl.load(Written + other) != 0:
-                    window += load_tile(
+                    band += load_tile(
                         _partial_sums(Partials, other, part, TILE, DIM), 0, None, 2 * TILE, DIM
                     )
-            total = tl.dot(is_own.to(tl.float32), window, total, input_precision="ieee")
-        program += shares
+            total = tl.dot(is_own.to(tl.float32), band, total, input_precision="ieee")
+        program += splits
     target = head_of(DPositions, 0, part * HEADS + head, 0, PARTS, HEADS, DIM)
     store_tile(target, start, rows < n_positions, total, DIM)

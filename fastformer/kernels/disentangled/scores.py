@@ -1,10 +1,11 @@
 """A square tile of disentangled scores and of their gradient, which all the kernels share.
 
 A tile of T queries and T keys holds 2T - 1 distances. The rows that a position table has for those
-are the tile's *window*, held as a low and a high half of T rows. The tokens are multiplied by both.
-Each needs T neighbouring results: the end of the low half and the start of the high one. So it
-selects those, and rolls them into place. The work and the memory thus follow the length of a
-sequence, and not the size of the table.
+are the tile's *band*, held as a low and a high half of T rows. The tokens are multiplied by both.
+Query i and key j use the band's row j - i + T - 1. So one token needs only T consecutive rows,
+which straddle the two halves: `where` merges the halves' products into one square, and `gather`
+rotates each token's line of it into the order of the other side. The work and the memory thus
+follow the length of a sequence, and not the size of the table.
 
 Every tensor is a contiguous matrix with a row for each token, and Q, K and V lie side by side.
 """
@@ -36,13 +37,13 @@ def bucket_rows(Buckets, reach, n_positions, distances):
 
 
 @triton.jit
-def load_windows(
+def load_bands(
     Positions, Buckets, reach, n_positions, head, corner, TILE: tl.constexpr,
     HEADS: tl.constexpr, DIM: tl.constexpr, P2C: tl.constexpr, C2P: tl.constexpr,
 ):  # fmt: skip
     """For the tile whose first key lies `corner` after its first query.
 
-    Returns the halves of the position queries' window and of the position keys'. A term that is
+    Returns the halves of the position queries' band and of the position keys'. A term that is
     left out has none.
     """
     queries, keys = (), ()
@@ -65,7 +66,7 @@ def _steps(TILE: tl.constexpr):
 
 
 @triton.jit
-def tile_scores(q, k, windows, queries, keys, padding, n, PRECISION: tl.constexpr):
+def tile_scores(q, k, bands, queries, keys, padding, n, PRECISION: tl.constexpr):
     """Before the scale, and with the masks of a sequence of `n` tokens.
 
     `queries` and `keys` are the tokens' positions. Also returns which queries are no padding.
@@ -73,16 +74,16 @@ def tile_scores(q, k, windows, queries, keys, padding, n, PRECISION: tl.constexp
     TILE: tl.constexpr = q.shape[0]
     row, column = _steps(TILE)
     in_half, terms = (column - row - 1) & (TILE - 1), None
-    if len(windows[0]) > 0:
+    if len(bands[0]) > 0:
         low, high = (
-            matmul(windows[0][0], k.T, None, PRECISION),
-            matmul(windows[0][1], k.T, None, PRECISION),
+            matmul(bands[0][0], k.T, None, PRECISION),
+            matmul(bands[0][1], k.T, None, PRECISION),
         )
         terms = tl.gather(tl.where(row >= column, low, high), in_half, 0)
-    if len(windows[1]) > 0:
+    if len(bands[1]) > 0:
         low, high = (
-            matmul(q, windows[1][0].T, None, PRECISION),
-            matmul(q, windows[1][1].T, None, PRECISION),
+            matmul(q, bands[1][0].T, None, PRECISION),
+            matmul(q, bands[1][1].T, None, PRECISION),
         )
         term = tl.gather(tl.where(row + column >= TILE - 1, low, high), in_half, 1)
         terms = term if terms is None else terms + term
@@ -133,7 +134,7 @@ def load_keys(
 
 @triton.jit
 def tile_gradient(
-    queries, delta, keys, windows, padding, n, factor, stream, threshold, PRECISION: tl.constexpr
+    queries, delta, keys, bands, padding, n, factor, stream, threshold, PRECISION: tl.constexpr
 ):
     """The weights after dropout, and the scores' gradient, as in `attention/backward_query.py`."""
     q, d_out, maximum, log_total, query_start = queries
@@ -141,7 +142,7 @@ def tile_gradient(
     TILE: tl.constexpr = q.shape[0]
     steps = tl.arange(0, TILE)
     scores, is_real = tile_scores(
-        q, k, windows, query_start + steps, key_start + steps, padding, n, PRECISION
+        q, k, bands, query_start + steps, key_start + steps, padding, n, PRECISION
     )
     weights = tl.exp2((scores - maximum[:, None]) * factor - log_total[:, None])
     kept, d_weights = weights, matmul(d_out, v.T, None, PRECISION)
@@ -154,7 +155,7 @@ def tile_gradient(
 
 @triton.jit
 def by_query_and_distance(ds):
-    """From (queries, keys) to (queries, distances) for each half of the window."""
+    """From (queries, keys) to (queries, distances) for each half of the band."""
     TILE: tl.constexpr = ds.shape[0]
     row, column = _steps(TILE)
     rolled, is_low = tl.gather(ds, (row + column + 1) & (TILE - 1), 1), row + column >= TILE - 1
@@ -163,7 +164,7 @@ def by_query_and_distance(ds):
 
 @triton.jit
 def by_distance_and_key(ds):
-    """From (queries, keys) to (distances, keys) for each half of the window."""
+    """From (queries, keys) to (distances, keys) for each half of the band."""
     TILE: tl.constexpr = ds.shape[0]
     row, column = _steps(TILE)
     rolled, is_low = tl.gather(ds, (column - row - 1) & (TILE - 1), 0), row >= column

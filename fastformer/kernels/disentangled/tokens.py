@@ -18,10 +18,10 @@ from .scores import (
     by_distance_and_key,
     by_query_and_distance,
     head_of,
+    load_bands,
     load_deltas,
     load_keys,
     load_queries,
-    load_windows,
     statistics_of,
     tile_gradient,
     tile_scores,
@@ -63,7 +63,7 @@ def disentangled_forward(
     )
     for start in range(0, n, TILE):
         k, v, _ = load_keys(QKV, first, head, start, n, TILE, HEADS, DIM)
-        windows = load_windows(
+        bands = load_bands(
             Positions,
             Buckets,
             reach,
@@ -77,7 +77,7 @@ def disentangled_forward(
             C2P,
         )
         keys = start + tl.arange(0, TILE)
-        scores = tile_scores(q, k, windows, queries, keys, padding, n, PRECISION)[0]
+        scores = tile_scores(q, k, bands, queries, keys, padding, n, PRECISION)[0]
         state = absorb(state, scores, v, factor, stream, threshold, (own_start, start), PRECISION)
 
     maximum, total, out = state
@@ -114,7 +114,7 @@ def disentangled_backward_query(
     dq = tl.zeros((TILE, padded(DIM)), tl.float32)
     for start in range(0, n, TILE):
         keys = load_keys(QKV, first, head, start, n, TILE, HEADS, DIM)
-        windows = load_windows(
+        bands = load_bands(
             Positions,
             Buckets,
             reach,
@@ -128,13 +128,13 @@ def disentangled_backward_query(
             C2P,
         )
         ds = tile_gradient(
-            queries, delta, keys, windows, padding, n, scale * LOG2_E, stream, threshold, PRECISION
+            queries, delta, keys, bands, padding, n, scale * LOG2_E, stream, threshold, PRECISION
         )[1]
         dq = matmul(ds, keys[0], dq, PRECISION)
         if C2P:
             low, high = by_query_and_distance(ds)
-            dq = matmul(low, windows[1][0], dq, PRECISION)
-            dq = matmul(high, windows[1][1], dq, PRECISION)
+            dq = matmul(low, bands[1][0], dq, PRECISION)
+            dq = matmul(high, bands[1][1], dq, PRECISION)
     dq_rows = head_of(DQKV, first, head, 0, 3, HEADS, DIM)
     store_tile(dq_rows, own_start, tokens < n_stored, dq * (scale * rescale), DIM)
 
@@ -158,7 +158,7 @@ def disentangled_backward_key_value(
     for start in range(0, n, TILE):
         queries = load_queries(QKV, DOut, Stats, first, head, start, n, n_tokens, TILE, HEADS, DIM)
         delta = load_deltas(Deltas, first, head, start, n, n_tokens, TILE)
-        windows = load_windows(
+        bands = load_bands(
             Positions,
             Buckets,
             reach,
@@ -172,13 +172,13 @@ def disentangled_backward_key_value(
             C2P,
         )
         kept, ds = tile_gradient(
-            queries, delta, keys, windows, padding, n, scale * LOG2_E, stream, threshold, PRECISION
+            queries, delta, keys, bands, padding, n, scale * LOG2_E, stream, threshold, PRECISION
         )
         dv, dk = matmul(kept.T, queries[1], dv, PRECISION), matmul(ds.T, queries[0], dk, PRECISION)
         if P2C:
             low, high = by_distance_and_key(ds)
-            dk = matmul(low.T, windows[0][0], dk, PRECISION)
-            dk = matmul(high.T, windows[0][1], dk, PRECISION)
+            dk = matmul(low.T, bands[0][0], dk, PRECISION)
+            dk = matmul(high.T, bands[0][1], dk, PRECISION)
     stored, dk = own_start + tl.arange(0, TILE) < n_stored, dk * (scale * rescale)
     store_tile(head_of(DQKV, first, head, 1, 3, HEADS, DIM), own_start, stored, dk, DIM)
     store_tile(head_of(DQKV, first, head, 2, 3, HEADS, DIM), own_start, stored, dv * rescale, DIM)

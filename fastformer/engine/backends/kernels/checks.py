@@ -109,8 +109,12 @@ def misfit(block: Block, weights: Sequence[Tensor]) -> str | None:
             return f"a dropout rate is {dropout.rate}"
         if isinstance(op, Attend) and not (0 < op.head_dim <= MAX_HEAD_DIM and op.scale > 0):
             return f"the kernels take heads of 1 to {MAX_HEAD_DIM}, and a positive scale"
-        if isinstance(op, Attend) and op.disentangled and op.head_dim > disentangled.MAX_HEAD_DIM:
-            return f"the kernels take disentangled heads of up to {disentangled.MAX_HEAD_DIM}"
+        if (
+            isinstance(op, Attend)
+            and op.disentangled
+            and (reason := disentangled.head_limit(op.head_dim))
+        ):
+            return reason
         if not _fits(op, weights, widths, parts):
             return f"a weight of {op.name} has an unusual shape or layout"
     return None
@@ -156,7 +160,7 @@ def obstacle(blocks: Sequence[Block], frame: Frame) -> str | None:
         return "the input and the weights are on different devices"
     if trains(context.layout.keys.mask) or trains(context.key_layout(True).keys.mask):
         return "a mask requires a gradient"
-    if _is_disentangled(blocks) and (reason := disentangled.limit(x)):
+    if _is_disentangled(blocks) and (reason := disentangled.device_limit(x)):
         return reason
     if reach_of(context.distances) > MAX_REACH:
         return f"the bias by distance reaches further than {MAX_REACH}"

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from ....ops import disentangled, routing
 from ...plan import BRANCH, DROPPED_MEMORY, MEMORY, POSITIONS, Attend, Drop
-from .masks import Mask
+from .dropout import Mask
 from .tape import Gradients, Run, Tape
 
 
@@ -34,16 +34,18 @@ def attend(op: Attend, tape: Tape) -> None:
     context, (rate, seed, _) = tape.frame.context, tape.frame.random.of(op.dropout)
     layout, qkv, tables = context.layout, tape.values[BRANCH], tape.values.pop(POSITIONS, None)
     settings = disentangled.Settings(op.heads, *op.disentangled, op.scale, rate)
-    masks = disentangled.masks_of(context.key_layout(cross=True).buckets, context.keys(op), tables)
+    indexing = disentangled.indexing_of(
+        context.key_layout(cross=True).buckets, context.keys(op), tables
+    )
     longest = layout.length if layout.starts is None else layout.longest
-    inputs = (qkv, tables, *masks, seed, longest, *settings)
+    inputs = (qkv, tables, *indexing, seed, longest, *settings)
     out, stats = disentangled.forward(*inputs)
     tape.values[BRANCH] = out
     wants_qkv, wants_tables = tape.wanted[BRANCH], tables is not None and tape.wanted[POSITIONS]
     if tape.training and (wants_qkv or wants_tables):
         tape.wanted[BRANCH] = True
         step = _AttendStep(settings, longest, wants_qkv, wants_tables)
-        tape.record(step, out, stats, qkv, tables, *masks, seed)
+        tape.record(step, out, stats, qkv, tables, *indexing, seed)
 
 
 class _AttendStep(NamedTuple):

@@ -14,7 +14,7 @@ from torch import Tensor
 from ....compat import empty_matrix
 from ....ops import routing
 from ...plan import INPUT, LowRank
-from .masks import Mask
+from .dropout import Mask
 from .tape import Gradients, Run, Tape
 
 

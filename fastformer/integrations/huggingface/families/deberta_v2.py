@@ -83,7 +83,7 @@ def _lasting_obstacle(model: Module) -> str | None:
 
 
 def _rows(distances: Tensor, module_name: str, count: int, reach: int) -> Tensor:
-    """Of the embeddings. Stock counts a distance as query less key, and we as key less query."""
+    """The embeddings' row for each distance. Ours is key less query, and stock's the opposite."""
     span, buckets = reach, -distances
     if count > 0:
         span, buckets = (

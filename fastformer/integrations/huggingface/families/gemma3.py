@@ -3,8 +3,6 @@
 Most layers have a sliding window, and those have rotary positions of their own.
 """
 
-from functools import cache
-
 from ....compat import DynamicModule as Module
 from ....compat import constant_when_compiled
 from ....engine.spec import Attention, Called, FeedForward, Norm, Sublayer
@@ -17,16 +15,12 @@ def _norm(module: Module, module_name: str) -> Norm | Called:
 
 
 @constant_when_compiled
-def _counts_the_query() -> bool:
-    """Whether a bidirectional `sliding_window` is one more than its reach, as in some versions."""
-    return _window_of_reach_2() == 3
-
-
-@cache
-def _window_of_reach_2() -> int:
+def _excess_of_a_window() -> int:
+    """Some versions store a bidirectional window as its radius plus 1. A config shows which."""
     from transformers import Gemma3TextConfig
 
-    return Gemma3TextConfig(use_bidirectional_attention=True, sliding_window=4).sliding_window or 0
+    of_radius_2 = Gemma3TextConfig(use_bidirectional_attention=True, sliding_window=4)
+    return (of_radius_2.sliding_window or 0) - 2
 
 
 def _describe_layer(layer: Module, module_name: str) -> tuple[Sublayer, ...] | None:
@@ -38,8 +32,12 @@ def _describe_layer(layer: Module, module_name: str) -> tuple[Sublayer, ...] | N
         return None
     if (attend := llama.describe_attention(own, module_name, _norm)) is None:
         return None
-    if attend.window is not None and config.use_bidirectional_attention and llama.is_causal(own):
-        attend = attend._replace(window=config.sliding_window - _counts_the_query())
+    if (
+        attend.window is not None
+        and config.use_bidirectional_attention
+        and llama.config_is_causal(config)
+    ):
+        attend = attend._replace(window=config.sliding_window - _excess_of_a_window())
     attend = attend._replace(rotary=rotary_positions.LAYER_TYPES.index(own.layer_type))
 
     def sublayer(branch: Attention | FeedForward, before: Module, after: Module) -> Sublayer:
@@ -68,6 +66,8 @@ GEMMA3 = llama.LLAMA._replace(
     describe_norm=_norm,
     lasting_obstacle=_lasting_obstacle,
     rotary=rotary_positions.table_for_each_layer_type,
-    is_causal=lambda model: llama.is_causal(model) and not model.config.use_bidirectional_attention,
+    is_causal=lambda model: (
+        llama.config_is_causal(model.config) and not model.config.use_bidirectional_attention
+    ),
 )
 register("gemma3", GEMMA3)

@@ -16,11 +16,9 @@ from ....engine.spec import Attention, Called, FeedForward, Norm, Sublayer
 from ..family import Arguments, Family, activation, are_stock, attention, register, rms_norm
 from . import rotary_positions
 
-SLIDING = "sliding_attention"
 
-
-def is_causal(model: Module) -> bool:
-    return bool(getattr(model.config, "is_causal", True))
+def config_is_causal(config: object) -> bool:
+    return bool(getattr(config, "is_causal", True))
 
 
 def describe_attention(
@@ -31,6 +29,8 @@ def describe_attention(
     linears = (own.q_proj, own.k_proj, own.v_proj, own.o_proj)
     attend = attention(own, linears, dim, config.num_attention_heads * dim)
     kv_heads = out_features(own.k_proj, config.num_key_value_heads * dim) // dim
+    if getattr(config, "is_causal", True) is None:  # stock's masks and its SDPA would disagree
+        return None
     if kv_heads * own.num_key_value_groups != attend.heads:
         return None
     if norm is not None:
@@ -38,11 +38,14 @@ def describe_attention(
         if isinstance(queries, Called) or isinstance(keys, Called) or queries.eps != keys.eps:
             return None
         attend = attend._replace(head_norms=(queries, keys))
-    if getattr(own, "layer_type", None) == SLIDING:
+    if getattr(own, "layer_type", None) == "sliding_attention":
         # A causal window counts its own query. Flash attention takes every window in that way.
-        if uses_flash_attention(config) and not is_causal(own):
+        if config_is_causal(config):
+            attend = attend._replace(window=config.sliding_window - 1)
+        elif uses_flash_attention(config):
             return None
-        attend = attend._replace(window=config.sliding_window - is_causal(own))
+        else:
+            attend = attend._replace(window=config.sliding_window)
     rate = own.attention_dropout if own.training else 0.0
     return attend._replace(kv_heads=kv_heads, dropout=rate, scale=own.scaling, rotary=0)
 
@@ -87,7 +90,7 @@ def _obstacle(model: Module) -> str | None:
     """Stock takes a layer's mask from the config, by the layer's place."""
     for layer, kind in zip(_in_order(model), getattr(model.config, "layer_types", None) or ()):
         own = children(layer).get("self_attn")
-        if getattr(own, "layer_type", kind) != kind or kind not in ("full_attention", SLIDING):
+        if getattr(own, "layer_type", kind) != kind or kind not in rotary_positions.LAYER_TYPES:
             return "its config's layer_types are not those of its layers"
     return rotary_positions.obstacle(model)
 
@@ -107,7 +110,7 @@ LLAMA = Family(
     describe_norm=rms_norm,
     rotary=rotary_positions.only_table,
     obstacle=_obstacle,
-    is_causal=is_causal,
+    is_causal=lambda model: config_is_causal(model.config),
     is_decoder=True,
     uses_loss_function=True,
 )

@@ -22,9 +22,10 @@ from ....generation.stepper import Stepper
 from ....ops import routing
 from ....ops.host import upload
 from ...subclassing import like_method_of
+from ..calls import CACHE_NAMES
 from ..family import Arguments
 from ..reads import READS, Seq2SeqReads
-from ..seq2seq_stacks import CACHE_NAMES, STOCK_SEARCH
+from ..seq2seq_stacks import STOCK_SEARCH
 from .obstacles import decoder_of, settings_obstacle
 from .settings import Loop
 from .source import Source

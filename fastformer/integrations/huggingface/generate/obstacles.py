@@ -13,8 +13,9 @@ from ....engine.stack import Stack
 from ....generation.cache import uncached_reason
 from ....ops.host import read_obstacle
 from .. import calls
+from ..calls import CACHE_NAMES
 from ..family import SEQ2SEQ, Arguments, are_stock
-from ..seq2seq_stacks import CACHE_NAMES, is_fused_stack, stack_of
+from ..seq2seq_stacks import is_fused_stack, stack_of
 from .source import embeddings_of
 
 if TYPE_CHECKING:

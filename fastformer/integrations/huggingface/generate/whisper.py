@@ -20,7 +20,7 @@ from .. import calls
 from ..family import Arguments
 from ..transcription import Transcription, transcribing, transcription_with
 
-_BY_PRODUCTS = (
+_EXTRA_OUTPUTS = (
     "return_dict_in_generate", "output_scores", "output_logits", "output_attentions",
     "output_hidden_states",
 )  # fmt: skip
@@ -28,9 +28,9 @@ _FRAME = 0.02  # in seconds
 _LEAN_RESULT = ("sequences", "sequences_scores", "token_timestamps")
 
 
-def _asks_for_by_products(head: Module, arguments: Arguments) -> bool:
+def _asks_for_extra_outputs(head: Module, arguments: Arguments) -> bool:
     configs = (arguments.get("generation_config"), head.generation_config)
-    for name in _BY_PRODUCTS:
+    for name in _EXTRA_OUTPUTS:
         settings = (arguments.get(name), *[getattr(config, name, None) for config in configs])
         if next((one for one in settings if one is not None), False):
             return True
@@ -40,8 +40,8 @@ def _asks_for_by_products(head: Module, arguments: Arguments) -> bool:
 def _frames_of(counts: Tensor | None, sequences: int, frames: int) -> list[int]:
     """How many of a window's `frames` each sequence's words may lie in, from `counts` of features.
 
-    Past a recording's end a count is negative. It then cuts as in transformers, which cuts twice if
-    all are equal.
+    Past a recording's end a count is negative. Transformers slices with it anyway, which drops
+    frames from the end, and slices twice if all counts are equal. We do both, for equal times.
     """
     if counts is None:
         return [frames] * sequences
@@ -81,7 +81,7 @@ def whisper_methods(original: type[nn.Module]) -> dict[str, Callable[..., object
 
     @like_method_of(original, "generate")
     def generate(self: Module, *args: object, **kwargs: object) -> object:
-        asks = _asks_for_by_products(self, calls.by_name(names, args, kwargs) or {})
+        asks = _asks_for_extra_outputs(self, calls.by_name(names, args, kwargs) or {})
         is_lean = not (asks or compat.changes_windows(self, original))
         shortens_prompts = not compat.changes_prompts(self, original)
         with transcribing(Transcription(self, is_lean, shortens_prompts)):

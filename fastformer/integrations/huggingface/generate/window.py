@@ -36,7 +36,7 @@ def _left_padding(mask: object, ids: Tensor) -> Tensor | None:
 
 
 def _alignment_heads(head: Module, config: "GenerationConfig") -> list[tuple[int, int]]:
-    """Each as its layer and its number there. There are none if transformers has to judge them."""
+    """(layer, head) pairs. Empty if any is unusual, so that stock runs and raises its errors."""
     layers, width = head.base_model.decoder.layers, getattr(head.config, "median_filter_width", 0)
     pairs = [tuple(pair) for pair in getattr(config, "alignment_heads", None) or ()]
     known = all(
@@ -72,13 +72,13 @@ class Window:
         if self.is_lean and config.return_token_timestamps:
             self.heads = _alignment_heads(head, config)
             self.served += ["output_attentions"] * bool(self.heads)
-        self._find_detector()
+        self._take_over_the_detector()
 
     @property
     def watched(self) -> tuple[int, ...]:
         return tuple(sorted({layer for layer, _ in self.heads}))
 
-    def _find_detector(self) -> None:
+    def _take_over_the_detector(self) -> None:
         """It would run the whole model again, for logits that the prompt's pass has anyway."""
         processors, length = self.loop.logits_processor, self.ids.shape[1]
         found = [one for one in processors if stock_name(one) == "WhisperNoSpeechDetection"]
@@ -125,7 +125,7 @@ class Window:
         if detector.start_of_trans_offset == 1:
             scores = logits if self.beams == 1 else logits.log_softmax(1)
             detector(self.ids, scores.repeat_interleave(self.beams, 0))
-        # At a later temperature it still has all the windows of the first, and finds the same.
+        # On a retry of some windows, the detector keeps the first try's probabilities for all.
         elif len(logits) == len(detector.inputs["decoder_input_ids"]):
             compat.tell_silence(detector, logits.softmax(1)[:, detector.no_speech_token].cpu())
 
