@@ -51,7 +51,7 @@ LOOP_METHODS = (
 # Whisper's methods that read what a search returns, and the functions behind its word times.
 TOKEN_TIMES, MEAN_SCORE = "_extract_token_timestamps", "_retrieve_avg_logprobs"
 VERDICT = "_need_fallback"
-WINDOW_METHODS = (TOKEN_TIMES, MEAN_SCORE, VERDICT, "_postprocess_outputs")
+WINDOW_METHODS = (TOKEN_TIMES, MEAN_SCORE, VERDICT, "_postprocess_outputs", "_retrieve_segment")
 ALIGNMENT_FUNCTIONS = ("_median_filter", "_dynamic_time_warping")
 NEXT_PROMPT = "_prepare_decoder_input_ids"
 

@@ -32,7 +32,7 @@ def real(model, **inputs):
 
 
 @pytest.mark.parametrize("head", ["Model", CLASSIFIER])
-@pytest.mark.parametrize("family", TEXT)
+@pytest.mark.parametrize("family", [family for family in TEXT if family != "DebertaV2"])
 def test_results_are_stocks_and_nothing_is_left_outside(family, head):
     stock = build(family, head, **{"classifier_pooling": "cls"} if family == "ModernBert" else {})
     model = frozen(stock)
@@ -43,6 +43,19 @@ def test_results_are_stocks_and_nothing_is_left_outside(family, head):
     if simulator.ACTIVE:
         events = simulator.trace(lambda: model(**five))
         assert events.count_of("replay") == 1 and not _OF_THE_ENDS & {*events.names("launch")}
+
+
+def test_debertas_graph_holds_the_layers_alone():
+    stock = build("DebertaV2", CLASSIFIER)
+    model = frozen(stock)
+    five = {name: x[[0, 1, 2, 1, 1]] for name, x in INPUTS.items()}
+    for inputs in (five, {"input_ids": IDS[:1]}):
+        check_call(model, stock, real, **inputs)
+    if simulator.ACTIVE:
+        events = simulator.trace(lambda: model(**five))
+        launched = events.names("launch")
+        assert events.count_of("replay") == 1 and launched["aten::native_layer_norm"]
+        assert not any("disentangled" in name for name in launched)
 
 
 def test_token_types_positions_and_narrow_ids():

@@ -95,6 +95,10 @@ CALLS = {
         WORDS | {"prompt_ids": torch.tensor([PREVIOUS, 4, 5], device=DEVICE)},
     ),
     "penalties": ((WINDOW, 9), WORDS | {"repetition_penalty": 1.4, "no_repeat_ngram_size": 2}),
+    "a penalty on previous text": (
+        (2 * WINDOW + 10,),
+        TIMES | {"repetition_penalty": 1.3, "condition_on_prev_tokens": True},
+    ),
     "renormalised": ((WINDOW,), TIMES | {"renormalize_logits": True, "min_new_tokens": 4}),
 }
 
@@ -228,6 +232,38 @@ def test_the_stock_search_still_times_words_and_detects_silence():
     models[0].model.decoder.layers[0].fc1.register_forward_hook(lambda *_: None)
     options = WORDS | FALLBACK | {"no_speech_threshold": 1e-3}
     check(models, recordings(2 * WINDOW), "transformers", **options)
+
+
+@on_one_device
+def test_a_subclass_that_cuts_segments_itself_gets_the_scores():
+    stock = tiny_whisper()
+    cut, steps_seen = stock._retrieve_segment, []
+
+    class Own(type(stock)):
+        def _retrieve_segment(self, **given):
+            steps_seen.append(len(given["seek_outputs"][given["idx"]]["scores"]))
+            return cut(**given)
+
+    stock.__class__ = Own
+    options = TIMES | {"temperature": 0.0, "logprob_threshold": -1.0}
+    check((ff.accelerate(copy.deepcopy(stock)), stock), recordings(WINDOW), "cached", **options)
+    half = len(steps_seen) // 2
+    assert steps_seen and steps_seen[:half] == steps_seen[half:]
+
+
+@on_one_device
+def test_alignment_heads_in_a_tensor():
+    models = pair()
+    for config in (model.generation_config for model in models):
+        config.alignment_heads = torch.tensor(config.alignment_heads, device="cpu")
+    check(models, recordings(WINDOW), "fused", **WORDS)
+
+
+@on_one_device
+def test_a_penalty_that_skips_the_padding_of_prompts():
+    options = TIMES | {"repetition_penalty": 1.3, "condition_on_prev_tokens": True}
+    ours, stock = (transcribe(model, recordings(*UNEQUAL), **options) for model in pair())
+    assert torch.equal(ours["sequences"], stock["sequences"])
 
 
 @on_one_device

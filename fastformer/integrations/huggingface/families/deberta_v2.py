@@ -129,7 +129,7 @@ DEBERTA = Family(
     layers="layer",
     describe_layer=_describe_layer,
     embed=_embed,
-    ends=(),
+    ends=(),  # the embeddings take the padded batch's mask, and the layers a second table
     output="BaseModelOutput",
     first_token_heads=dict.fromkeys(
         ["DebertaV2ForSequenceClassification", "DebertaV2ForMultipleChoice"], "pooler"

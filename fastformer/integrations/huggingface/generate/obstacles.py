@@ -32,6 +32,8 @@ def settings_obstacle(
     head: Module, config: "GenerationConfig", arguments: Arguments, served: Collection[str]
 ) -> str | None:
     """`served` names the further arguments that the step takes care of in this call."""
+    if getattr(config, "return_token_timestamps", False) and "output_attentions" not in served:
+        return "word times were asked for with stock's scores or weights, or from custom code"
     given = {name: x for name, x in arguments.items() if x is not None and x is not False}
     for stock in (
         head._stock_head,

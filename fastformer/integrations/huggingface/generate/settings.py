@@ -59,7 +59,9 @@ def _changes(
     """What a processor adds to the options, or None if they cannot express it."""
     prompt, forced = options.prompt_length, {options.forced_first, options.forced_last}
     if name == "RepetitionPenaltyLogitsProcessor":
-        return {"repetition_penalty": step.penalty} if step.prompt_ignore_length is None else None
+        ignored = step.prompt_ignore_length  # under a decoder's mask, each row's left padding
+        reads_all = ignored is None or not any(_ids(ignored))
+        return {"repetition_penalty": step.penalty} if reads_all else None
     if name == "NoRepeatNGramLogitsProcessor":
         return {"no_repeat_ngram_size": step.ngram_size}
     if name == "NoBadWordsLogitsProcessor":

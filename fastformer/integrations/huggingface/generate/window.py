@@ -6,6 +6,7 @@ the weights of the alignment heads. For any other family, a `Window` changes not
 
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -38,7 +39,9 @@ def _left_padding(mask: object, ids: Tensor) -> Tensor | None:
 def _alignment_heads(head: Module, config: "GenerationConfig") -> list[tuple[int, int]]:
     """(layer, head) pairs. Empty if any is unusual, so that stock runs and raises its errors."""
     layers, width = head.base_model.decoder.layers, getattr(head.config, "median_filter_width", 0)
-    pairs = [tuple(pair) for pair in getattr(config, "alignment_heads", None) or ()]
+    given = getattr(config, "alignment_heads", None)
+    given = given.tolist() if isinstance(given, Tensor | np.ndarray) else given
+    pairs = [tuple(pair) for pair in given or ()]
     known = all(
         [*map(type, pair)] == [int, int]
         and 0 <= pair[0] < min(len(layers), head.config.decoder_layers)
