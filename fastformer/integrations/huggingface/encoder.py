@@ -237,7 +237,7 @@ def _encode(
     layout, labels = _lay_out(stack, x, arguments, head, obstacle)
     if family.rotary is not None:
         layout = layout.with_rotary(family.rotary(model, x, arguments.get("position_ids")))
-    has_epilogue = bool(stack.spec.layers) and stack.spec.layers[0].epilogue is not None
+    has_epilogue = len(stack.spec.layers) > 0 and stack.spec.layers[0].epilogue is not None
     given = (x, arguments.get("attention_mask")) if has_epilogue else ()
     x, memory = layout.pack(x), _relative_positions(stack, family, layout)
 
