@@ -3,6 +3,7 @@
 import doctest
 import inspect
 import re
+import shutil
 
 import pytest
 import torch
@@ -13,37 +14,39 @@ from fastformer.native.extension import ISA_VARIABLE
 from tests.harness.processes import ROOT
 
 pytestmark = pytest.mark.unsimulated
-README, MANUAL = ROOT / "README.md", sorted(ROOT.glob("docs/*.md"))
+PAGES = [*ROOT.glob("*.md"), *sorted(ROOT.glob("docs/*.md"))]
+# The language of a block whose times, sizes or rounding errors differ from machine to machine.
+MEASURED = "text measured"
+_FIGURE = re.compile(r"(?<![\w.])-?\d[\d,]*(\.\d+)?(e[-+]\d+)?")
 
 
 def blocks(page, language="python"):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text("utf-8"), re.S | re.M)
 
 
-def check_snippets(page, capsys):
-    """A block of text shows lines that the page's code prints."""
-    names = {}
-    exec(compile("\n".join(blocks(page)), page.name, "exec"), names)
-    printed = [line.split() for line in capsys.readouterr().out.splitlines()]
-    shown = [line.split() for text in blocks(page, "text") for line in text.splitlines()]
-    assert "ff" in names and not [line for line in shown if line not in [*printed, ["..."]]]
+def not_printed(shown, printed):
+    lines = [line.split() for line in printed.splitlines()] + [[], ["..."]]
+    return [line for line in shown.splitlines() if line.split() not in lines]
 
 
-@pytest.mark.parametrize("page", [*filter(blocks, MANUAL)], ids=lambda page: page.name)
-def test_the_snippets_run(page, tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    check_snippets(page, capsys)
-
-
-@pytest.mark.offline  # which keeps its download out of the checks on a GPU
-def test_the_readmes_example_prints_what_it_shows(capsys, monkeypatch):
+@pytest.mark.offline  # which keeps the downloads out of the checks on a GPU
+@pytest.mark.parametrize("page", [*filter(blocks, PAGES)], ids=lambda page: page.name)
+def test_a_page_prints_what_it_shows(page, tmp_path, monkeypatch, capsys):
     if native.load_error() or "avx2" not in native.instruction_sets():
-        pytest.skip("it shows the native engine at work with AVX2")
+        pytest.skip("the manual shows the native engine at work with AVX2")
+    if "espeak-ng" in "".join(blocks(page)) and not shutil.which("espeak-ng"):
+        pytest.skip("needs espeak-ng")
     monkeypatch.setenv(ISA_VARIABLE, "avx2")
+    monkeypatch.chdir(tmp_path)
     try:
-        check_snippets(README, capsys)
+        exec(compile("\n".join(blocks(page)), page.name, "exec"), {"__name__": "manual"})
     except OSError as error:
+        if "huggingface" not in str(error):
+            raise
         pytest.skip(f"its model cannot be downloaded: {error}")
+    printed, measured = capsys.readouterr().out, "".join(blocks(page, MEASURED))
+    assert not not_printed("".join(blocks(page, "text")), printed), printed
+    assert not not_printed(_FIGURE.sub("0", measured), _FIGURE.sub("0", printed)), printed
 
 
 def anchors(page):
@@ -51,7 +54,7 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("page", [*ROOT.glob("*.md"), *MANUAL], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_links_resolve(page):
     for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
         target = page.parent / name if name else page
