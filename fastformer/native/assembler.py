@@ -77,7 +77,7 @@ class Vector(NamedTuple):
 class Assembler:
     """Goes through the ops once. Every step writes a new result, which `schedule` then places.
 
-    With `cached`, attention reads caches, and the Projects of MEMORY are set aside in `sources`.
+    With `cached`, attention reads caches, and the Projects of MEMORY are left to the caller.
     """
 
     def __init__(
@@ -93,7 +93,6 @@ class Assembler:
         self.vectors: list[Vector] = []
         self.attends: list[plan.Attend] = []
         self.rotates: list[plan.Rotate] = []
-        self.sources: dict[int, list[Matrix]] = {}  # by the number of a cross-attention
         self.instruction_sets: set[str] = set()
         self._fused = _fused_activations(ops)
         self._set_aside: dict[Value, Matrix] = {}
@@ -226,7 +225,6 @@ class Assembler:
             parts = [self._set_aside.pop(v) for v in (KEYS, VALUES) if v in self._set_aside]
             if [part.outputs for part in parts] not in ([2 * kv_inner], [kv_inner, kv_inner]):
                 raise ValueError(f"{op.name} expected keys and values of width {kv_inner} each")
-            self.sources[op.number] = parts
             return q, NO_OPERAND, NO_OPERAND
         axis = Axis.MEMORY if op.cross else Axis.TOKENS
         if VALUES not in self.values:

@@ -13,7 +13,6 @@ from .addresses import Addresses, check_indices, checked
 from .assembler import Assembler
 from .executable import Executable, Weights, checked_input, new_output
 from .matrices import Matrix
-from .program import linear
 from .steps import AddNormStep, Address, Cache, Call, FinishLogitsStep, Operand
 
 
@@ -63,13 +62,8 @@ class Decoder:
             raise ValueError("a decoder's ops never write RESIDUAL")
         self._executable = Executable(assembled, [x, out])
         self._width, self._out_width, self.output = width, assembled.results[out].width, output
-        self._attends, self._sources = assembled.attends, assembled.sources
-        self.instruction_set = self._executable.instruction_set
-
-    def project_memory(self, memory: Tensor) -> dict[int, Tensor]:
-        """A state's `sources`, from a memory of (sequences, length, width)."""
-        parts = {n: [linear(memory, m) for m in matrices] for n, matrices in self._sources.items()}
-        return {n: torch.cat(kv, -1) if len(kv) > 1 else kv[0] for n, kv in parts.items()}
+        self._attends = assembled.attends
+        self._crossing = [op.number for op in assembled.attends if op.cross]
 
     def __call__(
         self,
@@ -134,7 +128,7 @@ class Decoder:
             layout = (rows, positions, 2, op.kv_heads, op.head_dim)
             return Cache(addresses.in_place("a past", state.past[op.number], layout), positions)
 
-        padding = state.memory_padding if self._sources else None
+        padding = state.memory_padding if self._crossing else None
         return call._replace(
             sequences=sequences,
             memory_padding=addresses.optional(
@@ -148,9 +142,9 @@ class Decoder:
         )
 
     def _source_shape(self, state: DecodingState, rows: int) -> tuple[int, int]:
-        if not self._sources:
+        if not self._crossing:
             return rows, 0
-        first = state.sources[next(iter(self._sources))]
+        first = state.sources[self._crossing[0]]
         sequences, length, _ = checked("a source", first, torch.float32, (None, None, None)).shape
         if rows and (not sequences or rows % sequences):
             raise ValueError(f"x has {rows} rows, expected a multiple of the {sequences} sequences")

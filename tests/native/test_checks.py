@@ -11,7 +11,7 @@ from fastformer.native.extension import ISA_VARIABLE
 from fastformer.native.schedule import schedule
 
 from .stacks import Stack, bert, decoder, rotary_tables, starts_of
-from .test_decoder import new_state
+from .test_decoder import new_state, project_memory
 
 pytestmark = pytest.mark.offline
 DROPOUT = plan.Dropout(0.1, 0, False)
@@ -183,7 +183,7 @@ BAD_STEPS = {
 def test_a_bad_step(message):
     stack, matrix = decoder(), native.pack_one(native.Linear(torch.randn(10, 36)), torch.int8)
     step = native.Decoder(stack.ops, stack.matrices(), 36, native.OutputLayer(matrix))
-    sources = step.project_memory(torch.randn(2, 6, 28))
+    sources = project_memory(stack, stack.matrices(), torch.randn(2, 6, 28))
     state, x = new_state(stack, 4, sources, distances=torch.randn(4, 3)), torch.ones(4, 36)
     assert step(x, stack.weights, state).isfinite().all()
     bad = BAD_STEPS[message](state)

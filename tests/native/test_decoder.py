@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 from fastformer import native
 from fastformer.engine import plan
-from fastformer.engine.plan import RESIDUAL
+from fastformer.engine.plan import MEMORY, RESIDUAL
 from fastformer.reference import tolerance
 from tests.harness.compare import assert_within_tolerance
 
@@ -25,6 +25,16 @@ def new_state(stack, rows, sources, **tables):
     }
     origins = torch.full((rows, STEPS + 2), 2**30, dtype=torch.int32)
     return native.DecodingState(0, origins, past, sources, **tables)
+
+
+def project_memory(stack, matrices, memory):
+    """A state's `sources`, from a memory of (sequences, length, width)."""
+    projects = [op for op in stack.ops if isinstance(op, plan.Project) and op.x == MEMORY]
+    crossing = [op for op in stack.ops if isinstance(op, plan.Attend) and op.cross]
+    return {
+        attend.number: native.linear(memory, matrices[project.number])
+        for project, attend in zip(projects, crossing, strict=True)
+    }
 
 
 def search(step, stack, state, beams, rotary):
@@ -57,7 +67,7 @@ def test_steps_equal_the_whole_prefix(sequences, beams, threads, dtype, options,
     memory, padding = torch.randn(sequences, length, 28), torch.rand(sequences, length) < 0.3
     padding[2:] = True
     distances, rotary = torch.randn(4, 11), rotary_tables(STEPS, 1, 20)
-    sources = step.project_memory(memory)
+    sources = project_memory(stack, stack.matrices(dtype), memory)
     state = new_state(stack, rows, sources, memory_padding=padding, distances=distances)
     set_threads(threads)
     inputs, out = search(step, stack, state, beams, rotary)
@@ -106,7 +116,8 @@ def test_a_cross_attention_keeps_its_queries_if_it_is_given_room():
     stack = Stack(9).cross_attention(RESIDUAL, 2, 2, 5, 7).keep_branch()
     matrices, x = stack.matrices(), torch.randn(4, 9)
     step, queries = native.Decoder(stack.ops, matrices, 9), torch.zeros(4, STEPS + 2, 10)
-    state = new_state(stack, 4, step.project_memory(torch.randn(2, 3, 7)), queries={0: queries})
+    sources = project_memory(stack, matrices, torch.randn(2, 3, 7))
+    state = new_state(stack, 4, sources, queries={0: queries})
     state.origins.zero_()
     step(x, stack.weights, state._replace(step=2))
     assert torch.equal(queries[:, 2], native.linear(x, matrices[0]))
@@ -120,7 +131,7 @@ def test_a_source_of_no_tokens_is_like_one_that_is_all_padding():
     step, x = native.Decoder(stack.ops, stack.matrices(), 9), torch.randn(2, 9)
 
     def attend_to(length):
-        sources = step.project_memory(torch.randn(2, length, 7))
+        sources = project_memory(stack, stack.matrices(), torch.randn(2, length, 7))
         padding = torch.ones(2, length, dtype=torch.bool)
         return step(x, stack.weights, new_state(stack, 2, sources, memory_padding=padding))
 
