@@ -135,10 +135,10 @@ class HeadAttention {
     const Range columns{seen.begin - seen.begin % kAttentionColumns, round_up(seen.end, kLanes)};
     for (Index key = columns.begin; key < columns.end; key += kAttentionColumns) {
       multiply(AttentionMatmul{.x = op_.q.from(block.begin, head * dim),
-                                .panel = key_panel(key),
-                                .depth = dim,
-                                .start = {scratch_ + at_.mask + key, 0},
-                                .out = scores().from(0, key)},
+                               .panel = key_panel(key),
+                               .depth = dim,
+                               .start = {scratch_ + at_.mask + key, 0},
+                               .out = scores().from(0, key)},
                tiling);
     }
 
@@ -152,12 +152,13 @@ class HeadAttention {
     for (Index key = seen.begin; key < seen.end; key += kKeySlice) {
       for (Index channel = 0; channel < dim; channel += kAttentionColumns) {
         const Rows<float> to = sums.from(0, channel);
-        multiply(AttentionMatmul{.x = scores().from(0, key),
-                                  .panel = value_panel(channel) + key * kAttentionColumns,
-                                  .depth = min(kKeySlice, seen.end - key),
-                                  .start = key == seen.begin ? Rows<const float>{kZeroColumns, 0} : to,
-                                  .out = to},
-                 tiling);
+        multiply(
+            AttentionMatmul{.x = scores().from(0, key),
+                            .panel = value_panel(channel) + key * kAttentionColumns,
+                            .depth = min(kKeySlice, seen.end - key),
+                            .start = key == seen.begin ? Rows<const float>{kZeroColumns, 0} : to,
+                            .out = to},
+            tiling);
       }
     }
     for (Index row = 0; row < block.size(); ++row)

@@ -1,8 +1,9 @@
 // The two terms that DeBERTa's relative positions add to a block of scores.
 //
-// Each table is packed with a column for every distance that occurs, so a bucket that serves several
-// distances is repeated. A few tokens are then multiplied by just the columns at which the other
-// side lies from them, and each token's results are that side's terms, shifted by one from the last.
+// Each table is packed with a column for every distance that occurs, so a bucket that serves
+// several distances is repeated. A few tokens are then multiplied by just the columns at which the
+// other side lies from them, and each token's results are that side's terms, shifted by one from
+// the last.
 #pragma once
 
 #include "panels.h"
@@ -38,7 +39,8 @@ class PositionTerms {
     if (op_.disentangled.queries.data) add_position_to_content(head, block, scores);
     // A query that is padding attends to every position alike.
     for (Index query = block.begin; op_.padding && query < block.end; ++query)
-      if (op_.padding[query]) std::memset(scores[query - block.begin], 0, keys_.size() * sizeof(float));
+      if (op_.padding[query])
+        std::memset(scores[query - block.begin], 0, keys_.size() * sizeof(float));
   }
 
  private:
@@ -53,7 +55,9 @@ class PositionTerms {
   Index least_distance() const { return keys_.begin - (queries_.end - 1); }
   Index distances() const { return queries_.size() + keys_.size() - 1; }
   Index column_of(Index query, Index key) const { return key - query - least_distance(); }
-  float* panels(Index table) const { return scratch_ + table * table_size(op_.heads.dim, distances()); }
+  float* panels(Index table) const {
+    return scratch_ + table * table_size(op_.heads.dim, distances());
+  }
 
   // Multiplies up to kTileRows rows of `x` by the columns from `first` to `last` of a table. The
   // result's first column is `first`.
@@ -98,7 +102,8 @@ class PositionTerms {
                    column_of(block.end - 1, key), column_of(block.begin, key + rows - 1));
       for (Index query = 0; query < block.size(); ++query) {
         float* to = scores[query] + (key - keys_.begin);
-        for (Index row = 0; row < rows; ++row) to[row] += terms[row][row + block.size() - 1 - query];
+        for (Index row = 0; row < rows; ++row)
+          to[row] += terms[row][row + block.size() - 1 - query];
       }
     }
   }

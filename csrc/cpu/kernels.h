@@ -103,7 +103,7 @@ struct AddNorm {
 
 // Each head is divided by its root mean square, and multiplied by offset + weight.
 struct HeadNorms {
-  Index query_heads;             // the others are the keys'
+  Index query_heads;            // the others are the keys'
   const float *queries, *keys;  // the two weights; or null, for no norm
   float eps, offset;
 };

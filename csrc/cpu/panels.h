@@ -10,10 +10,11 @@ using AttentionMatmul = FloatMatmul<2, false>;
 constexpr Index kAttentionColumns = 2 * kLanes;
 constexpr Index kQueryBlock = 4 * kTileRows;
 
-// Transposes `count` rows into panels of [channel][row], and scales them. `row(i)` is the address of
-// a row's `dim` floats. The last panel is filled up with zeros.
+// Transposes `count` rows into panels of [channel][row], and scales them. `row(i)` is the address
+// of a row's `dim` floats. The last panel is filled up with zeros.
 template <typename Row>
-FASTFORMER_INLINE void pack_transposed(Row row, Index count, Index dim, float scale, float* panels) {
+FASTFORMER_INLINE void pack_transposed(Row row, Index count, Index dim, float scale,
+                                       float* panels) {
   const Index padded_dim = round_up(dim, kAttentionColumns);
   for (Index first = 0; first < round_up(count, kAttentionColumns); first += kLanes) {
     const Index within = first % kAttentionColumns;

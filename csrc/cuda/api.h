@@ -81,7 +81,8 @@ struct CachedAttention {
 
 void cached_attention(Queue queue, const CachedAttention& problem);
 
-// The k best of scores + log_softmax(logits) over each sequence's beams. Everything is contiguous.
+// The k best of scores + log_softmax(logits) over each sequence's beams. Everything is contiguous,
+// but for gaps between the rows of the logits.
 struct BeamTopK {
   DType dtype;
   int64_t sequences;

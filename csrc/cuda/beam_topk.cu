@@ -48,7 +48,8 @@ struct Sum {
 template <typename T, typename Op>
 __device__ __forceinline__ T warp_reduce(T value, Op op) {
 #pragma unroll
-  for (int distance = 1; distance < kWarp; distance *= 2) value = op(value, exchange(value, distance));
+  for (int distance = 1; distance < kWarp; distance *= 2)
+    value = op(value, exchange(value, distance));
   return value;
 }
 
@@ -97,7 +98,9 @@ __global__ void __launch_bounds__(kThreads) select_tokens_kernel(BeamTopK p, int
   };
 
   // Ranking an entry costs more than all the rest, so a thread ranks only its leading pack.
-  const auto is_banned = [&](int pack) { return pack == p.banned[0] >> 3 || pack == p.banned[1] >> 3; };
+  const auto is_banned = [&](int pack) {
+    return pack == p.banned[0] >> 3 || pack == p.banned[1] >> 3;
+  };
   static_assert(kPack == 1 << 3);
   Ranked mine = 0;
   int leader = threadIdx.x;
@@ -139,7 +142,8 @@ __global__ void __launch_bounds__(kThreads) select_tokens_kernel(BeamTopK p, int
     if (p.normalizers) own = own - p.normalizers[2 * row] - p.normalizers[2 * row + 1];
     else if (p.normalize) own = own - overall - log_total;
     const float value = own + p.scores[row];
-    p.candidates[row * per_row + place] = rank(value, row % p.beams * p.vocab_size + index_of(best));
+    p.candidates[row * per_row + place] =
+        rank(value, row % p.beams * p.vocab_size + index_of(best));
   }
 }
 

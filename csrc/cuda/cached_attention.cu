@@ -48,11 +48,13 @@ __global__ void __launch_bounds__(kWarps * kWarp)
     float score = 0.0f;
 #pragma unroll
     for (int i = 0; i < kPack; ++i) score += q[i] * k[i];
-    for (int distance = 1; distance < group_lanes; distance *= 2) score += exchange(score, distance);
+    for (int distance = 1; distance < group_lanes; distance *= 2)
+      score += exchange(score, distance);
     if (!seen) continue;
     if (p.distances) {
       const int distance = max(position - int(step), -p.reach);
-      score = score * p.scale + p.distances[task % p.heads * (2 * p.reach + 1) + p.reach + distance];
+      score =
+          score * p.scale + p.distances[task % p.heads * (2 * p.reach + 1) + p.reach + distance];
     }
     const float raised = fmaxf(maximum, score);
     const float decay = exponential<T>((maximum - raised) * scale);
@@ -68,7 +70,8 @@ __global__ void __launch_bounds__(kWarps * kWarp)
     overall = fmaxf(overall, exchange(overall, distance));
   const float share = expf((maximum - overall) * scale);
   total *= share;
-  for (int distance = group_lanes; distance < kWarp; distance *= 2) total += exchange(total, distance);
+  for (int distance = group_lanes; distance < kWarp; distance *= 2)
+    total += exchange(total, distance);
 #pragma unroll
   for (int i = 0; i < kPack; ++i) out[i] *= share / total;
   for (int distance = group_lanes; distance < kWarp; distance *= 2) {

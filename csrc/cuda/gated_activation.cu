@@ -24,8 +24,8 @@ __device__ __forceinline__ void activate_pack(Activated (&results)[kPack], const
     results[i] = activate<kKind, std::is_same_v<T, float>>(a[i]);
 }
 
-// Half a warp covers 128 columns of one row, which divides the usual widths. The activation is chosen
-// once for all eight elements, which costs less than four times as many kernels would cost the build.
+// Half a warp covers 128 columns of one row, which divides the usual widths. The activation is
+// chosen once for all eight elements, which costs less than a kernel for each would cost the build.
 template <typename T, bool kAligned, bool kBackward>
 __global__ void __launch_bounds__(kWarps * kWarp)
     gated_activation_kernel(GatedActivation p, const T* dy, T* dx) {
