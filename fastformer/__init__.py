@@ -2,6 +2,7 @@
 
 from . import _old_names, functional, models, nn  # noqa: F401
 from .api import accelerate, freeze, restore
+from .diagnostics.compare import compare
 from .diagnostics.explanation import explain
 from .graphs import graphed
 from .graphs.warming import warm_up
@@ -11,6 +12,7 @@ __version__ = "0.1.0"
 __all__ = [
     "accelerate",
     "backend",
+    "compare",
     "explain",
     "freeze",
     "functional",

@@ -12,9 +12,9 @@ from pathlib import Path
 import torch
 
 from . import __version__, native
-from .diagnostics import comparison
+from .diagnostics import demo
 from .diagnostics.clock import Clock
-from .diagnostics.comparison import Sizes
+from .diagnostics.demo import Sizes
 from .diagnostics.selfcheck import check_ops
 from .kernels import extension, tuned
 from .ops import routing
@@ -51,7 +51,7 @@ def _check(device: torch.device) -> bool:
             f"  {name:24}{str(dtype)[6:]:10}{path:11}error {worst.error:.1e}  {result}", flush=True
         )
         passed &= worst.ok
-    verdict = comparison.check_training(device, 10)
+    verdict = demo.check_training(device, 10)
     print(f"  10 losses of an accelerated nn.Transformer are within {verdict.error:.1e}: ", end="")
     print("ok" if verdict.ok else "WRONG", flush=True)
     return passed and verdict.ok
@@ -60,14 +60,14 @@ def _check(device: torch.device) -> bool:
 def _compare(clock: Clock, sizes: Sizes) -> dict[str, object]:
     gpu, kernels, steps = clock.device.type == "cuda", [], []
     settings = ", ".join(f"{name} {size}" for name, size in sizes._asdict().items())
-    print(f"\nWith dropout {comparison.RATE}, {settings}, in {'bfloat16' if gpu else 'float32'}")
+    print(f"\nWith dropout {demo.RATE}, {settings}, in {'bfloat16' if gpu else 'float32'}")
     if gpu:
         print(f"  {'Forward and backward':26}{'stock':>9}{'ours':>12}")
-        for name, stock_ms, ms in comparison.kernels(clock, sizes):
+        for name, stock_ms, ms in demo.kernels(clock, sizes):
             print(f"    {name:24}{stock_ms:9.3f} ms{ms:9.3f} ms{stock_ms / ms:7.2f}x", flush=True)
             kernels.append({"name": name, "stock_ms": stock_ms, "ms": ms})
     print("  Training an nn.Transformer on padded batches")
-    for step in comparison.whole_steps(clock, sizes):
+    for step in demo.whole_steps(clock, sizes):
         steps.append(step._asdict())
         kept = "" if step.kept_mib is None else f"{step.kept_mib:9.1f} MiB kept for backward"
         gain = steps[0]["ms"] / step.ms

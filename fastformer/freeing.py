@@ -1,5 +1,7 @@
 """`freeze(keep_weights=False)`: packing a model's layers at once, and freeing their originals."""
 
+import ctypes
+import sys
 import weakref
 from collections.abc import Callable
 from functools import partial
@@ -8,7 +10,6 @@ from typing import NamedTuple, cast
 import torch
 from torch import Tensor, nn
 
-from . import native
 from .compat import MOVE_METHOD, can_intercept_moves, own_parameters
 from .engine.context import Request
 from .engine.copies import PackedCopies
@@ -17,6 +18,12 @@ from .engine.frozen import packed_originals
 from .engine.run import bind
 from .engine.spec import Weight
 from .engine.stack import Stack, stacks_of
+
+
+def return_free_memory() -> None:
+    """The GNU C library would otherwise keep much of what was just freed, for later use."""
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.malloc_trim(0)
 
 
 def refuse_if_freed(model: nn.Module, what: str) -> None:
@@ -104,4 +111,4 @@ def free_originals(model: nn.Module, left: list[str]) -> None:
         freed = next((x for x in module.parameters() if isinstance(x, FreedWeight)), None)
         if freed is not None:
             _protect(module, freed)
-    native.return_free_memory()
+    return_free_memory()

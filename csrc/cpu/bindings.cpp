@@ -238,6 +238,5 @@ PYBIND11_MODULE(_cpu, module) {
   module.def("shortlist", &run_shortlist);
   module.def("instruction_sets", &instruction_set_names);
   module.def("values_are_identical", &values_are_identical);
-  module.def("trim_heap", &trim_heap);
   module.attr("MOST_CANDIDATES") = kMostCandidates;
 }

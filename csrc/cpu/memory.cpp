@@ -2,10 +2,6 @@
 
 #include <sys/mman.h>
 
-#ifdef __GLIBC__
-#include <malloc.h>
-#endif
-
 #include <algorithm>
 #include <atomic>
 #include <new>
@@ -31,12 +27,6 @@ std::atomic<Pages*> kept[4];
 Index with_gap(Index bytes) { return round_up(bytes, kCacheLine) + kCacheLine; }
 
 }  // namespace
-
-void trim_heap() {
-#ifdef __GLIBC__
-  malloc_trim(0);
-#endif
-}
 
 Pages::Pages(Index bytes) : size_(bytes), mapped_bytes_(bytes + kHugePage) {
   void* mapping =

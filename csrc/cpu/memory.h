@@ -41,7 +41,4 @@ class Scratch {
   std::unique_ptr<Pages> pages_;
 };
 
-// Gives the C library's free memory back to the system, where it has a way to.
-void trim_heap();
-
 }  // namespace fastformer

@@ -1,4 +1,4 @@
-"""The one place where tuning and the comparison read a time, so that tests can stand in for it."""
+"""The one place where tuning, the demo and `compare` read a time, so tests can stand in for it."""
 
 import time
 from collections.abc import Callable
@@ -37,10 +37,14 @@ class Clock:
         self._wait()
         return (self.now() - start) / calls
 
+    def seconds(self, step: Step) -> float:
+        """Of a single call, until the device has finished it."""
+        return self._round(step, 1)
+
     def _calls(self, step: Step) -> tuple[int, float]:
         """How many calls make a round of a few milliseconds, and the seconds of one."""
         step()
-        seconds = self._round(step, 1)
+        seconds = self.seconds(step)
         return max(1, min(20, int(0.004 / seconds))), seconds
 
     def wall_seconds(self, step: Step) -> float:

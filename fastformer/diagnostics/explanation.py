@@ -1,6 +1,6 @@
 """`explain`: which path each module takes, and why."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from torch import nn
@@ -26,12 +26,15 @@ class Explanation(list[Step]):
 
     def __repr__(self) -> str:
         rows = [Step("module", "op", "path", "reason")]
-        rows += [step._replace(module=step.module or "(model)") for step in self]
-        widths = [max(map(len, column)) for column in zip(*rows)]
-        return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+        return as_table(rows + [step._replace(module=step.module or "(model)") for step in self])
 
 
-def _owner(function: object) -> nn.Module | None:
+def as_table(rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def owner_of(function: object) -> nn.Module | None:
     """The module itself, or the one that a method belongs to, through any wrappers."""
     while function is not None and not isinstance(function, nn.Module):
         inner = (getattr(function, name, None) for name in ("__self__", "func", "__wrapped__"))
@@ -69,7 +72,7 @@ def explain(model: Callable[..., object], /, *args: object, **kwargs: object) ->
         >>> fastformer.explain(fastformer.nn.LayerNorm(8), torch.randn(2, 8))[0].op
         'add_norm'
     """
-    owner = _owner(model)
+    owner = owner_of(model)
     modules = [] if owner is None else [*owner.named_modules()]
     names = {id(module): name for name, module in modules}
     steps = Explanation()

@@ -2,7 +2,7 @@
 
 import warnings
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -15,7 +15,8 @@ from . import huggingface, sentence_transformers, torch_nn
 from .huggingface.heads.state import HEAD_ATTRIBUTE
 from .subclassing import original_of
 
-_ATTRIBUTES = (ATTRIBUTE, HEAD_ATTRIBUTE)
+STATE_ATTRIBUTES = (ATTRIBUTE, HEAD_ATTRIBUTE)
+_STOCK_OF_DROP_IN = {fast: stock for stock, fast in torch_nn.DROP_INS.items()}
 
 
 class Asked(NamedTuple):
@@ -65,26 +66,36 @@ def _replaced_forward(model: nn.Module) -> str | None:
     return None
 
 
-@contextmanager
-def whole_or_not_at_all(model: nn.Module) -> Iterator[None]:
-    """If the block raises, every module is as it was before."""
+def snapshot(model: nn.Module) -> Callable[[], None]:
+    """Returns a function that gives every module its present class, attributes and hooks again."""
     modules = map(unwrapped, model.modules())
     before = [(module, type(module), dict(vars(module))) for module in modules]
-    states = [own.get(name) for _, _, own in before for name in _ATTRIBUTES]
+    states = [own.get(name) for _, _, own in before for name in STATE_ATTRIBUTES]
     tables = [vars(module) for module, _, _ in before]
     tables += [vars(state) for state in states if state is not None]
     # Hooks are added to and removed from tables that stay the same objects.
     tables += [one for _, _, own in before for one in own.values() if type(one) is OrderedDict]
     contents = [dict(table) for table in tables]
-    try:
-        yield
-    except BaseException:
+
+    def put_back() -> None:
         for module, kind, _ in before:
             module.__class__ = kind
         for table, earlier in zip(tables, contents):
             for key in table.keys() - earlier.keys():
                 del table[key]
             table.update(earlier)
+
+    return put_back
+
+
+@contextmanager
+def whole_or_not_at_all(model: nn.Module) -> Iterator[None]:
+    """If the block raises, every module is as it was before."""
+    put_back = snapshot(model)
+    try:
+        yield
+    except BaseException:
+        put_back()
         raise
 
 
@@ -93,14 +104,22 @@ def convert(model: nn.Module, asked: Asked, left: list[str]) -> bool:
     return _convert("", model, asked, False, left)
 
 
+def stock_class(kind: type[nn.Module]) -> type[nn.Module]:
+    """The class that ours stands in for. Any other class is its own."""
+    return original_of(kind) or _STOCK_OF_DROP_IN.get(kind, kind)
+
+
+def is_converted(module: nn.Module) -> bool:
+    """Whether its class is one that stands in for a stock class, or is derived from such a one."""
+    return any(stock_class(base) is not base for base in type(module).__mro__)
+
+
 def convert_back(model: nn.Module) -> None:
-    stock_classes = {fast: stock for stock, fast in torch_nn.DROP_INS.items()}
     for name, module in unwrapped(model).named_modules():
-        kind = type(module)
-        module.__class__ = original_of(kind) or stock_classes.get(kind, kind)
+        module.__class__ = stock_class(type(module))
         thaw_stack(module)
-        for attribute in _ATTRIBUTES:
+        for attribute in STATE_ATTRIBUTES:
             vars(module).pop(attribute, None)
-        if any(original_of(base) or base in stock_classes for base in type(module).__mro__):
+        if is_converted(module):
             reason = "its class was derived from ours, as FSDP and parametrisations do"
             warnings.warn(f"{_label(name, module)} is not restored, since {reason}", stacklevel=3)

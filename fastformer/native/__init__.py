@@ -16,7 +16,7 @@ decoding step. None of these can be pickled or copied, and all can be called fro
 
 from .assembler import TABLE, declined, pack
 from .decoder import Decoder, DecodingState, OutputLayer
-from .extension import instruction_set, instruction_sets, load_error, return_free_memory, start
+from .extension import instruction_set, instruction_sets, load_error, start
 from .matrices import Linear, Matrix, pack_one
 from .program import Batch, Matmul, Program, Result, linear
 
@@ -38,6 +38,5 @@ __all__ = [
     "load_error",
     "pack",
     "pack_one",
-    "return_free_memory",
     "start",
 ]

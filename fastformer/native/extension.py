@@ -32,7 +32,6 @@ class Extension(Protocol):
     shortlist: Callable[[str, tuple[object, ...]], None]
     instruction_sets: Callable[[], list[str]]
     values_are_identical: Callable[[list[dict[object, object]], list[object]], bool]
-    trim_heap: Callable[[], None]
 
 
 @cache
@@ -56,12 +55,6 @@ def loaded() -> Extension:
     if isinstance(found, str):
         raise RuntimeError(found)
     return found
-
-
-def return_free_memory() -> None:
-    """The C library would otherwise keep much of what was just freed, for later use."""
-    if load_error() is None:
-        loaded().trim_heap()
 
 
 def values_are_identical(dicts: list[dict[object, object]], values: list[object]) -> bool:

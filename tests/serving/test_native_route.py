@@ -13,6 +13,7 @@ from torch import nn
 import fastformer as ff
 from fastformer import native
 from fastformer.engine.state import state_of
+from fastformer.freeing import return_free_memory
 from fastformer.native import executable
 from fastformer.native.extension import ISA_VARIABLE
 from tests.harness.compare import check_call, padding_mask, randn, randomized
@@ -178,7 +179,7 @@ def test_memory_does_not_grow_with_the_shapes_seen(dtype):
             mask = (torch.arange(int(lengths.max())) < lengths).long()
             model(5 * mask, mask)
         gc.collect()
-        native.return_free_memory()
+        return_free_memory()
         return resident_mib()
 
     before = resident_after(1)

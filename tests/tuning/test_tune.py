@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from fastformer.__main__ import main
-from fastformer.diagnostics import comparison, tuning
+from fastformer.diagnostics import demo, tuning
 from fastformer.diagnostics.clock import Clock
 from fastformer.diagnostics.tuning.session import Session
 from fastformer.kernels import extension, layer_norm, tuned
@@ -101,7 +101,7 @@ def test_a_narrow_win_or_a_lucky_one_keeps_the_default(cache):
 
 
 @pytest.mark.gpu
-def test_a_candidate_that_does_not_fit_is_passed_over(cache, monkeypatch):
+def test_a_candidate_that_does_not_fit_is_passed_over(cache):
     from triton.runtime.errors import OutOfResources
 
     def cost(choices, clock):
@@ -235,7 +235,7 @@ def test_the_check_alone_times_nothing(capsys, monkeypatch, correct):
 def test_the_real_clock_and_the_training_check_run_on_the_device():
     clock = Clock(torch.device("cuda", 0))
     with fused(*EVERYTHING):
-        assert comparison.check_training(clock.device, 2).ok
+        assert demo.check_training(clock.device, 2).ok
     calls = []
     for measure in (clock.gpu_seconds, clock.wall_seconds):
         assert 0 <= measure(lambda: calls.append(torch.ones(8, device="cuda"))) < math.inf

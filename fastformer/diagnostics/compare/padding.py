@@ -1,0 +1,75 @@
+"""Which positions of an output are real, going by the masks that the stock model was given."""
+
+import inspect
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+
+import torch
+from torch import Tensor, nn
+
+from ...engine.layout import hidden_by
+
+# For each call of a stack, the positions of its output that are padding, or None without a mask.
+Paddings = list[Tensor | None]
+
+
+def _padding(stack: nn.Module, arguments: dict[str, object]) -> Tensor | None:
+    masks = {
+        name: mask.detach().cpu()
+        for name, mask in arguments.items()
+        if isinstance(mask, Tensor) and mask.dim() == 2 and "mask" in name
+    }
+    if isinstance(stack, nn.TransformerEncoder | nn.TransformerDecoder):
+        mask = masks.get("src_key_padding_mask", masks.get("tgt_key_padding_mask"))
+        batch_first = stack.layers[0].self_attn.batch_first
+        return None if mask is None else hidden_by(mask if batch_first else mask.T)
+    if "attention_mask" in inspect.signature(stack.forward).parameters:
+        return masks["attention_mask"] == 0 if "attention_mask" in masks else None
+    # A registered family may call its mask anything. As in torch, True hides in a "padding" mask.
+    return next((mask != 0 if "pad" in name else mask == 0 for name, mask in masks.items()), None)
+
+
+@contextmanager
+def recording_padding(stacks: Iterable[nn.Module], paddings: Paddings) -> Iterator[None]:
+    def record(stack: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
+        names = inspect.signature(stack.forward).parameters
+        paddings.append(_padding(stack, dict(zip(names, args)) | kwargs))
+
+    with ExitStack() as hooks:
+        for stack in stacks:
+            hooks.enter_context(stack.register_forward_pre_hook(record, with_kwargs=True))
+        yield
+
+
+def _fitting(x: Tensor, paddings: Paddings) -> list[Tensor]:
+    """Those that `x` may have been padded by. A model may swap its first two axes afterwards."""
+    if x.dim() not in (2, 3):
+        return []
+    given = [one for one in paddings if one is not None]
+    either = [one if one.shape == x.shape[:2] else one.T for one in given]
+    return [one for one in either if one.shape == x.shape[:2] and one.any()]
+
+
+def without_padding(x: Tensor, paddings: Paddings) -> Tensor:
+    """With zeros wherever it may be padding."""
+    for padding in _fitting(x, paddings):
+        x = x.masked_fill(padding.to(x.device).reshape(*padding.shape, *[1] * (x.dim() - 2)), 0)
+    return x
+
+
+def real_positions(ours: Tensor, paddings: Paddings) -> Tensor | None:
+    """Of the first two axes of one of our outputs. None if all of it is to be compared.
+
+    A shape alone can mislead: a source may be as long as its target, and a pooled vector as wide as
+    the batch is long. So the values have a say.
+    """
+    # A stack's own output is zero at its padding.
+    zeroed = [one for one in _fitting(ours, paddings) if not ours[one].any()]
+    if zeroed:
+        return ~max(zeroed, key=lambda one: int(one.sum()))
+    # Anything else comes from a head on the last stack. A single score for each token is then the
+    # same at all the padding.
+    for padding in _fitting(ours, paddings[-1:]):
+        if ours.dim() == 3 or torch.allclose(ours[padding], ours[padding][0]):
+            return ~padding
+    return None
