@@ -203,10 +203,10 @@ def hooked_layer(module: nn.Module, described: Layer) -> Layer:
     return Layer(described.sublayers, described.padded_reason, called)
 
 
-def _holds_active_dropout(part: object) -> bool:
-    if not (isinstance(part, Called) and isinstance(part.function, nn.Module)):
+def holds_active_dropout(module: object) -> bool:
+    if not isinstance(module, nn.Module):
         return False
-    inside = part.function.modules()
+    inside = module.modules()
     return any(isinstance(one, nn.Dropout) and one.training and one.p > 0 for one in inside)
 
 
@@ -229,7 +229,9 @@ def stack(
         position_bias,
         padded_reason=reason,
         drops=any(isinstance(part, float | int) and part != 0 for part in parts),
-        calls_dropout=any(_holds_active_dropout(part) for part in parts),
+        calls_dropout=any(
+            isinstance(part, Called) and holds_active_dropout(part.function) for part in parts
+        ),
         narrowest_window=min(windows) if windows else None,
         is_disentangled=any(part.relative for one in layers for part in attentions(one)),
     )

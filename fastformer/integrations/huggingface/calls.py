@@ -14,12 +14,14 @@ from ...compat import constant_when_compiled
 from ...engine.frozen import refuse_without_originals
 from ...engine.layout import Layout
 from ...engine.ledger import retry_without_graphs
+from ...engine.stack import Stack
 from ...engine.state import count_eager, state_of, view_graphs, warn_once
 from ...ops import routing
 from .family import Arguments
 
 _Result = TypeVar("_Result")
 CACHE_NAMES = ("cache", "past_key_values")  # the second is from before transformers renamed it
+CACHE_BY_DEFAULT = "a cache has to be returned: pass use_cache=False if none is needed"
 # What transformers' flash attention is handed and reads, without naming it in a signature.
 _FLASH_OPTIONS = {"deterministic", "target_dtype", "use_top_left_mask", "sliding_window", "s_aux"}
 
@@ -109,6 +111,12 @@ def note_fallback(
         warn_once(state.warned, feature, f"the original forward runs: {reason}")
     if "graphs" in asked and not torch.compiler.is_compiling() and model.device.type == "cuda":
         count_eager(state, f"the original forward runs: {reason}")
+
+
+def note_read_padding(stack: Stack) -> None:
+    reason = "the task head reads the padded positions"
+    routing.note("packing", "padded", reason, stack.module)
+    stack.warn_of_padding(reason)
 
 
 def zero_padding(output: Module, layout: Layout) -> None:

@@ -192,8 +192,7 @@ def _note_read_padding(stack: Stack, arguments: Arguments, head: HeadReads) -> N
     options = stack.state.options
     is_read = options.skip_padding and options.padding_is_read and not head.unseen()
     if is_read and "attention_mask" in arguments:
-        routing.note("packing", "padded", "the task head reads the padded positions", stack.module)
-        stack.warn_of_padding("the task head reads the padded positions")
+        calls.note_read_padding(stack)
 
 
 def _encode_in_one_graph(
@@ -272,9 +271,7 @@ def _fall_back(model: Module, given: Arguments, head: HeadReads, reason: str) ->
     if reason == encoder_calls.CACHE_ASKED and state_of(model).frozen is None:
         routing.note("model", "transformers", reason, model)  # `generate` is meant to be stock's
     else:
-        calls.note_fallback(
-            model, reason, mask is not None, reason == encoder_calls.CACHE_BY_DEFAULT
-        )
+        calls.note_fallback(model, reason, mask is not None, reason == calls.CACHE_BY_DEFAULT)
     output = model._stock_model.forward(model, **given | {"return_dict": True})
     if any(given.get(name) is not None for name in calls.CACHE_NAMES):
         return output  # a step of a search reads the last position, even if it is padding

@@ -6,7 +6,7 @@ from ...engine.stack import Stack
 from ...engine.state import state_of
 from ...ops.host import read_obstacle
 from . import calls, packed_batches
-from .calls import CACHE_NAMES, option
+from .calls import CACHE_BY_DEFAULT, CACHE_NAMES, option
 from .family import Arguments, Family
 from .reads import HeadReads
 
@@ -16,7 +16,6 @@ _COVERED = {
     *("num_items_in_batch", *packed_batches.FLASH_ARGUMENTS),
 }
 CACHE_ASKED = "the call gives a cache or asks for one, as generate does"
-CACHE_BY_DEFAULT = "a cache has to be returned: pass use_cache=False if none is needed"
 
 
 def _unreadable(model: Module, family: Family, arguments: Arguments) -> str | None:

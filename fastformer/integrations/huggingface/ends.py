@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from ...compat import DynamicModule as Module
 from ...compat import children, offloads_activations
+from ...engine.fusable import holds_active_dropout
 from ...engine.stack import Stack
 from ...graphs.fingerprint import Modules, summarize
 from ...graphs.job import Ends
@@ -20,8 +21,7 @@ from .reads import HeadReads
 
 def capturable(parts: list[Module], module_name: str) -> Modules | None:
     """None unless they are as stock has them, and nothing in them is random or watched."""
-    inside = [module for part in parts for module in part.modules()]
-    if any(isinstance(one, nn.Dropout) and one.training and one.p > 0 for one in inside):
+    if any(map(holds_active_dropout, parts)):
         return None
     if not all(sees_only_rows(part, module_name) for part in parts):
         return None

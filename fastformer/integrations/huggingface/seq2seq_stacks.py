@@ -117,7 +117,7 @@ def _uncovered(model: Module, arguments: Arguments) -> str | None:
         return "an encoder was asked for a cache" if arguments.get("use_cache") else None
     # Where the config alone asks for a cache, a training step goes without.
     if arguments.get("use_cache") or (option(model, arguments, "use_cache") and not model.training):
-        return "a cache has to be returned: pass use_cache=False if none is needed"
+        return calls.CACHE_BY_DEFAULT
     if memory is None:
         return "there is no encoder's output to attend to"
     if mask is not None and getattr(mask, "shape", None) != memory.shape[:2]:
@@ -152,8 +152,7 @@ def _run(
     x, source = _family(model).embed(model, ids, arguments.get("inputs_embeds")), None
     batches, stack = [_batch(model, x, arguments, reads)], _with_layer_drop(stack)
     if options.skip_padding and options.padding_is_read and batches[0].padding is not None:
-        routing.note("packing", "padded", "the task head reads the padded positions", model)
-        stack.warn_of_padding("the task head reads the padded positions")
+        calls.note_read_padding(stack)
     if model._decodes:
         source, mask = arguments["encoder_hidden_states"], arguments.get("encoder_attention_mask")
         batches.append(Batch(len(source), source.shape[1], padding=reads.padding(mask)))
