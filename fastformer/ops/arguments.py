@@ -68,13 +68,9 @@ def autocast(x: Tensor) -> Tensor:
     return x if dtype is None or dtype == x.dtype else x.to(dtype)
 
 
-def draw_seeds(
-    count: int, device: torch.device, generator: torch.Generator | None = None
-) -> Tensor:
+def draw_seeds(count: int, device: torch.device) -> Tensor:
     """Seeds live on the device, so that each replay of a CUDA graph gets new ones."""
-    if generator is None:  # a compiler would record the other overload
-        return torch.randint(2**63 - 1, (count,), dtype=torch.int64, device=device)
-    return torch.randint(2**63 - 1, (count,), dtype=torch.int64, device=device, generator=generator)
+    return torch.randint(2**63 - 1, (count,), dtype=torch.int64, device=device)
 
 
 def seed_for(p: float, seed: Tensor | None, device: torch.device) -> Tensor | None:

@@ -29,9 +29,7 @@ class Settings(NamedTuple):
     dropout_p: float
 
 
-Indexing = tuple[
-    Tensor | None, Tensor | None, Tensor | None
-]  # the buckets, the starts, the padding
+Indexing = tuple[Tensor | None, Tensor | None, Tensor | None]  # buckets, starts and padding
 _Context = Context[tuple[Tensor | None, ...], tuple[bool, int, Settings]]
 
 

@@ -19,9 +19,8 @@ class Positions(NamedTuple):
 
     queries: Tensor | None
     keys: Tensor | None
-    buckets: (
-        Tensor | None
-    )  # for each key less query from -reach to reach; those beyond are as the ends
+    # For each key less query from -reach to reach. Those beyond are like the ends.
+    buckets: Tensor | None
 
 
 def _terms(x: Tensor, table: Tensor, buckets: Tensor) -> Tensor:

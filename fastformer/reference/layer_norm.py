@@ -1,4 +1,4 @@
-"""norm(residual + dropout(x + x_bias)). Both forms return the normalised rows and the sum."""
+"""norm(residual + dropout(x + x_bias))."""
 
 import torch
 import torch.nn.functional as F
@@ -19,7 +19,7 @@ def explicit(
     dropout: Tensor | None = None,
     rms: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """`dropout` is a factor for each element: 0 or 1 / (1 - p)."""
+    """The normalised rows, and the sum. `dropout` multiplies each element: 0 or 1 / (1 - p)."""
     total = x if x_bias is None else x + x_bias.to(x.dtype)
     if dropout is not None:
         total = (total * dropout).to(x.dtype)
