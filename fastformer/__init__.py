@@ -1,6 +1,6 @@
 """Faster, leaner PyTorch Transformers with one changed line: `fastformer.accelerate(model)`."""
 
-from . import _old_names, functional, models, nn  # noqa: F401
+from . import _old_names, families, functional, models, nn  # noqa: F401
 from .api import accelerate, freeze, restore
 from .diagnostics.compare import compare
 from .diagnostics.explanation import explain
@@ -14,6 +14,7 @@ __all__ = [
     "backend",
     "compare",
     "explain",
+    "families",
     "freeze",
     "functional",
     "graphed",

@@ -61,7 +61,11 @@ def test_the_links_resolve(page):
         assert target.exists() and (not anchor or anchor in anchors(target)), f"{name}#{anchor}"
 
 
-PUBLIC = [getattr(one, name) for one in (ff, ff.functional, ff.models) for name in one.__all__]
+PUBLIC = [
+    getattr(one, name)
+    for one in (ff, ff.families, ff.functional, ff.models)
+    for name in one.__all__
+]
 DOCUMENTED = [*filter(inspect.isfunction, PUBLIC), ff.models.EncoderDecoder.generate]
 DOCUMENTED += [ff.models.EncoderDecoder.loss]
 DOCUMENTED += [ff.models.EncoderDecoder, ff.models.BertModel, ff.models.BertForPreTraining]

@@ -11,7 +11,7 @@ from torch import nn
 from ..compat import has_own_forward
 from ..engine.state import ATTRIBUTE, thaw_stack
 from ..graphs import unwrapped
-from . import huggingface, sentence_transformers, torch_nn
+from . import huggingface, registered, sentence_transformers, torch_nn
 from .huggingface.heads.state import HEAD_ATTRIBUTE
 from .subclassing import original_of
 
@@ -32,7 +32,13 @@ def _convert(name: str, module: nn.Module, options: Asked, foreign: bool, left: 
     """`foreign` is set inside a model of transformers, which is left whole unless it is covered."""
     module, refusal, (skip_padding, fused_loss) = unwrapped(module), None, options
     pretrained = huggingface.is_transformers_model(module)
-    if huggingface.is_base_model(module):
+    if (family := registered.family_of(module)) is not None:
+        refusal = registered.convert(module, family, bool(skip_padding))
+        if refusal is None:
+            if isinstance(cause := registered.stack_of(module), str):
+                left.append(f"{_label(name, module)} is not fused, since {cause}")
+            return True
+    elif huggingface.is_base_model(module):
         refusal = huggingface.convert_base(module, skip_padding)
         if refusal is None:
             if reason := huggingface.fallback_reason(module) or _replaced_forward(module):

@@ -16,7 +16,7 @@ from ..clock import Clock
 from ..explanation import explain
 from . import cost, differences
 from .call import Call
-from .padding import recording_padding
+from .padding import recording_padding, skipping_stacks
 from .report import Comparison
 from .sides import as_stock, refusing_optimizer_steps, unchanged, without_dropout
 
@@ -62,12 +62,12 @@ def _compare(call: Call) -> Comparison:
     if on_trial:
         for model in models:
             accelerate(model, skip_padding=True)
-    skipping = [stack for stack in stacks_of(models) if state_of(stack).options.skip_padding]
+    skipping = skipping_stacks(models)
     our_ops: list[str] = []
     with as_stock(models):
         with (
             without_dropout(models),
-            recording_padding(skipping, call.paddings),
+            recording_padding(models, skipping, call.paddings),
             routing.observing(lambda op, path, reason: our_ops.append(op)),
             torch.compiler.set_stance("force_eager"),  # so that the hooks which record do run
         ):

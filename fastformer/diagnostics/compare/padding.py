@@ -1,19 +1,24 @@
 """Which positions of an output are real, going by the masks that the stock model was given."""
 
 import inspect
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 import torch
 from torch import Tensor, nn
 
-from ...engine.layout import hidden_by
+from ...engine.layout import hidden_by, up_to_the_last
+from ...engine.stack import stacks_of
+from ...engine.state import state_of
+from ...integrations.huggingface import is_transformers_model
+from ...integrations.huggingface.reads import IGNORE
 
 # For each call of a stack, the positions of its output that are padding, or None without a mask.
 Paddings = list[Tensor | None]
+_Arguments = dict[str, object]
 
 
-def _padding(stack: nn.Module, arguments: dict[str, object]) -> Tensor | None:
+def _padding(stack: nn.Module, arguments: _Arguments) -> Tensor | None:
     masks = {
         name: mask.detach().cpu()
         for name, mask in arguments.items()
@@ -29,15 +34,36 @@ def _padding(stack: nn.Module, arguments: dict[str, object]) -> Tensor | None:
     return next((mask != 0 if "pad" in name else mask == 0 for name, mask in masks.items()), None)
 
 
+def _by_name(module: nn.Module, args: tuple[object, ...], kwargs: _Arguments) -> _Arguments:
+    return dict(zip(inspect.signature(module.forward).parameters, args)) | kwargs
+
+
+def skipping_stacks(model: nn.Module) -> list[nn.Module]:
+    """Of a model that is converted. The padding of any other stack is compared too."""
+    return [stack for stack in stacks_of(model) if state_of(stack).options.skip_padding]
+
+
 @contextmanager
-def recording_padding(stacks: Iterable[nn.Module], paddings: Paddings) -> Iterator[None]:
-    def record(stack: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
-        names = inspect.signature(stack.forward).parameters
-        paddings.append(_padding(stack, dict(zip(names, args)) | kwargs))
+def recording_padding(
+    model: nn.Module, stacks: list[nn.Module], paddings: Paddings
+) -> Iterator[None]:
+    def record(stack: nn.Module, args: tuple[object, ...], kwargs: _Arguments) -> None:
+        paddings.append(_padding(stack, _by_name(stack, args, kwargs)))
+
+    def record_labels(
+        head: nn.Module, args: tuple[object, ...], kwargs: _Arguments, _: object
+    ) -> None:
+        """A decoder without a mask has its padding after the last label."""
+        labels = _by_name(head, args, kwargs).get("labels")
+        if isinstance(labels, Tensor) and labels.dim() == 2 and paddings and paddings[-1] is None:
+            paddings[-1] = ~up_to_the_last(labels.cpu() != IGNORE)
 
     with ExitStack() as hooks:
         for stack in stacks:
             hooks.enter_context(stack.register_forward_pre_hook(record, with_kwargs=True))
+        for head in filter(is_transformers_model, model.modules()):
+            if head.config.is_encoder_decoder:
+                hooks.enter_context(head.register_forward_hook(record_labels, with_kwargs=True))
         yield
 
 

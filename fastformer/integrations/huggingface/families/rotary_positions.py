@@ -17,20 +17,20 @@ def _positions_or_default(x: Tensor, positions: Tensor | None) -> Tensor:
     return torch.arange(x.shape[1], device=x.device)[None] if positions is None else positions
 
 
-def _stacked(tables: Sequence[tuple[Tensor, Tensor]]) -> Tensor:
+def stacked_tables(tables: Sequence[tuple[Tensor, Tensor]]) -> Tensor:
     """As `Family.rotary` gives them. In stock's cosines and sines, the two halves are alike."""
     halves = [part[..., : part.shape[-1] // 2] for table in tables for part in table]
     return torch.cat(halves, -1).unflatten(-1, (len(tables), -1))
 
 
 def only_table(model: Module, x: Tensor, positions: Tensor | None) -> Tensor:
-    return _stacked([model.rotary_emb(x, _positions_or_default(x, positions))])
+    return stacked_tables([model.rotary_emb(x, _positions_or_default(x, positions))])
 
 
 def table_for_each_layer_type(model: Module, x: Tensor, positions: Tensor | None) -> Tensor:
     positions, used = _positions_or_default(x, positions), model.config.layer_types
     tables = {kind: model.rotary_emb(x, positions, kind) for kind in LAYER_TYPES if kind in used}
-    return _stacked([tables.get(kind, tables[used[0]]) for kind in LAYER_TYPES])
+    return stacked_tables([tables.get(kind, tables[used[0]]) for kind in LAYER_TYPES])
 
 
 def obstacle(model: Module) -> str | None:
