@@ -319,7 +319,7 @@ def test_a_method_that_transformers_has_really_renamed(name):
             patch.setitem(modes, mode, "renamed")
         ours, options = ff.accelerate(copy.deepcopy(stock)), SOURCE | {"max_new_tokens": 3}
         assert torch.equal(ours.generate(**options), stock.generate(**options))
-        paths = {step.path for step in seq2seq.steps(ours.generate, "search", **options)}
+        paths = encoders.paths(ours.generate, "search", **options)
     assert len(messages) == 1 and name in messages[0]
     assert ("fused" in paths, "transformers" in paths) == (name != "_sample", name == "_sample")
 

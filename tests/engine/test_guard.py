@@ -17,20 +17,15 @@ import fastformer as ff
 from fastformer.engine import stack
 from fastformer.engine.state import state_of
 from fastformer.native.extension import values_are_identical
-from tests.harness.compare import check_call, randn, randomized, reseed
+from tests.harness.compare import check_call, randn, reseed
 from tests.harness.device import DEVICE
 from tests.integration import encoders, seq2seq
+from tests.nn.test_accelerate import encoder as torch_encoder
 from tests.serving.checks import without_the_native_engine
-
-
-def torch_encoder():
-    layer = nn.TransformerEncoderLayer(16, 2, 32, 0.0, "gelu", batch_first=True)
-    return randomized(nn.TransformerEncoder(layer, 2, nn.LayerNorm(16), enable_nested_tensor=False))
-
 
 # Each gives a model and its inputs.
 MODELS = {
-    "torch.nn": lambda: (torch_encoder(), {"src": randn(2, 5, 16)}),
+    "torch.nn": lambda: (torch_encoder(activation="gelu"), {"src": randn(2, 5, 16)}),
     "BERT": lambda: (encoders.build("Bert"), {"input_ids": encoders.IDS}),
     "ModernBERT": lambda: (encoders.build("ModernBert"), {"input_ids": encoders.IDS}),
     "T5": lambda: (seq2seq.build("T5", "EncoderModel"), {"input_ids": seq2seq.SOURCE}),

@@ -13,7 +13,9 @@ from fastformer.engine import fusable
 from fastformer.ops import host
 from tests.harness.compare import EVERYTHING, check_module, randn, randomized
 from tests.harness.device import DEVICE, ON_GPU
-from tests.integration.test_huggingface import CLASSES, INPUTS, loss, pair
+from tests.harness.explained import paths_in_order
+from tests.integration.encoders import CLASSES, loss
+from tests.integration.test_huggingface import INPUTS, pair
 from tests.models.test_bert import IDS, LABELS, MASK, SIZES
 from tests.models.test_encoder_decoder import SRC, TGT, small
 from tests.nn.test_skip_padding import MASKS, SOURCE, models
@@ -24,17 +26,14 @@ pytestmark = pytest.mark.filterwarnings(
 KERNELS = EVERYTHING if ON_GPU else None
 
 
-def packing(model, *args, **kwargs):
-    return [step.path for step in ff.explain(model, *args, **kwargs) if step.op == "packing"]
-
-
 def test_a_batch_without_padding_is_not_packed():
     ones, ids = torch.ones_like(MASK), IDS + 1
-    assert packing(pair("Bert", "Model")[0], ids, ones) == ["padded"]
-    assert packing(ff.models.BertModel(SIZES).to(DEVICE), ids, ones) == ["padded"]
-    assert packing(small(), SRC + 1, TGT + 1) == ["padded"]
-    assert packing(small(), SRC, TGT + 1) == ["packed"]
-    assert packing(models()[0].encoder, randn(4, 7, 16), None, SOURCE & False) == ["padded"]
+    assert paths_in_order(pair("Bert", "Model")[0], "packing", ids, ones) == ["padded"]
+    assert paths_in_order(ff.models.BertModel(SIZES).to(DEVICE), "packing", ids, ones) == ["padded"]
+    assert paths_in_order(small(), "packing", SRC + 1, TGT + 1) == ["padded"]
+    assert paths_in_order(small(), "packing", SRC, TGT + 1) == ["packed"]
+    encoder, x = models()[0].encoder, randn(4, 7, 16)
+    assert paths_in_order(encoder, "packing", x, None, SOURCE & False) == ["padded"]
     check_module(
         *pair(), {"input_ids": ids, "attention_mask": ones, "labels": CLASSES}, KERNELS, loss
     )
@@ -47,7 +46,7 @@ def test_masks_that_hide_nothing_do_not_stop_the_packing(dtype, heads):
     inputs = {"src": randn(4, 7, 16), "tgt": randn(4, 5, 16)} | MASKS | {"tgt_mask": None}
     sizes = {"src_mask": (7, 7), "tgt_mask": (5, 5), "memory_mask": (5, 7)}
     empty = {n: torch.zeros(*heads, *size, dtype=dtype, device=DEVICE) for n, size in sizes.items()}
-    assert packing(ours, **inputs | empty) == ["packed", "packed"]
+    assert paths_in_order(ours, "packing", **inputs | empty) == ["packed", "packed"]
     assert torch.equal(ours(**inputs | empty), ours(**inputs))
 
 
@@ -55,12 +54,12 @@ def test_masks_that_hide_nothing_do_not_stop_the_packing(dtype, heads):
 def test_a_stock_classifier_skips_padding_unasked(family):
     ours, stock = pair(family, skip_padding=False)
     check_module(ours, stock, INPUTS | {"labels": CLASSES}, KERNELS, loss)
-    assert packing(ours, **INPUTS) == ["packed"]
-    assert packing(ours.base_model, **INPUTS) == []
+    assert paths_in_order(ours, "packing", **INPUTS) == ["packed"]
+    assert paths_in_order(ours.base_model, "packing", **INPUTS) == []
     ours, stock = pair(family, "ForMultipleChoice", skip_padding=False)
     choices = {name: x[None] for name, x in INPUTS.items()}
     check_module(ours, stock, choices | {"labels": CLASSES[1:2]}, call=loss)
-    assert packing(ours, **choices) == ["packed"]
+    assert paths_in_order(ours, "packing", **choices) == ["packed"]
 
 
 @pytest.mark.parametrize(
@@ -97,14 +96,14 @@ def test_a_whole_transformer_skips_the_sources_padding_unless_someone_sees_it():
     ours, inputs = ff.accelerate(copy.deepcopy(stock)), MASKS.copy()
     inputs |= {"src": randn(4, 7, 16), "tgt": randn(4, 5, 16)}
     check_module(ours, stock, inputs, KERNELS)
-    assert packing(ours, **inputs) == ["packed"]
+    assert paths_in_order(ours, "packing", **inputs) == ["packed"]
     for memory_padding in (None, SOURCE.flip(0)):
         unmasked = inputs | {"memory_key_padding_mask": memory_padding}
         check_module(ours, stock, unmasked)
-        assert "packed" not in packing(ours, **unmasked)
+        assert "packed" not in paths_in_order(ours, "packing", **unmasked)
     for name in ("encoder", "encoder.norm", "decoder.layers.0.multihead_attn"):
         with ours.get_submodule(name).register_forward_hook(lambda *args: None):
-            assert packing(ours, **inputs) == []
+            assert paths_in_order(ours, "packing", **inputs) == []
 
 
 @pytest.mark.parametrize("name", ["transformers", "Transformer", "EncoderDecoder", "BertModel"])
@@ -165,7 +164,7 @@ def test_a_replaced_pooler_gets_every_position():
 def test_the_cpu_computes_a_little_padding_with_the_same_results():
     ours, stock = (model.encoder.cpu() for model in models())
     x, padding = torch.randn(4, 7, 16), torch.arange(28).view(4, 7) == 13
-    assert packing(ours, x, None, padding) == ["padded"]
+    assert paths_in_order(ours, "packing", x, None, padding) == ["padded"]
     expected = stock(x, None, padding).masked_fill(padding[..., None], 0)
     torch.testing.assert_close(
         ours(x.masked_fill(padding[..., None], torch.nan), None, padding), expected

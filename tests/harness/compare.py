@@ -15,8 +15,10 @@ from .kernels import fused, on_the_reference
 ATTENTION = ("attention_forward", "attention_backward_query", "attention_backward_key_value")
 NORM = ("add_norm_forward", "add_norm_backward")
 ACTIVATION = ("bias_activation_forward", "bias_activation_backward")
+GATED = ("gated_activation_forward", "gated_activation_backward")
 LOSS = ("cross_entropy_rows",)
 EVERYTHING = (*ATTENTION, *NORM, *ACTIVATION)
+GATED_LAYER = (*ATTENTION, *NORM, *GATED)
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 SEED = int(os.environ.get("FASTFORMER_SEED", 0))
 
@@ -28,6 +30,10 @@ def reseed(case=0):
 
 def randn(*shape, dtype=torch.float32):
     return torch.randn(shape).to(DEVICE, dtype)
+
+
+def forward(module, **inputs):
+    return module(**inputs)
 
 
 def _named(outputs):
@@ -93,7 +99,7 @@ def check_module(ours, stock, inputs, kernels=None, call=None, call_stock=None):
 
     The math back end is as near as a stock module comes to the explicit maths.
     """
-    call = call or (lambda module, **inputs: module(**inputs))
+    call = call or forward
 
     def run(call, module, **inputs):
         return differentiate(partial(call, module), inputs, module.named_parameters())
@@ -130,7 +136,7 @@ def check_results(actual, stock, call, **inputs):
 
 def check_call(ours, stock, call=None, **inputs):
     """`check_results` for one call of both models, which by default is their `forward`."""
-    call = call or (lambda module, **inputs: module(**inputs))
+    call = call or forward
     check_results(actual := call(ours, **inputs), stock, call, **inputs)
     return actual
 

@@ -326,7 +326,7 @@ def inspect(case):
         kernels = _compile(case.arch, case.run, bool(case.needs or case.without_dropout))
     except Exception as error:
         return "", [f"{type(error).__name__}: {str(error)[-600:]}"]
-    missed = [] if kernels else ["nothing was kernels"]
+    missed = [] if kernels else ["no kernel was launched"]
     for kernel in kernels:
         if case.no_spills and kernel.spilled_bytes:
             missed.append(f"{kernel.name} spills {kernel.spilled_bytes} bytes")

@@ -8,6 +8,7 @@ import torch
 import fastformer as ff
 from tests.harness.compare import check_module, randn, randomized
 from tests.harness.device import DEVICE
+from tests.harness.explained import paths_in_order
 
 transformers = pytest.importorskip("transformers")
 
@@ -116,4 +117,4 @@ def loss(model, **inputs):
 
 
 def paths(model, op, **inputs):
-    return {step.path for step in ff.explain(model, **inputs) if step.op == op}
+    return {*paths_in_order(model, op, **inputs)}

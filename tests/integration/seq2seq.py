@@ -59,7 +59,3 @@ def source(family):
     if family == "Whisper":
         return {"input_features": randn(3, 4, 14)}
     return {"input_ids": SOURCE, "attention_mask": (SOURCE != PAD).long()}
-
-
-def steps(model, op, *args, **kwargs):
-    return [step for step in ff.explain(model, *args, **kwargs) if step.op == op]

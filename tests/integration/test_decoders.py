@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import fastformer as ff
-from tests.harness.compare import ATTENTION, NORM, check_call, check_module
+from tests.harness.compare import GATED_LAYER, check_call, check_module
 from tests.harness.device import DEVICE
 
 from .encoders import (
@@ -26,10 +26,9 @@ from .encoders import (
     transformers,
 )
 
-GATED = (*ATTENTION, *NORM, "gated_activation_forward", "gated_activation_backward")
 NORMED = ("norm_and_rotate_forward", "norm_and_rotate_backward")
 KERNELS = {
-    family: (*GATED, *(NORMED if "3" in family else ["rotate_heads"])) for family in DECODERS
+    family: (*GATED_LAYER, *(NORMED if "3" in family else ["rotate_heads"])) for family in DECODERS
 }
 CLASSIFIER = "ForSequenceClassification"
 LEFT = {name: x.flip(1)[:2] for name, x in INPUTS.items()}

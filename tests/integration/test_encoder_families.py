@@ -11,7 +11,7 @@ import torch
 
 import fastformer as ff
 from fastformer.engine import execute
-from tests.harness.compare import ATTENTION, EVERYTHING, NORM, check_call, check_module, randn
+from tests.harness.compare import EVERYTHING, GATED_LAYER, check_call, check_module, randn
 
 from .encoders import (
     ANSWERS,
@@ -39,8 +39,7 @@ HEADS = {
     "ForTokenClassification": {"labels": IDS % 2},
     "ForQuestionAnswering": ANSWERS,
 }
-GATED = (*ATTENTION, *NORM, "gated_activation_forward", "gated_activation_backward")
-ROTARY = (*GATED, "rotate_heads")
+ROTARY = (*GATED_LAYER, "rotate_heads")
 
 
 def classifier(family):
@@ -93,7 +92,7 @@ def test_modernberts_classifier_skips_padding_without_being_asked(pooling):
         ("Albert", {}, EVERYTHING),
         ("ViT", {}, EVERYTHING),
         ("Dinov2", {}, EVERYTHING),
-        ("Dinov2", {"use_swiglu_ffn": True, "qkv_bias": False}, GATED),
+        ("Dinov2", {"use_swiglu_ffn": True, "qkv_bias": False}, GATED_LAYER),
         ("Dinov2WithRegisters", {}, EVERYTHING),
     ],
 )

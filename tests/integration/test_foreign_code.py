@@ -14,19 +14,17 @@ import fastformer as ff
 from fastformer.engine.state import set_options
 from tests.harness.compare import check_module, randn, randomized
 from tests.harness.device import DEVICE
+from tests.harness.explained import paths_in_order
 from tests.models import test_bert
 from tests.models.test_encoder_decoder import SRC, TGT, classic, small
 from tests.nn.test_skip_padding import MASKS, SOURCE, models
 
-from .test_huggingface import CLASSES, HEADS, INPUTS, TEXTS, build, loss, pair, saved_with_tokenizer
+from .encoders import CLASSES, loss
+from .test_huggingface import HEADS, INPUTS, TEXTS, build, pair, saved_with_tokenizer
 
 transformers = pytest.importorskip("transformers")
 pytestmark = pytest.mark.filterwarnings("ignore:enable_nested_tensor", "ignore:Support for mism")
 LABELLED = INPUTS | {"labels": CLASSES}
-
-
-def paths(model, *args, op="packing", **kwargs):
-    return [step.path for step in ff.explain(model, *args, **kwargs) if step.op == op]
 
 
 def overheard(model, name, call):
@@ -98,13 +96,13 @@ def lora(model, **options):
 
 def test_what_works_row_by_row_keeps_the_packing():
     ours = ff.accelerate(lora(build(), lora_dropout=0.1), skip_padding=True)
-    assert paths(ours, **INPUTS) == ["packed"]
+    assert paths_in_order(ours, "packing", **INPUTS) == ["packed"]
     encoder = models()[0].encoder
     layer = encoder.layers[0]
     prune.l1_unstructured(layer.linear1, "weight", 0.5)
     parametrize.register_parametrization(layer.linear2, "weight", nn.Tanh())
     layer.norm1, layer.activation = nn.RMSNorm(16, device=DEVICE), nn.Mish()
-    assert paths(encoder, randn(4, 7, 16), None, SOURCE) == ["packed"]
+    assert paths_in_order(encoder, "packing", randn(4, 7, 16), None, SOURCE) == ["packed"]
 
 
 def test_lora_that_depends_on_the_sentence_or_is_watched_does_not():
@@ -211,7 +209,7 @@ def test_colberts_queries_keep_their_expansion_and_documents_are_packed(tmp_path
     for model in (ours, stock):  # set after `accelerate`
         model[0].query_expansion = {"strategy": "fixed", "attend": False, "length": 10}
     torch.testing.assert_close(ours.encode_query(TEXTS), stock.encode_query(TEXTS))
-    assert paths(ours.encode_document, TEXTS) == ["packed"]
+    assert paths_in_order(ours.encode_document, "packing", TEXTS) == ["packed"]
 
 
 def test_fx_records_each_drop_in_as_one_call():
@@ -297,7 +295,7 @@ def test_a_hub_kernel_on_an_activation_changes_nothing():
     )
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        assert paths(ff.accelerate(model), **INPUTS) == ["packed"]
+        assert paths_in_order(ff.accelerate(model), "packing", **INPUTS) == ["packed"]
 
 
 @pytest.mark.parametrize(
@@ -401,4 +399,4 @@ def test_heads_that_share_a_base_model_each_get_what_they_read(order):
     ours = ff.accelerate(copy.deepcopy(stock), skip_padding=True)
     for head in heads:
         check_module(ours[head], stock[head], INPUTS | HEADS[head], call=loss)
-    assert paths(ours["ForSequenceClassification"], **INPUTS) == ["packed"]
+    assert paths_in_order(ours["ForSequenceClassification"], "packing", **INPUTS) == ["packed"]

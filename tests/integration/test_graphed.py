@@ -6,8 +6,9 @@ from torch import nn
 
 import fastformer as ff
 from fastformer.graphs.buckets import bucket, rounded
-from tests.harness.compare import EVERYTHING, check_module, padding_mask, randn, randomized
+from tests.harness.compare import EVERYTHING, check_module, forward, padding_mask, randn, randomized
 from tests.harness.device import DEVICE, ON_GPU
+from tests.harness.explained import paths_in_order
 from tests.harness.kernels import fused
 from tests.models import test_bert
 from tests.models.test_encoder_decoder import SRC, TGT, small
@@ -26,13 +27,9 @@ def batch(*lengths):
     return {"src": randn(len(lengths), max(lengths), 16), "src_key_padding_mask": padding}
 
 
-def paths(model, *args, **kwargs):
-    return [step.path for step in ff.explain(model, *args, **kwargs) if step.op == "graph"]
-
-
 def check(graphs, model, inputs, kernels=None, call=None):
     """Against the same model run eagerly on the reference."""
-    eager = call or (lambda module, **x: module(**x))
+    eager = call or forward
 
     def reference(module, **inputs):
         with ff.backend("reference"):
@@ -48,7 +45,7 @@ def test_batches_of_changing_lengths_equal_eager(skip_padding):
     graphs = ff.graphed(model)
     for lengths in [(5, 3), (2, 4), (9, 1, 7), (1, 1, 1, 1, 1, 1), (3, 0, 2), (40, 2)]:
         check(graphs, model, batch(*lengths))
-    assert paths(graphs, **batch(4, 4)) == [REPLAYED]
+    assert paths_in_order(graphs, "graph", **batch(4, 4)) == [REPLAYED]
     assert graphs.state_dict().keys() == model.state_dict().keys()
 
 
@@ -71,11 +68,11 @@ def test_the_encoder_decoder_and_bert():
         check(
             graphs, model, {"src": SRC[:rows], "tgt": TGT[:rows]}, call=lambda m, **x: m.loss(**x)
         )
-    assert paths(graphs, SRC, TGT) == [REPLAYED]
+    assert paths_in_order(graphs, "graph", SRC, TGT) == [REPLAYED]
     model = randomized(ff.models.BertForPreTraining(test_bert.SIZES))
     inputs = test_bert.INPUTS | test_bert.TARGETS
     check(ff.graphed(model), model, inputs, call=lambda m, **x: m(**x).loss)
-    assert paths(ff.graphed(model), **inputs) == [REPLAYED]
+    assert paths_in_order(ff.graphed(model), "graph", **inputs) == [REPLAYED]
 
 
 def test_a_whole_torch_transformer():
@@ -84,7 +81,7 @@ def test_a_whole_torch_transformer():
     )
     inputs = batch(5, 2) | {"tgt": randn(2, 3, 16), "tgt_is_causal": True}
     check(ff.graphed(model), model, inputs)
-    assert paths(ff.graphed(model), **inputs)[-1] == REPLAYED
+    assert paths_in_order(ff.graphed(model), "graph", **inputs)[-1] == REPLAYED
 
 
 @pytest.mark.parametrize("skip_padding", [False, True])
@@ -95,7 +92,7 @@ def test_transformers(skip_padding):
     graphs = ff.graphed(model)
     for inputs in (INPUTS, {"input_ids": INPUTS["input_ids"]}):
         check(graphs, model, inputs)
-        assert paths(graphs, **inputs) == [REPLAYED]
+        assert paths_in_order(graphs, "graph", **inputs) == [REPLAYED]
     assert graphs.config is model.config
 
 
@@ -143,7 +140,7 @@ def test_changes_to_the_model_are_followed():
         check(graphs, model, inputs)
         with torch.inference_mode():
             torch.testing.assert_close(graphs(**inputs), model(**inputs))
-    assert paths(graphs, **inputs) == ["eager" if ON_GPU else "uncaptured"]
+    assert paths_in_order(graphs, "graph", **inputs) == ["eager" if ON_GPU else "uncaptured"]
 
 
 def test_autocast_sees_each_update_of_the_weights():
@@ -158,7 +155,7 @@ def test_autocast_sees_each_update_of_the_weights():
 @pytest.mark.gpu
 def test_the_number_of_graphs_is_bounded():
     graphs = ff.graphed(encoder(), max_graphs=2)
-    assert [paths(graphs, **batch(n)) for n in (40, 8, 20, 7)] == [
+    assert [paths_in_order(graphs, "graph", **batch(n)) for n in (40, 8, 20, 7)] == [
         [REPLAYED],
         [REPLAYED],
         ["eager"],

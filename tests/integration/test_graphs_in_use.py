@@ -16,12 +16,14 @@ from fastformer.engine.state import state_of
 from fastformer.kernels.attention import tiles
 from tests import simulator
 from tests.harness.compare import padding_mask, randn
+from tests.harness.explained import paths_in_order
 from tests.models import test_bert
 from tests.models.test_encoder_decoder import SRC, TGT, small
 
+from .encoders import CLASSES, loss
 from .test_foreign_code import lora
-from .test_graphed import batch, check, encoder, paths
-from .test_huggingface import CLASSES, IDS, INPUTS, MASK, TEXTS, build, loss, saved_with_tokenizer
+from .test_graphed import batch, check, encoder
+from .test_huggingface import IDS, INPUTS, MASK, TEXTS, build, saved_with_tokenizer
 
 transformers = pytest.importorskip("transformers")
 pytestmark = pytest.mark.gpu
@@ -286,8 +288,9 @@ def test_inductors_graphs_follow_labels_on_the_cpu():
 def test_in_place_graphs_keep_the_class_and_survive_a_copy():
     model = ff.accelerate(small(), graphs=True)
     for twin in (model, copy.deepcopy(model)):
-        assert type(twin) is ff.models.EncoderDecoder and paths(twin.loss, SRC, TGT) == ["replayed"]
-    assert paths(ff.restore(model).loss, SRC, TGT) == []
+        assert type(twin) is ff.models.EncoderDecoder
+        assert paths_in_order(twin.loss, "graph", SRC, TGT) == ["replayed"]
+    assert paths_in_order(ff.restore(model).loss, "graph", SRC, TGT) == []
 
 
 def test_training_and_evaluation_in_turn_stop_capturing():
@@ -331,7 +334,8 @@ def test_a_batch_too_large_for_a_graph_runs_eagerly_and_smaller_ones_do_not():
     graphs, large = ff.graphed(model), batch(30, 3)
     with mock.patch("fastformer.graphs.job.run_passes", side_effect=torch.OutOfMemoryError("full")):
         torch.testing.assert_close(graphs(**large), model(**large))
-    assert [paths(graphs, **inputs) for inputs in (large, batch(5, 3))] == [["eager"], ["replayed"]]
+    paths = [paths_in_order(graphs, "graph", **inputs) for inputs in (large, batch(5, 3))]
+    assert paths == [["eager"], ["replayed"]]
 
 
 @both_ways

@@ -12,10 +12,11 @@ from tests.harness.compare import ATTENTION, EVERYTHING, NORM, check_module, ran
 from tests.harness.device import DEVICE
 from tests.models.test_bert import IDS, KEPT, LABELS, MASK, SIZES, TARGETS
 
+from .encoders import CLASSES, loss
+
 transformers = pytest.importorskip("transformers")
 
 INPUTS = {"input_ids": IDS, "attention_mask": MASK}
-CLASSES = torch.tensor([0, 1, 1], device=DEVICE)
 DISTILLED = {
     "vocab_size": 23,
     "dim": 16,
@@ -45,10 +46,6 @@ def build(family="Bert", head="ForSequenceClassification", **changes):
 def pair(*names, skip_padding=True, **changes):
     stock = build(*names, **changes)
     return ff.accelerate(copy.deepcopy(stock), skip_padding=skip_padding), stock
-
-
-def loss(model, **inputs):
-    return model(**inputs).loss
 
 
 def fused_throughout(model, **inputs):

@@ -18,7 +18,7 @@ from tests.harness.device import DEVICE, ON_GPU
 from tests.serving import checks
 
 from . import seq2seq
-from .encoders import CLASSES, IDS, INPUTS, MASK, build, inputs, loss
+from .encoders import CLASSES, IDS, INPUTS, MASK, build, inputs, loss, paths
 
 peft = pytest.importorskip("peft")
 ONE_LAYER = {"num_hidden_layers": 1}
@@ -39,10 +39,6 @@ def pair(stock, **options):
     return ff.accelerate(copy.deepcopy(stock), skip_padding=True, **options), stock
 
 
-def paths(model, op="lora", **given):
-    return {step.path for step in ff.explain(model, **given) if step.op == op}
-
-
 def states(model, **given):
     last = model(**given).last_hidden_state
     return last * given["attention_mask"][..., None] if "attention_mask" in given else last
@@ -52,7 +48,7 @@ def check(ours, stock, given=INPUTS, call=states):
     """Results and all gradients, on torch's ops and on the kernels."""
     for kernels in (None, ("attention_forward", "add_norm_forward"))[: 1 + ON_GPU]:
         check_module(ours, stock, given, kernels, call)
-    assert paths(ours, **given) == LORA_PATH and not paths(ours, "linear", **given)
+    assert paths(ours, "lora", **given) == LORA_PATH and not paths(ours, "linear", **given)
 
 
 def low_ranks(model):
@@ -102,7 +98,7 @@ def test_float32_adapters_on_half_weights(dtype, autocast):
             return states(model, **given)
 
     check_module(ours, stock, INPUTS, EVERYTHING, call)
-    assert paths(ours, **INPUTS) == {"fused"}
+    assert paths(ours, "lora", **INPUTS) == {"fused"}
 
 
 @pytest.mark.parametrize("accelerate_first", [False, True])
@@ -279,7 +275,7 @@ def test_freeze_merges_the_adapters_and_leaves_the_originals(dtype):
     else:  # adding the update after the rounding would be off by far more
         assert_close(actual, expected)
     checks.assert_frozen(ours, **INPUTS)
-    assert not paths(ours, **INPUTS)
+    assert not paths(ours, "lora", **INPUTS)
     assert_close(ours.state_dict(), stock.state_dict(), rtol=0, atol=0)
 
 

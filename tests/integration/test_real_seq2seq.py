@@ -19,9 +19,10 @@ import fastformer as ff
 from fastformer.reference import tolerance
 from tests.harness.compare import assert_within_tolerance
 from tests.harness.device import DEVICE
+from tests.harness.explained import steps
 from tests.harness.kernels import fused
 
-from .seq2seq import steps, transformers
+from .seq2seq import transformers
 
 pytestmark = pytest.mark.skipif("REAL_CHECKPOINTS" not in os.environ, reason="set REAL_CHECKPOINTS")
 both_searches = pytest.mark.parametrize("beams", [1, 4])

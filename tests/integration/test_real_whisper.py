@@ -10,8 +10,9 @@ import torch
 
 import fastformer as ff
 from tests.harness.device import DEVICE
+from tests.harness.explained import steps
 
-from .seq2seq import steps, transformers
+from .seq2seq import transformers
 from .test_real_seq2seq import speak
 from .whisper import check
 

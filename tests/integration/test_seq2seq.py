@@ -8,11 +8,12 @@ import torch
 from torch import nn
 
 import fastformer as ff
-from tests.harness.compare import ATTENTION, NORM, check_module, differentiate
+from tests.harness.compare import ATTENTION, GATED, NORM, check_module, differentiate
 from tests.harness.device import DEVICE, ON_GPU
+from tests.harness.explained import paths_in_order, steps
 from tests.harness.nodes import fused_nodes
 
-from .seq2seq import CONFIGS, LABELS, PAD, REAL, SOURCE, build, pair, source, steps, transformers
+from .seq2seq import CONFIGS, LABELS, PAD, REAL, SOURCE, build, pair, source, transformers
 from .test_foreign_code import overheard
 
 KERNELS = (*ATTENTION, *NORM) if ON_GPU else None
@@ -29,18 +30,15 @@ def batch(family):
     return source(family) | {"labels": LABELS}
 
 
-def paths(model, op, **inputs):
-    return [step.path for step in steps(model, op, **inputs)]
-
-
 @every_family
 def test_skipping_padding_changes_no_loss_real_logit_or_gradient(family):
     (ours, stock), inputs = pair(family), batch(family)
-    gated = ("gated_activation_forward", "gated_activation_backward") if family == "MT5" else ()
+    gated = GATED if family == "MT5" else ()
     check_module(ours, stock, inputs, KERNELS and (*KERNELS, *gated), scores)
     assert not steps(ours, "model", **inputs)
     if ON_GPU:
-        assert paths(ours, "packing", **inputs) == ["packed"] * (1 if family == "Whisper" else 2)
+        packed_stacks = 1 if family == "Whisper" else 2
+        assert paths_in_order(ours, "packing", **inputs) == ["packed"] * packed_stacks
         assert fused_nodes(ours(**inputs).loss) == 4
 
 
@@ -110,7 +108,7 @@ def test_holes_left_padding_and_labels_under_the_decoders_mask(family):
     }
     ours, stock = pair(family)
     check_module(ours, stock, inputs, KERNELS, scores)
-    assert paths(ours, "packing", **inputs) == ["packed"] * 2
+    assert paths_in_order(ours, "packing", **inputs) == ["packed"] * 2
     assert not ours(**inputs).encoder_last_hidden_state[mask == 0].any()
 
 
@@ -192,7 +190,7 @@ def test_lora(family, names):
     stock = with_lora(build(family), names)
     ours = ff.accelerate(copy.deepcopy(stock), skip_padding=True)
     check_module(ours, stock, batch(family), KERNELS, scores)
-    assert paths(ours, "packing", **batch(family)) == ["packed"] * 2
+    assert paths_in_order(ours, "packing", **batch(family)) == ["packed"] * 2
 
 
 @pytest.mark.gpu
@@ -207,7 +205,7 @@ def test_graphs_and_autocast(family):
     ff.accelerate(ours, graphs=True)
     for _ in range(2):
         check_module(ours, stock, inputs, (), scores)
-    assert paths(ours, "graph", **inputs) == ["replayed"] * 2
+    assert paths_in_order(ours, "graph", **inputs) == ["replayed"] * 2
 
 
 @pytest.mark.gpu

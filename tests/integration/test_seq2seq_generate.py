@@ -12,10 +12,11 @@ import torch
 import fastformer as ff
 from tests.harness.compare import check_results
 from tests.harness.device import DEVICE, ON_GPU
+from tests.harness.explained import steps
 from tests.harness.kernels import fused
 from tests.harness.private_names import hidden
 
-from .seq2seq import CONFIGS, EOS, PAD, SOURCE, START, build, pair, source, steps, transformers
+from .seq2seq import CONFIGS, EOS, PAD, SOURCE, START, build, pair, source, transformers
 from .test_seq2seq import with_lora
 
 PROMPT = torch.tensor([[START, 4, 5], [START, 6, 6], [START, 7, 3]], device=DEVICE)

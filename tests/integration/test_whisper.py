@@ -12,9 +12,10 @@ import fastformer as ff
 from fastformer.generation.step import CachedDecoder
 from fastformer.integrations.huggingface import seq2seq_stacks
 from tests.harness.device import DEVICE, ON_GPU
+from tests.harness.explained import steps
 from tests.harness.kernels import fused
 
-from .seq2seq import steps, transformers
+from .seq2seq import transformers
 from .whisper import (
     EOS,
     FIRST_TIME,

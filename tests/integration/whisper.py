@@ -6,8 +6,9 @@ import torch
 
 import fastformer as ff
 from tests.harness.device import DEVICE, ON_GPU
+from tests.harness.explained import steps
 
-from .seq2seq import build, steps, transformers
+from .seq2seq import build, transformers
 
 EOS, START, ENGLISH, GERMAN, TRANSCRIBE, PREVIOUS, NO_SPEECH, NO_TIMES, FIRST_TIME = range(30, 39)
 FRAMES = 20  # of a window, after the encoder has halved them

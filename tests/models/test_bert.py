@@ -1,13 +1,14 @@
 import json
 
 import pytest
-import safetensors.torch
 import torch
 
 import fastformer as ff
 from fastformer.models import BertConfig, BertForPreTraining, BertModel
 from tests.harness.compare import EVERYTHING, LOSS, check_module, randomized
 from tests.harness.device import DEVICE
+
+from .test_checkpoints import rewrite
 
 transformers = pytest.importorskip("transformers")
 
@@ -107,12 +108,6 @@ def test_transformers_loads_what_we_save(tmp_path, name, tied):
         torch.testing.assert_close(
             loaded.state_dict(), ours.state_dict(), rtol=0, atol=0, check_device=False
         )
-
-
-def rewrite(folder, edit):
-    path = folder / "model.safetensors"
-    tensors = {name: x.clone() for name, x in safetensors.torch.load_file(path).items()}
-    safetensors.torch.save_file(edit(tensors), path)
 
 
 def test_old_names_shards_and_a_byte_order_mark(folder, tmp_path_factory):

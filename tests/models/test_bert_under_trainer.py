@@ -13,11 +13,11 @@ from tests.integration.encoders import CLASSES, CONFIGS, IDS, INPUTS, LABELS, bu
 pytest.importorskip("accelerate")
 
 
-def trainer(model, folder, with_pairs, steps=4, **options):
+def trainer(model, folder, with_pairs, **options):
     batch = INPUTS | {"labels": LABELS} | ({"next_sentence_label": CLASSES} if with_pairs else {})
     rows = [{name: x[i].cpu() for name, x in batch.items()} for i in range(3)]
     arguments = transformers.TrainingArguments(
-        folder, max_steps=steps, save_steps=2, eval_steps=2, eval_strategy="steps", optim="sgd",
+        folder, max_steps=4, save_steps=2, eval_steps=2, eval_strategy="steps", optim="sgd",
         learning_rate=0.1, report_to=[], disable_tqdm=True, load_best_model_at_end=True,
     )  # fmt: skip
     return transformers.Trainer(model, arguments, train_dataset=rows, eval_dataset=rows, **options)

@@ -213,10 +213,14 @@ def test_a_released_file_with_two_values_for_a_tied_weight_loads_untied():
     assert model.tgt_embed[0].lut.weight.equal(table) and model.generator.proj.weight.equal(-table)
 
 
-def add(folder, tensors):
+def rewrite(folder, edit):
     path = folder / "model.safetensors"
-    stored = {name: x.clone() for name, x in safetensors.torch.load_file(path).items()}
-    safetensors.torch.save_file(stored | tensors, path)
+    tensors = {name: x.clone() for name, x in safetensors.torch.load_file(path).items()}
+    safetensors.torch.save_file(edit(tensors), path)
+
+
+def add(folder, tensors):
+    rewrite(folder, lambda stored: stored | tensors)
 
 
 @pytest.mark.parametrize("offset", [0, 1])

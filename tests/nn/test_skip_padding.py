@@ -7,6 +7,7 @@ from torch import nn
 import fastformer as ff
 from tests.harness.compare import EVERYTHING, check_module, randn, randomized
 from tests.harness.device import DEVICE
+from tests.harness.explained import paths_in_order
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:enable_nested_tensor", "ignore:Support for mismatched"
@@ -45,7 +46,7 @@ def check(ours, stock, masks, kernels=None):
 
     results = check_module(ours, stock, inputs, kernels, call_stock=call_stock)
     assert not (results["output 0"] * padding).any()
-    return [step.path for step in ff.explain(ours, **inputs) if step.op == "packing"]
+    return paths_in_order(ours, "packing", **inputs)
 
 
 @pytest.mark.parametrize("batch_first", [False, True])

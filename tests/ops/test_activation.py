@@ -12,6 +12,7 @@ from fastformer.reference import activation as reference
 from tests.harness.compare import (
     ACTIVATION,
     DTYPES,
+    GATED,
     check_both_paths,
     check_op,
     randn,
@@ -110,9 +111,6 @@ def test_bad_input_is_named():
         bias_activation_dropout(randn(2, 8), None, "tanh")
     with pytest.raises(ValueError, match=r"bias has shape \(7,\), expected \(8,\)"):
         bias_activation_dropout(randn(2, 8), randn(7), "relu")
-
-
-GATED = ("gated_activation_forward", "gated_activation_backward")
 
 
 @pytest.mark.sanitize

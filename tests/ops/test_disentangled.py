@@ -39,17 +39,17 @@ def explicit(qkv, tables, buckets, settings, padding=None, dropout=None):
     return merge_heads(out, True, 0)
 
 
-def check_padded(lengths, settings, dim=16, dtype=torch.float16, reach=9):
-    buckets, padding = buckets_of(reach), padding_mask(lengths, max(lengths))
+def check_padded(lengths, settings, dtype=torch.float16):
+    buckets, padding = buckets_of(9), padding_mask(lengths, max(lengths))
     check_both_paths(
         lambda **x: disentangled.attend(*x.values(), buckets, Visibility(None, padding), settings),
         lambda **x: explicit(*x.values(), buckets, settings, padding),
-        operands(padding.shape, settings, dim, dtype),
+        operands(padding.shape, settings, 16, dtype),
         KERNELS if any(settings[1:3]) else TOKENS,
     )
 
 
-def check_packed(lengths, dim=16, dtype=torch.float16, reach=9, filler=0, hidden=()):
+def check_packed(lengths, dim=16, reach=9, filler=0, hidden=()):
     settings, buckets = settings_of(heads=1), buckets_of(reach)
     starts = torch.tensor([0, *lengths]).cumsum(0).tolist()
     tokens, on_device = starts[-1] + filler, torch.tensor(starts, dtype=torch.int32, device=DEVICE)
@@ -68,7 +68,7 @@ def check_packed(lengths, dim=16, dtype=torch.float16, reach=9, filler=0, hidden
     check_both_paths(
         lambda **x: disentangled.attend(*x.values(), buckets, keys, settings),
         one_by_one,
-        operands((tokens,), settings, dim, dtype),
+        operands((tokens,), settings, dim, torch.float16),
         KERNELS,
     )
 

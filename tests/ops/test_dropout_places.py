@@ -6,14 +6,13 @@ import torch
 from fastformer.ops.activation import activate
 from fastformer.ops.layer_norm import Norm, add_norm
 from fastformer.reference.dropout import Places, dropout
-from tests.harness.compare import ACTIVATION, NORM, randn
+from tests.harness.compare import ACTIVATION, GATED, NORM, randn
 from tests.harness.device import DEVICE
 from tests.harness.kernels import fused, on_the_reference
 
 P = 0.3
 BATCH, LENGTH = 3, 47
 TOTAL = BATCH * LENGTH
-GATED = ("gated_activation_forward", "gated_activation_backward")
 ROWS = {
     "packed": [*range(40), *range(47, 52), *range(94, 141)],
     "narrowed": [47, 94],

@@ -75,9 +75,9 @@ def test_a_loss_over_two_billion_logits():
     assert losses.min() == losses.max() > 0
 
 
-def small_layer(device="cuda", dropout=0.0):
-    layer = ff.nn.TransformerEncoderLayer(64, 2, 128, dropout, batch_first=True, device=device)
-    return layer, torch.randn(2, 40, 64, device=device)
+def small_layer(dropout=0.0):
+    layer = ff.nn.TransformerEncoderLayer(64, 2, 128, dropout, batch_first=True, device="cuda")
+    return layer, torch.randn(2, 40, 64, device="cuda")
 
 
 def test_kernels_run_on_the_current_stream():
