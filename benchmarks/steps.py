@@ -305,13 +305,7 @@ def bart_search(name, tokens, layers=6, **options):
     src = lengths.translation_batches(16, 1, WORDS)[0][0].cuda()
     options |= {"attention_mask": src != 0, "min_new_tokens": tokens, "max_new_tokens": tokens}
     if name == "stock":  # its beam search would stop early
-        theirs, made = model._beam_search_has_unfinished_sequences, itertools.count(1)
-
-        def goes_on(*state):
-            bool(theirs(*state))
-            return next(made) % tokens != 0
-
-        model._beam_search_has_unfinished_sequences = goes_on
+        fix_beam_steps(model, tokens)
         return lambda: model.generate(src, **options)
 
     patch = finite_scores()
@@ -321,6 +315,17 @@ def bart_search(name, tokens, layers=6, **options):
             return model.generate(src, **options)
 
     return search
+
+
+def fix_beam_steps(model, tokens):
+    """Stock's beam search still reads whether it has finished, and then makes so many tokens."""
+    theirs, made = model._beam_search_has_unfinished_sequences, itertools.count(1)
+
+    def goes_on(*state):
+        bool(theirs(*state))
+        return next(made) % tokens != 0
+
+    model._beam_search_has_unfinished_sequences = goes_on
 
 
 def finite_scores():

@@ -26,9 +26,9 @@ def layer_flops(batch, length, width, packed):
     return width * int((queries * (72 * width + 14 * keys)).sum())
 
 
-def layer_step(name, batch, length, width, autocast=False, compile=None, dtype=torch.bfloat16):
+def layer_step(name, batch, length, width, autocast=False, compile=None):
     """Returns the module, its forward call, and the leaves to differentiate."""
-    factory = {"device": DEVICE, "dtype": torch.float32 if autocast else dtype}
+    factory = {"device": DEVICE, "dtype": torch.float32 if autocast else torch.bfloat16}
     layer = nn.TransformerEncoderLayer(
         width, max(width // 64, 1), 4 * width, 0.1, "gelu", batch_first=True, **factory
     )

@@ -105,7 +105,7 @@ def costs_of(recipe, count, layers, rounds):
 @pytest.mark.simulator
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_a_recipe_on_the_simulator(bench, recipe):
-    if recipe == "compiled" and bench.size(False, True):
+    if recipe == "compiled" and bench.rehearsing:
         pytest.skip("tests/integration/test_compiled_packing.py rehearses the compiler")
     torch.compiler.reset()
     for name, figures in costs_of(recipe, *bench.size((8, 12, 15), (1, 1, 1))).items():
@@ -116,11 +116,11 @@ def test_a_recipe_on_the_simulator(bench, recipe):
 @pytest.mark.parametrize("gpu", OTHER_GPUS)
 def test_another_gpu_on_the_simulator(bench, gpu):
     """In a process of its own, since the simulated GPU is chosen at the start."""
-    if ("sm_75" in gpu or "LoRA" in gpu) and bench.size(False, True):
+    if ("sm_75" in gpu or "LoRA" in gpu) and bench.rehearsing:
         pytest.skip("tests/test_turing.py and the other cases rehearse it")
     (recipe, variables), sizes = OTHER_GPUS[gpu], bench.size((8, 12, 15), (1, 1, 1))
     code = f"import json, {__name__} as m; print(json.dumps(m.costs_of({recipe!r}, *{sizes})))"
-    done = python("-m", "tests.simulator", "-c", code, **variables, OMP_NUM_THREADS="1")
+    done = python("-m", "tests.simulator", "-c", code, **variables)
     for name, figures in json.loads(done.stdout.splitlines()[-1]).items():
         bench.record("recipes", gpu, name, **figures)
 
@@ -144,7 +144,7 @@ def instructions_per_score(dtype):
 @pytest.mark.simulator
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
 def test_the_count_behind_the_rule_for_sm_75(bench, dtype):
-    if bench.size(False, True):
+    if bench.rehearsing:
         pytest.skip("tests/test_turing.py rehearses that GPU")
     code = f"import {__name__} as m; print(m.instructions_per_score({dtype!r}))"
     count = float(python("-m", "tests.simulator", "-c", code, SIMULATED_GPUS="75").stdout)

@@ -17,6 +17,7 @@ import fastformer as ff
 from . import compiled, lengths, steps
 from .measuring import DEVICE, REAL_GPU
 from .test_bert import BATCHES, WHOLE_STEP, training_step, wrapped
+from .workers import in_batches
 
 transformers = pytest.importorskip("transformers")
 
@@ -88,9 +89,9 @@ def multi30k(tokenizer, part, count):
     return [*zip(sources, tokenizer(german).input_ids)]
 
 
-def in_batches(pairs, size, name):
+def batches_of(pairs, size, name):
     pairs = sorted(pairs, key=lambda pair: sum(map(len, pair))) if "sorted" in name else pairs
-    return [pairs[first : first + size] for first in range(0, len(pairs), size)]
+    return in_batches(pairs, size)
 
 
 def padded(rows, value=0):
@@ -98,8 +99,7 @@ def padded(rows, value=0):
 
 
 def search_of_transformers(name):
-    model = transformers.AutoModelForSeq2SeqLM.from_pretrained(T5)
-    model = ff.freeze(model) if name == "frozen" else prepared(name, model)
+    model = prepared(name, transformers.AutoModelForSeq2SeqLM.from_pretrained(T5))
 
     def search(sources):
         ids = padded(sources)
@@ -109,11 +109,11 @@ def search_of_transformers(name):
     return search
 
 
-def search_of_ctranslate2(tokenizer, folder, threads=None):
+def search_of_ctranslate2(tokenizer, folder):
     import ctranslate2
 
     path = ctranslate2.converters.TransformersConverter(T5).convert(str(folder), force=True)
-    threads = threads or torch.get_num_threads()
+    threads = torch.get_num_threads()
     translator = ctranslate2.Translator(path, compute_type="float32", intra_threads=threads)
 
     def search(sources):
@@ -129,7 +129,7 @@ def search_of_ctranslate2(tokenizer, folder, threads=None):
 @pytest.mark.parametrize("name", ["fastformer", "transformers", "CTranslate2, float32"])
 def test_t5_beam_search(bench, name, tmp_path):
     tokenizer, found = transformers.AutoTokenizer.from_pretrained(T5), {}
-    batches = in_batches(multi30k(tokenizer, "test_2016_flickr", 16 * BATCHES), 16, name)
+    batches = batches_of(multi30k(tokenizer, "test_2016_flickr", 16 * BATCHES), 16, name)
 
     def build():
         theirs = name.startswith("CTranslate2")
@@ -154,7 +154,7 @@ def test_t5_beam_search(bench, name, tmp_path):
 @pytest.mark.parametrize("name", ["fastformer", "transformers", "transformers, sorted"])
 def test_t5_fine_tuning(bench, name):
     pairs = multi30k(transformers.AutoTokenizer.from_pretrained(T5), "train", 32 * BATCHES)
-    batches = [[*zip(*batch)] for batch in in_batches(pairs, 32, name)]
+    batches = [[*zip(*batch)] for batch in batches_of(pairs, 32, name)]
 
     def build():
         model = prepared(name, transformers.AutoModelForSeq2SeqLM.from_pretrained(T5)).train()

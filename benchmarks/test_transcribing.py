@@ -26,6 +26,7 @@ from tests.integration.test_real_seq2seq import speak
 
 from .measuring import peak_mib
 from .search_peers import WHISPER
+from .steps import fix_beam_steps
 from .test_host_time import record_costs
 from .test_seq2seq import needs_multi30k
 from .transcribing_peers import RUNTIMES
@@ -142,13 +143,7 @@ def one_window(name, tokens, layers, beams):
     # Without values, scores are whatever their memory held. Each search pays for reading them, and
     # then goes on regardless.
     if name == "stock":
-        theirs, made = model._beam_search_has_unfinished_sequences, itertools.count(1)
-
-        def goes_on(*state):
-            bool(theirs(*state))
-            return next(made) % tokens != 0
-
-        model._beam_search_has_unfinished_sequences = goes_on
+        fix_beam_steps(model, tokens)
         return generate
     ff.freeze(model)
     run, text = Search.run, torch.full((1, 1, 3 + tokens), 100, device="cuda")
