@@ -7,7 +7,6 @@ chooses among them when it runs.
 import shlex
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,6 +16,7 @@ from .tools import (
     error_of,
     escape,
     find_compilers,
+    first_that_builds,
     missing_tool,
     ninja_command,
     python_includes,
@@ -123,16 +123,11 @@ def compiles_for(compiler: list[str], instruction_set: InstructionSet) -> bool:
 
 def choose_toolchain(folder: Path) -> Toolchain | str:
     """The first that passes the trial, or else why none does."""
-    folder.mkdir(parents=True, exist_ok=True)
-    failures = ["no compiler could build a trial program"]
-    for compiler in find_compilers():
-        with tempfile.TemporaryDirectory(dir=folder) as trial:
-            error = trial_error(compiler, Path(trial).resolve())
-        if error is None:
-            known = (one for one in INSTRUCTION_SETS if compiles_for(compiler, one))
-            return Toolchain(compiler, tuple(known))
-        failures.append(f"  {shlex.join(compiler)}:\n    {error}")
-    return "\n".join(failures)
+    compilers = {shlex.join(compiler): compiler for compiler in find_compilers()}
+    chosen = first_that_builds(compilers, trial_error, folder)
+    if isinstance(chosen, str):
+        return chosen
+    return Toolchain(chosen, tuple(one for one in INSTRUCTION_SETS if compiles_for(chosen, one)))
 
 
 def build(tools: Toolchain, target: Path, folder: Path) -> None:

@@ -7,7 +7,6 @@ import shlex
 import shutil
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,6 +16,7 @@ from .tools import (
     error_of,
     escape,
     find_compilers,
+    first_that_builds,
     missing_tool,
     ninja_command,
     python_includes,
@@ -139,17 +139,8 @@ def trial_error(tools: Toolchain, folder: Path) -> str | None:
 
 def choose_toolchain(folder: Path) -> Toolchain | str:
     """The first that passes the trial, or else why none does."""
-    folder.mkdir(parents=True, exist_ok=True)
-    failures = ["no compiler could build a trial program"]
-    for nvcc in find_nvccs():
-        for compiler in find_compilers():
-            tools = Toolchain(nvcc, compiler)
-            with tempfile.TemporaryDirectory(dir=folder) as trial:
-                error = trial_error(tools, Path(trial).resolve())
-            if error is None:
-                return tools
-            failures.append(f"  {tools}:\n    {error}")
-    return "\n".join(failures)
+    pairs = [Toolchain(nvcc, compiler) for nvcc in find_nvccs() for compiler in find_compilers()]
+    return first_that_builds({str(tools): tools for tools in pairs}, trial_error, folder)
 
 
 def build(tools: Toolchain, target: Path, folder: Path) -> None:

@@ -6,7 +6,12 @@ import shlex
 import shutil
 import subprocess
 import sysconfig
+import tempfile
+from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
+
+Tools = TypeVar("Tools")
 
 # Distributions keep older versions beside a default that is too new for nvcc.
 COMPILERS = ["c++", *(f"g++-{version}" for version in range(16, 10, -1)), "g++", "clang++"]
@@ -91,3 +96,18 @@ def error_of(build: list[str]) -> str | None:
     lines = [line for line in output if " -o " not in line]  # without ninja's echo of commands
     causes = [line for line in lines if "error" in line.lower() or "fatal" in line]
     return "\n    ".join((causes or lines)[:6])
+
+
+def first_that_builds(
+    candidates: dict[str, Tools], trial_error: Callable[[Tools, Path], str | None], folder: Path
+) -> Tools | str:
+    """The first that passes the trial, or else each one's name and error."""
+    folder.mkdir(parents=True, exist_ok=True)
+    failures = ["no compiler could build a trial program"]
+    for name, tools in candidates.items():
+        with tempfile.TemporaryDirectory(dir=folder) as trial:
+            error = trial_error(tools, Path(trial).resolve())
+        if error is None:
+            return tools
+        failures.append(f"  {name}:\n    {error}")
+    return "\n".join(failures)
