@@ -11,7 +11,7 @@ import fastformer as ff
 from fastformer import kernels
 from fastformer.ops import hand_offs, turing
 from tests.graphs.counting import counted
-from tests.harness.compare import check_module, padding_mask, randn, randomized
+from tests.harness.compare import check_module, forward, padding_mask, randn, randomized
 from tests.harness.device import ON_GPU
 from tests.harness.kernels import launches
 from tests.harness.processes import python
@@ -51,7 +51,7 @@ def test_our_attention_is_kept_while_it_takes_under_a_tenth_of_the_matmuls(
 
 def check_on_auto(ours, stock, inputs, call=None):
     """By the tolerance rule, which `check_module` would apply with the kernels forced."""
-    call = call or (lambda module, **inputs: module(**inputs))
+    call = call or forward
     with launches() as counts:
         check_module(ours, stock, inputs, None, ff.backend("auto")(call), call)
     return counts
@@ -152,6 +152,16 @@ def test_a_frozen_search_gives_stocks_tokens():
     stock, options = seq2seq.build("Bart").eval(), {"num_beams": 2, "max_new_tokens": 6}
     models = ff.freeze(copy.deepcopy(stock)), stock
     assert torch.equal(*[one.generate(**seq2seq.source("Bart"), **options) for one in models])
+
+
+@on_turing
+def test_the_check_of_searches_covers_whispers_timestamps(monkeypatch):
+    assert turing.group_of("rule_timestamps") == "search"
+    monkeypatch.setattr(turing, "_passed", {(0, "layers")})
+    monkeypatch.setattr(turing, "_failures", {})
+    monkeypatch.setattr(kernels.search, "rule_timestamps", lambda *_: None)
+    with pytest.warns(UserWarning, match="search disagrees"):
+        assert turing.obstacle(0, "search")
 
 
 @on_turing

@@ -17,6 +17,7 @@ from ..ops.activation import activate
 from ..ops.attention import PackedSequences, Visibility, attend
 from ..ops.layer_norm import Norm, add_norm
 from ..reference import activation, attention, layer_norm
+from ..reference.search import Timestamps
 from .selfcheck import Case, cases, worst_result
 
 _RATE = 0.25
@@ -110,7 +111,8 @@ def _searches_are_right(device: torch.device) -> bool:
         return Search(_Bigrams(table.to(on)), options, table[:2].to(on)).run(start).tokens.cpu()
 
     greedy = Options((2,), 0, 6, no_repeat_ngram_size=2, repetition_penalty=1.5)
-    settings = (greedy, greedy._replace(beams=3))
+    timed = greedy._replace(timestamps=Timestamps(first=30, text_end=26, last_initial=33))
+    settings = (greedy, greedy._replace(beams=3), timed)
     return all(torch.equal(search(one, device), search(one, table.device)) for one in settings)
 
 

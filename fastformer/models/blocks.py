@@ -106,7 +106,7 @@ def _run_alone(
         if isinstance(layer, DecoderLayer) and memory is not None:
             x = layer.sublayer[1](x, lambda x: layer.src_attn(x, memory, memory, masks[1]))
         return layer.sublayer[-1](x, layer.feed_forward)
-    given = masks[isinstance(layer, DecoderLayer)]
+    given = masks[1] if isinstance(layer, DecoderLayer) else masks[0]
     if isinstance(given, Context):  # from `hooked_layer`
         return run_layer(layer, _describe_layer, x, given, memory)
     stack = prepare(layer, lambda module: fusable.stack([_describe_layer(module)]))

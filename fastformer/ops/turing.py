@@ -12,7 +12,7 @@ from ..kernels.target import architecture
 
 ARCH = 75
 GROUPS = ("layers", "linear_cross_entropy", "search")  # of kernels, which are checked together
-_SEARCH_OPS = ("score_tokens", "advance_beams", "cached_attention", "beam_topk")
+_SEARCH_OPS = ("score_tokens", "rule_timestamps", "advance_beams", "cached_attention", "beam_topk")
 
 _passed: set[tuple[int, str]] = set()
 _failures: dict[int, str] = {}  # by device
