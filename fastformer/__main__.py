@@ -20,6 +20,7 @@ from .kernels import extension, tuned
 from .ops import routing
 
 _SIZES = {"cuda": Sizes(64, 256, 512, 3), "cpu": Sizes(16, 48, 128, 2)}
+_SERVED_SIZES = Sizes(32, 48, 384, 6)  # MiniLM's layers
 
 
 def _describe(device: torch.device) -> dict[str, str]:
@@ -57,10 +58,25 @@ def _check(device: torch.device) -> bool:
     return passed and verdict.ok
 
 
+def _settings(sizes: Sizes) -> str:
+    return ", ".join(f"{name} {size}" for name, size in sizes._asdict().items())
+
+
+def _serve(sizes: Sizes) -> list[dict[str, object]]:
+    engine = "torch's oneDNN" if native.load_error() else "the native CPU engine"
+    print(f"\nServing a frozen nn.TransformerEncoder on {engine}, {_settings(sizes)}")
+    print(f"  {'':31}{'stock':>9}{'ours':>12}{'least cosine':>25}")
+    rows = []
+    for row in demo.serving(sizes):
+        times = f"{row.stock_ms:9.1f} ms{row.ms:9.1f} ms{row.stock_ms / row.ms:7.2f}x"
+        print(f"  {row.batch:22}{row.dtype:9}{times}{row.least_cosine:14.6f}", flush=True)
+        rows.append(row._asdict())
+    return rows
+
+
 def _compare(clock: Clock, sizes: Sizes) -> dict[str, object]:
     gpu, kernels, steps = clock.device.type == "cuda", [], []
-    settings = ", ".join(f"{name} {size}" for name, size in sizes._asdict().items())
-    print(f"\nWith dropout {demo.RATE}, {settings}, in {'bfloat16' if gpu else 'float32'}")
+    print(f"\nWith dropout {demo.RATE}, {_settings(sizes)}, in {'bfloat16' if gpu else 'float32'}")
     if gpu:
         print(f"  {'Forward and backward':26}{'stock':>9}{'ours':>12}")
         for name, stock_ms, ms in demo.kernels(clock, sizes):
@@ -132,6 +148,8 @@ def _report(args: argparse.Namespace, clock: Clock) -> int:
         args.json.open("a").close()  # fails now, and not after a minute
     facts, passed = _describe(clock.device), _check(clock.device)
     timings = {} if args.check_only else _compare(clock, sizes)
+    if clock.device.type == "cpu" and not args.check_only:
+        timings["serving"] = _serve(sizes if args.sizes else _SERVED_SIZES)
     results = {"machine": facts, "correct": passed, **timings}
     if args.json:
         args.json.write_text(json.dumps(results, indent=1) + "\n")

@@ -152,6 +152,11 @@ def test_the_demo_runs():
     out = python("-m", "fastformer", "--sizes", 8, 24, 64, 1).stdout
     assert "CUDA extension: loaded" in out and "WRONG" not in out
     assert out.count("ms per step") == (4 if DEVICE.type == "cuda" else 3)
+    if DEVICE.type == "cpu":
+        served = out.partition("on the native CPU engine")[2].splitlines()[2:]
+        cosines = [float(line.split()[-1]) for line in served]
+        assert cosines[:2] == [1, 1] and all(0.999 < cosine < 1 for cosine in cosines[2:])
+        assert len(cosines) == 4
 
 
 def test_the_demos_check_runs_every_kernel_and_sees_a_wrong_one(monkeypatch):

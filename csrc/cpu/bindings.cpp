@@ -62,8 +62,8 @@ RowStep row_step_of(const Field& f) {
     return MatmulStep{f["packed"].as<PackedMatrix>(), f["activation"], f["x"], f["out"]};
   if (kind == "ActivateStep") return ActivateStep{f["activation"], f["x"], f["gate"], f["out"]};
   if (kind == "RotateStep") {
-    return RotateStep{f["table"],      f["heads"], f["head_dim"], f["query_heads"], f["query_weight"],
-                      f["key_weight"], f["eps"],   f["offset"],   f["x"]};
+    return RotateStep{f["table"], f["heads"], f["head_dim"], f["query_heads"], f["query_weight"],
+                      f["key_weight"], f["eps"], f["offset"], f["x"]};
   }
   if (kind == "AddNormStep") {
     return AddNormStep{f["norm"], f["eps"], f["offset"],     f["scale"], f["weight"], f["bias"],
@@ -86,8 +86,9 @@ Stage stage_of(const Field& f) {
   if (kind == "SelectStep") return SelectStep{f["x"], f["out"]};
   if (kind == "AttendStep") {
     const Heads heads{f["heads"], f["kv_heads"], f["head_dim"]};
-    return AttendStep{heads,      f["scale"], f["window"], f["cross"], f["position_bias"],
-                      f["cache"], f["q"],     f["k"],      f["v"],     f["out"], f["disentangled"], f["position_queries"], f["position_keys"]};
+    return AttendStep{heads, f["scale"], f["window"], f["cross"], f["position_bias"], f["cache"],
+                      f["q"], f["k"], f["v"], f["out"],
+                      f["disentangled"], f["position_queries"], f["position_keys"]};
   }
   throw py::type_error(kind + " is not a stage");
 }

@@ -1,7 +1,8 @@
-"""Stock torch beside fastformer on this machine: kernel by kernel, and for a whole step."""
+"""Stock torch beside fastformer on this machine: kernel by kernel, in training and in serving."""
 
 import copy
 import itertools
+import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
@@ -11,9 +12,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .. import functional
-from ..api import accelerate
+from ..api import accelerate, freeze
 from ..reference import tolerance
 from .clock import Clock, forward_backward
+from .compare import compare
 from .memory import saved_bytes
 
 RATE = 0.1
@@ -126,6 +128,36 @@ def whole_steps(clock: Clock, sizes: Sizes) -> Iterator[StepCost]:
         for _ in range(2 * len(batches) * gpu):  # compiles and captures
             step()
         yield StepCost(name, 1000 * clock.wall_seconds(step), kept)
+
+
+class ServingCost(NamedTuple):
+    batch: str
+    dtype: str
+    stock_ms: float
+    ms: float
+    least_cosine: float | None
+
+
+def serving(sizes: Sizes) -> Iterator[ServingCost]:
+    """Of a frozen `nn.TransformerEncoder` on the CPU.
+
+    Stock takes torch's own fast path for inference, which skips the padding too.
+    """
+    batch, length, width, layers = sizes
+    layer = nn.TransformerEncoderLayer(
+        width, sizes.heads, 4 * width, RATE, "gelu", batch_first=True
+    )
+    encoder, x = nn.TransformerEncoder(layer, layers), torch.randn(batch, length, width)
+    padding = _batch(sizes, 0, x.device)[0] == 0
+    batches = {"a query of 8 tokens": (x[:1, :8], None), f"{batch} padded sentences": (x, padding)}
+    for dtype in (None, torch.int8):
+        freeze(encoder, dtype)
+        for name, (states, mask) in batches.items():
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "The PyTorch API of nested tensors")
+                report = compare(encoder, states, src_key_padding_mask=mask)
+            times = 1000 * report.stock.seconds, 1000 * report.ours.seconds
+            yield ServingCost(name, "int8" if dtype else "float32", *times, report.least_cosine)
 
 
 class KernelCost(NamedTuple):

@@ -1,6 +1,7 @@
 """`explain`: which path each module takes, and why."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from torch import nn
@@ -22,11 +23,11 @@ class Step(NamedTuple):
 
 
 class Explanation(list[Step]):
-    """The steps in the order they ran. Prints as a table."""
+    """The steps in the order they ran. Prints as a table, in which a repeated step stands once."""
 
     def __repr__(self) -> str:
-        rows = [Step("module", "op", "path", "reason")]
-        return as_table(rows + [step._replace(module=step.module or "(model)") for step in self])
+        rows = [step._replace(module=step.module or "(model)") for step in dict.fromkeys(self)]
+        return as_table([Step._fields, *rows])
 
 
 def as_table(rows: Sequence[Sequence[str]]) -> str:
@@ -72,7 +73,11 @@ def explain(model: Callable[..., object], /, *args: object, **kwargs: object) ->
         >>> fastformer.explain(fastformer.nn.LayerNorm(8), torch.randn(2, 8))[0].op
         'add_norm'
     """
-    owner = owner_of(model)
+    return steps_of(partial(model, *args, **kwargs), owner_of(model))
+
+
+def steps_of(call: Callable[[], object], owner: nn.Module | None) -> Explanation:
+    """`owner` is the model from which the modules' names lead."""
     modules = [] if owner is None else [*owner.named_modules()]
     names = {id(module): name for name, module in modules}
     steps = Explanation()
@@ -83,7 +88,7 @@ def explain(model: Callable[..., object], /, *args: object, **kwargs: object) ->
         steps.append(Step(name, op, path, reason))
 
     with routing.observing(record):
-        model(*args, **kwargs)
+        call()
     seen = {step.module for step in steps if step.path in ("torch", "transformers")}
     for name, module in modules:
         if huggingface.is_base_model(module):

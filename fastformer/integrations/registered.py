@@ -133,7 +133,7 @@ def _layer(path: str, layer: nn.Module, family: families.Family) -> spec.Layer |
             return f"{path} cannot be fused: {branch}"
         dropout = _dropout(part.dropout, layer)
         sublayers.append(spec.Sublayer(branch, dropout, _norm(part.norm), part.norm_first))
-    return fusable.layer(*sublayers, checkpoint=checkpoint_function(layer))
+    return fusable.layer(*sublayers, checkpoint=checkpoint_function(layer))  # type: ignore[arg-type]
 
 
 def _describe(model: nn.Module) -> spec.StackSpec | str:

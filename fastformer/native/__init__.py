@@ -18,7 +18,7 @@ from .assembler import TABLE, declined, pack
 from .decoder import Decoder, DecodingState, OutputLayer
 from .extension import instruction_set, instruction_sets, load_error, start
 from .matrices import Linear, Matrix, pack_one
-from .program import Batch, Matmul, Program, Result, linear
+from .program import Batch, Matmul, Program, linear
 
 __all__ = [
     "TABLE",
@@ -30,7 +30,6 @@ __all__ = [
     "Matrix",
     "OutputLayer",
     "Program",
-    "Result",
     "declined",
     "instruction_set",
     "instruction_sets",

@@ -93,6 +93,19 @@ def test_an_error_in_the_gradients_alone_shows(monkeypatch):
     assert gradients.remark.startswith("least in")
 
 
+def test_a_loss_that_runs_its_backward_pass_in_a_hook():
+    """As the cached losses of sentence-transformers do."""
+    model = bert("ForSequenceClassification")
+
+    def cached():
+        loss = model(**INPUTS, labels=CLASSES).loss
+        leaf = loss.detach().requires_grad_()
+        leaf.register_hook(loss.backward)
+        return leaf
+
+    assert_same(ff.compare(cached), "output", "gradients")
+
+
 def test_code_that_reads_the_padding_shows():
     model = bert().eval()
 

@@ -13,7 +13,7 @@ from ...freeing import refuse_if_freed
 from ...integrations import is_converted
 from ...ops import routing
 from ..clock import Clock
-from ..explanation import explain
+from ..explanation import Step, steps_of
 from . import cost, differences
 from .call import Call
 from .padding import recording_padding, skipping_stacks
@@ -81,7 +81,9 @@ def _compare(call: Call) -> Comparison:
         found = call.results()
     our_cost = cost.measure(call, clock)
     with call.prepared() as prepared:
-        steps = explain(prepared)
+        steps: list[Step] = steps_of(prepared, call.root)
+    if call.device.type == "cpu":  # where a search's bookkeeping has no faster path than torch's
+        steps = [step for step in steps if step.op != "advance_beams"]
     return Comparison(
         differences.between(expected, found, call.paddings),
         stock_cost,

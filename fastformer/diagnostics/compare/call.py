@@ -109,6 +109,7 @@ class Call:
         else:
             protect(owner)
             self.models = nn.ModuleList([owner])
+        self.root = self.models[0] if len(self.models) == 1 else self.models  # of the names
         tensors = [*self.models.parameters(), *leaves((args, kwargs)).values()]
         on_gpu = (x.device for x in tensors if isinstance(x, Tensor) and x.is_cuda)
         self.device = next(on_gpu, torch.device("cpu"))
@@ -134,7 +135,7 @@ class Call:
         output = prepared()
         if not torch.is_grad_enabled():
             return output
-        trained = [x for x in leaves(output).values() if isinstance(x, Tensor) and x.grad_fn]
+        trained = [x for x in leaves(output).values() if isinstance(x, Tensor) and x.requires_grad]
         if losses := [x for x in trained if x.dim() == 0]:
             _backward_unless_done(self.models, losses[0], None)
         elif trained:
@@ -154,8 +155,10 @@ class Call:
             for path, x in outputs.items()
             if id(x) not in echoed
         }
-        named = self.models[0] if len(self.models) == 1 else self.models
-        trained = [*named.named_parameters(), *[one for one in inputs.items() if one[1].is_leaf]]
+        trained = [
+            *self.root.named_parameters(),
+            *[one for one in inputs.items() if one[1].is_leaf],
+        ]
         gradients = {name: x.grad.to_dense().cpu() for name, x in trained if x.grad is not None}
         return Results(outputs, gradients, isinstance(output, tuple))
 
