@@ -62,19 +62,20 @@ def _settings(sizes: Sizes) -> str:
     return ", ".join(f"{name} {size}" for name, size in sizes._asdict().items())
 
 
-def _serve(sizes: Sizes) -> list[dict[str, object]]:
+def _time_serving(sizes: Sizes) -> list[demo.ServingCost]:
     engine = "torch's oneDNN" if native.load_error() else "the native CPU engine"
     print(f"\nServing a frozen nn.TransformerEncoder on {engine}, {_settings(sizes)}")
     print(f"  {'':31}{'stock':>9}{'ours':>12}{'least cosine':>25}")
     rows = []
     for row in demo.serving(sizes):
         times = f"{row.stock_ms:9.1f} ms{row.ms:9.1f} ms{row.stock_ms / row.ms:7.2f}x"
-        print(f"  {row.batch:22}{row.dtype:9}{times}{row.least_cosine:14.6f}", flush=True)
-        rows.append(row._asdict())
+        cosine = f"{row.least_cosine:14.6f}{'' if row.ok else '  WRONG'}"
+        print(f"  {row.batch:22}{row.dtype:9}{times}{cosine}", flush=True)
+        rows.append(row)
     return rows
 
 
-def _compare(clock: Clock, sizes: Sizes) -> dict[str, object]:
+def _time_training(clock: Clock, sizes: Sizes) -> dict[str, object]:
     gpu, kernels, steps = clock.device.type == "cuda", [], []
     print(f"\nWith dropout {demo.RATE}, {_settings(sizes)}, in {'bfloat16' if gpu else 'float32'}")
     if gpu:
@@ -109,10 +110,10 @@ def _parser() -> argparse.ArgumentParser:
         type=_positive(int),
         nargs=4,
         metavar=tuple(map(str.upper, Sizes._fields)),
-        help="of the comparison (default on a GPU: %d %d %d %d)" % _SIZES["cuda"],  # noqa: UP031
+        help="of the timed models (default on a GPU: %d %d %d %d)" % _SIZES["cuda"],  # noqa: UP031
     )
-    parser.add_argument("--json", type=Path, metavar="FILE", help="save the comparison there too")
-    parser.add_argument("--check-only", action="store_true", help="leave out the comparison")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="save the timings there too")
+    parser.add_argument("--check-only", action="store_true", help="leave out the timing")
     purpose = "time the kernels' settings on this GPU, and save the best for later processes"
     commands = parser.add_subparsers(dest="command")
     add = commands.add_parser(
@@ -147,9 +148,11 @@ def _report(args: argparse.Namespace, clock: Clock) -> int:
     if args.json:
         args.json.open("a").close()  # fails now, and not after a minute
     facts, passed = _describe(clock.device), _check(clock.device)
-    timings = {} if args.check_only else _compare(clock, sizes)
+    timings = {} if args.check_only else _time_training(clock, sizes)
     if clock.device.type == "cpu" and not args.check_only:
-        timings["serving"] = _serve(sizes if args.sizes else _SERVED_SIZES)
+        served = _time_serving(sizes if args.sizes else _SERVED_SIZES)
+        timings["serving"] = [row._asdict() for row in served]
+        passed &= all(row.ok for row in served)
     results = {"machine": facts, "correct": passed, **timings}
     if args.json:
         args.json.write_text(json.dumps(results, indent=1) + "\n")
@@ -160,7 +163,7 @@ def main(arguments: Sequence[str] | None = None, make_clock: Callable[..., Clock
     parser = _parser()
     args = parser.parse_args(arguments)
     if args.command and (args.sizes or args.json):
-        parser.error("--sizes and --json belong to the comparison, and not to tune")
+        parser.error("--sizes and --json belong to the timing, and not to tune")
     if args.check_only and (args.command or args.sizes):
         parser.error("--check-only times nothing, so it takes neither --sizes nor tune")
     device = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")

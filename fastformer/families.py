@@ -28,11 +28,11 @@ class Attention(_Sublayer):
 
     qkv: nn.Module | Sequence[nn.Module]  # three Linears, or one whose thirds are Q, K and V
     out: nn.Module
-    heads: int  # of the queries. A narrower K and V mean grouped keys.
+    heads: int  # of the queries. A narrower K and V mean grouped-query attention.
     attention_dropout: _Dropout = 0.0
     scale: float | None = None  # of the scores; by default, head_dim ** -0.5
     window: int | None = None  # how far from its query a key may lie
-    rotary: bool = False  # whether Q and K are turned by the tables that `run_layers` is given
+    rotary: bool = False  # whether RoPE is applied, from the tables that `run_layers` is given
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,7 +46,7 @@ class FeedForward(_Sublayer):
     activation_dropout: _Dropout = 0.0
 
 
-class Family(NamedTuple):
+class Registration(NamedTuple):
     """What `register` was given."""
 
     model_class: type[nn.Module]
@@ -55,7 +55,7 @@ class Family(NamedTuple):
     forward: Callable[..., object]
     covered: frozenset[str]  # the arguments that `forward` takes
     # For the model's class and the layers' classes, the `forward` that the description is true of.
-    forwards: dict[type, object]
+    original_forwards: dict[type, object]
 
 
 def register(
@@ -109,7 +109,7 @@ def register(
     if len(parameters) < 3 or any(one.kind is one.VAR_KEYWORD for one in parameters):
         raise TypeError("forward must take the model, run_layers, and each argument by its name")
     covered = frozenset(one.name for one in parameters[2:])
-    forwards: dict[type, object] = {kind: kind.forward for kind in classes}
+    original_forwards: dict[type, object] = {kind: kind.forward for kind in classes}
     # A model's guard watches its class, so the next call notices a second registration.
-    family = Family(model_class, layers, describe, forward, covered, forwards)
-    setattr(model_class, FAMILY_ATTRIBUTE, family)
+    registration = Registration(model_class, layers, describe, forward, covered, original_forwards)
+    setattr(model_class, FAMILY_ATTRIBUTE, registration)

@@ -28,6 +28,8 @@ class Clock:
     def _wait(self) -> None:
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
+        elif self.device.type != "cpu":
+            torch.accelerator.synchronize(self.device)
 
     def _round(self, step: Step, calls: int) -> float:
         self._wait()

@@ -135,7 +135,11 @@ class ServingCost(NamedTuple):
     dtype: str
     stock_ms: float
     ms: float
-    least_cosine: float | None
+    least_cosine: float
+
+    @property
+    def ok(self) -> bool:
+        return self.least_cosine > (0.99 if self.dtype == "int8" else 0.99999)
 
 
 def serving(sizes: Sizes) -> Iterator[ServingCost]:
@@ -149,7 +153,10 @@ def serving(sizes: Sizes) -> Iterator[ServingCost]:
     )
     encoder, x = nn.TransformerEncoder(layer, layers), torch.randn(batch, length, width)
     padding = _batch(sizes, 0, x.device)[0] == 0
-    batches = {"a query of 8 tokens": (x[:1, :8], None), f"{batch} padded sentences": (x, padding)}
+    batches = {
+        f"a query of {min(length, 8)} tokens": (x[:1, :8], None),
+        f"{batch} padded sentences": (x, padding),
+    }
     for dtype in (None, torch.int8):
         freeze(encoder, dtype)
         for name, (states, mask) in batches.items():
@@ -157,7 +164,9 @@ def serving(sizes: Sizes) -> Iterator[ServingCost]:
                 warnings.filterwarnings("ignore", "The PyTorch API of nested tensors")
                 report = compare(encoder, states, src_key_padding_mask=mask)
             times = 1000 * report.stock.seconds, 1000 * report.ours.seconds
-            yield ServingCost(name, "int8" if dtype else "float32", *times, report.least_cosine)
+            yield ServingCost(
+                name, "int8" if dtype else "float32", *times, report.least_cosine or 0.0
+            )
 
 
 class KernelCost(NamedTuple):

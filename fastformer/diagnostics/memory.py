@@ -25,6 +25,8 @@ def peak_bytes(work: Callable[[], object], device: torch.device) -> int | None:
         torch.cuda.reset_peak_memory_stats(device)
         work()
         return torch.cuda.max_memory_allocated(device) - before
+    if device.type != "cpu":
+        return None
     return_free_memory()  # which the work could otherwise reuse unseen
     try:
         Path("/proc/self/clear_refs").write_text("5")  # resets the peak

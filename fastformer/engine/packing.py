@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 # Off the GPU and unfrozen, attention pads the sequences again, at about this share of a layer.
 _LEAST_SAVING_ON_CPU = 1 / 6
+NO_PADDING = "the batch has no padding to skip"
 
 
 def _packed(batch: Batch, device: torch.device, kept: Tensor, zeros: Tensor | None) -> Layout:
@@ -256,7 +257,7 @@ def _pack_if_it_pays(stack: "Stack", x: Tensor, batches: Sequence[Batch]) -> lis
     masked = any(batch.padding is not None or batch.cuts is not None for batch in batches)
     always = _always_packs(stack, x, batches)
     if not masked and not always:  # as for a lone query, where microseconds count
-        routing.note("packing", "padded", "the batch has no padding to skip", stack.module)
+        routing.note("packing", "padded", NO_PADDING, stack.module)
         return [padded(batch, x.device) for batch in batches]
     if not masked and all(one.batch_first and one.sequences * one.length for one in batches):
         layouts = [packed_whole(batch, x.device) for batch in batches]
@@ -268,7 +269,7 @@ def _pack_if_it_pays(stack: "Stack", x: Tensor, batches: Sequence[Batch]) -> lis
     if saved > least * positions or batches[0].cuts is not None or always:
         layouts = [_packed(batch, x.device, *choice) for batch, choice in zip(batches, choices)]
         return _note_packed(stack, x, batches[0].unasked, layouts)
-    reason = f"the batch has {'little' if saved else 'no'} padding to skip"
+    reason = "the batch has little padding to skip" if saved else NO_PADDING
     routing.note("packing", "padded", reason, stack.module)
     layouts = [padded(batch, x.device) for batch in batches]
     if not saved:

@@ -32,7 +32,7 @@ def _convert(name: str, module: nn.Module, options: Asked, foreign: bool, left: 
     """`foreign` is set inside a model of transformers, which is left whole unless it is covered."""
     module, refusal, (skip_padding, fused_loss) = unwrapped(module), None, options
     pretrained = huggingface.is_transformers_model(module)
-    if (family := registered.family_of(module)) is not None:
+    if (family := registered.registration_of(module)) is not None:
         refusal = registered.convert(module, family, bool(skip_padding))
         if refusal is None:
             if isinstance(cause := registered.stack_of(module), str):

@@ -4,8 +4,10 @@ Nothing is known of their code, so a layer is fused only if its description acco
 module in it.
 """
 
+import inspect
 from collections.abc import Iterator
 from functools import partial, wraps
+from typing import NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -22,14 +24,14 @@ from ..engine.state import set_options, state_of, warn_once
 from ..ops import routing
 from .huggingface import calls
 from .huggingface.families.rotary_positions import stacked_tables
-from .huggingface.family import activation
+from .huggingface.family import Arguments, activation
 from .subclassing import subclass
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 _Part = families.Attention | families.FeedForward
 
 
-def family_of(model: nn.Module) -> families.Family | None:
+def registration_of(model: nn.Module) -> families.Registration | None:
     return getattr(type(model), families.FAMILY_ATTRIBUTE, None)
 
 
@@ -87,32 +89,36 @@ def _feed_forward(part: families.FeedForward, layer: nn.Module) -> spec.FeedForw
     )
 
 
-def _is_bypassed(module: nn.Module, family: families.Family) -> bool:
+def _forward_is_described(module: nn.Module, family: families.Registration) -> bool:
     """Whether the description stands for its `forward`, and nothing else would run with that."""
     kind = type(module)
-    known = kind in _CONTAINERS or family.forwards.get(kind) is kind.forward
+    known = kind in _CONTAINERS or family.original_forwards.get(kind) is kind.forward
     has_weights = any(weight is not None for weight in own_parameters(module).values())
     return known and not has_weights and not has_hooks(module)
 
 
-def _working_parts(
-    path: str, module: nn.Module, family: families.Family
+def _modules_to_name(
+    path: str, module: nn.Module, family: families.Registration
 ) -> Iterator[tuple[str, nn.Module]]:
     """The modules in a layer that its description has to name."""
-    if _is_bypassed(module, family):
+    if _forward_is_described(module, family):
         for name, child in children(module).items():
             if child is not None:
-                yield from _working_parts(f"{path}.{name}", child, family)
+                yield from _modules_to_name(f"{path}.{name}", child, family)
     elif not fusable.is_fusable(module, nn.Identity):
         yield path, module
 
 
 def _named_by(part: _Part) -> list[object]:
-    return [*vars(part).values(), *(_linears(part) if isinstance(part, families.Attention) else ())]
+    if isinstance(part, families.Attention):
+        inner: list[object] = [*_linears(part), part.attention_dropout, part.out]
+    else:
+        inner = [part.up, part.activation, part.multiplier, part.activation_dropout, part.down]
+    return [*inner, part.dropout, part.norm]
 
 
-def _layer(path: str, layer: nn.Module, family: families.Family) -> spec.Layer | str:
-    if not _is_bypassed(layer, family):
+def _layer(path: str, layer: nn.Module, family: families.Registration) -> spec.Layer | str:
+    if not _forward_is_described(layer, family):
         return f"{path} is not of the layer_classes, or is patched, hooked or has its own weights"
     try:
         parts = family.describe(layer)
@@ -122,7 +128,7 @@ def _layer(path: str, layer: nn.Module, family: families.Family) -> spec.Layer |
     if not (parts and all(isinstance(part, _Part) for part in parts)):
         raise TypeError("describe must return a list of families.Attention and FeedForward")
     named = {id(one) for part in parts for one in _named_by(part)}
-    for inner_path, module in _working_parts(path, layer, family):
+    for inner_path, module in _modules_to_name(path, layer, family):
         if id(module) not in named:
             return f"the description leaves out {inner_path}, which is unknown, patched or hooked"
     sublayers = []
@@ -137,9 +143,11 @@ def _layer(path: str, layer: nn.Module, family: families.Family) -> spec.Layer |
 
 
 def _describe(model: nn.Module) -> spec.StackSpec | str:
-    if (family := family_of(model)) is None:  # as when another process has unpickled the model
+    if (
+        family := registration_of(model)
+    ) is None:  # as when another process has unpickled the model
         return "its family has not been registered in this process"
-    if family.model_class.forward is not family.forwards[family.model_class]:
+    if family.model_class.forward is not family.original_forwards[family.model_class]:
         return "its class's forward has been patched"
     holder = model
     for name in family.layers.split("."):
@@ -168,6 +176,8 @@ def _run_layers(
     if x.dim() != 3 or (attention_mask is not None and attention_mask.shape != x.shape[:2]):
         given = tuple(x.shape), None if attention_mask is None else tuple(attention_mask.shape)
         raise ValueError(f"run_layers needs (batch, length, width) and (batch, length): {given}")
+    if attention_mask is not None and attention_mask.is_floating_point():
+        raise TypeError("run_layers needs a mask of bools or integers, and not an additive one")
     skips = stack.state.options.skip_padding
     padding = None if attention_mask is None else attention_mask == 0
     batch = Batch(len(x), x.shape[1], padding=padding, causal=causal, read=not skips)
@@ -180,8 +190,8 @@ def _run_layers(
 def _rotary_tables(
     stack: Stack, rotary: tuple[Tensor, Tensor] | None, length: int
 ) -> list[tuple[Tensor, Tensor]]:
-    turned = [part for layer in stack.spec.layers for part in spec.attentions(layer)]
-    dims = {part.head_dim for part in turned if part.rotary is not None}
+    attentions = [part for layer in stack.spec.layers for part in spec.attentions(layer)]
+    dims = {part.head_dim for part in attentions if part.rotary is not None}
     if (rotary is None) != (not dims):
         raise ValueError("rotary tables for run_layers and Attention(rotary=True) go together")
     if rotary is None:
@@ -202,21 +212,53 @@ def _note_fallback(model: nn.Module, reason: str) -> None:
     warn_once(state.warned, feature, f"the original forward runs: {reason}")
 
 
+def _covered(family: families.Registration, arguments: Arguments) -> Arguments:
+    return {name: value for name, value in arguments.items() if name in family.covered}
+
+
+class _ReachedTheLayers(Exception):
+    """Carries the mask out of a `forward` that need not run to its end."""
+
+
+def mask_in(model: nn.Module, arguments: Arguments) -> Tensor | None:
+    """The mask that the registered `forward` makes of these arguments, for `compare`."""
+
+    def stop(x: Tensor, attention_mask: Tensor | None = None, **_: object) -> NoReturn:
+        raise _ReachedTheLayers(attention_mask)
+
+    family = registration_of(model)
+    assert family is not None
+    try:
+        with torch.no_grad():
+            family.forward(model, stop, **_covered(family, arguments))
+    except _ReachedTheLayers as reached:
+        return reached.args[0]
+    return None
+
+
 def model_mixin(original: type[nn.Module]) -> type:
     """Pickles name this function, so it has to keep its name and its module."""
     names = calls.parameter_names(original.forward)
+    parameters = inspect.signature(original.forward).parameters
+    defaults = {name: parameter.default for name, parameter in parameters.items()}
+
+    def uncovered(family: families.Registration, given: Arguments) -> str | None:
+        for name, value in given.items():
+            if name not in family.covered and value is not defaults.get(name):
+                return f"the argument {name} is not covered"
+        return None
 
     @wraps(original.forward)
     def forward(self: nn.Module, *args: object, **kwargs: object) -> object:
         if (given := calls.by_name(names, args, kwargs)) is None:
             return original.forward(self, *args, **kwargs)
-        arguments, family, stack = calls.without_nones(given), family_of(self), stack_of(self)
-        if isinstance(stack, Stack) and family is not None:
-            if not (others := [name for name in arguments if name not in family.covered]):
-                passed = {name: value for name, value in given.items() if name in family.covered}
-                return family.forward(self, partial(_run_layers, stack), **passed)
-            stack = f"the argument {others[0]} is not covered"
-        _note_fallback(self, str(stack))
+        family, stack = registration_of(self), stack_of(self)
+        if family is None or isinstance(stack, str):
+            _note_fallback(self, str(stack))
+        elif reason := uncovered(family, given):
+            _note_fallback(self, reason)
+        else:
+            return family.forward(self, partial(_run_layers, stack), **_covered(family, given))
         return original.forward(self, *args, **kwargs)
 
     def stacks(self: nn.Module) -> Stacks:
@@ -229,7 +271,7 @@ def stack_of(model: nn.Module) -> Stack | str:
     return prepare(model, _describe)
 
 
-def convert(model: nn.Module, family: families.Family, skip_padding: bool) -> str | None:
+def convert(model: nn.Module, family: families.Registration, skip_padding: bool) -> str | None:
     """Returns why the model is left alone, if it is."""
     if not hasattr(type(model), "_stacks"):
         if type(model).forward is not family.model_class.forward or has_own_forward(model):

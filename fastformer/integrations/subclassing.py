@@ -28,6 +28,17 @@ def original_of(made: type) -> Module | None:
     return next((recipe[0] for recipe, cls in _MADE.items() if cls is made), None)
 
 
+def _until_restored(method: _Method, original: Module, name: str) -> _Method:
+    """A wrapper may keep the bound method, as Accelerate's autocast does, and outlast our class."""
+
+    @wraps(method)
+    def call(self: nn.Module, /, *args: object, **kwargs: object) -> object:
+        current = getattr(original, name) if type(self) is original else method
+        return current(self, *args, **kwargs)
+
+    return call
+
+
 def subclass(original: type[_Original], make: MakeMixin, of: Module) -> type[_Original]:
     """`original` with the methods of `make(of)`, under its own name, which checkpoints record."""
     if (original, make, of) in _MADE:
@@ -44,6 +55,8 @@ def subclass(original: type[_Original], make: MakeMixin, of: Module) -> type[_Or
     if not issubclass(fast, nn.Module):
         bases = (original,)
         members |= {name: value for name, value in vars(fast).items() if name not in _PLUMBING}
+        for name in members.keys() & ("forward", "generate"):
+            members[name] = _until_restored(members[name], original, name)
     made = type(original.__name__, bases, {**members, "__reduce_ex__": reduce})
     return _MADE.setdefault((original, make, of), made)
 

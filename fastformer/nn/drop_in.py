@@ -30,7 +30,8 @@ def drop_in(cls: _Class) -> _Class:
                 ):
                     return stock.forward(self, *args, **kwargs)  # fx would trace through torch's
                 return tracer.create_proxy("call_module", tracer.path_of_module(self), args, kwargs)
-        if not is_unpatched(stock):
+        # A wrapper may keep this bound method after `restore` has given the module its stock class.
+        if not is_unpatched(stock) or not isinstance(self, cls):
             kwargs.pop("_padding_is_read", None)
             return stock.forward(self, *args, **kwargs)
         if routing.observers:

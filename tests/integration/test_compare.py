@@ -37,7 +37,8 @@ def bert(head="Model", **options):
 
 def assert_same(report, *rows):
     assert [*report.differences] == [*rows]
-    assert report.largest_difference < 1e-3 and (report.least_cosine or 1) > 0.9999, report
+    assert report.largest_difference < 1e-3, report
+    assert report.least_cosine is None or report.least_cosine > 0.9999, report
     assert "no stock form" not in str(report)
 
 
@@ -124,12 +125,92 @@ def test_a_mask_hides_nothing_of_an_output_that_only_shares_its_shape(monkeypatc
     plant(monkeypatch, lambda x: x + padding[..., None] * (x != 0))
     assert ff.compare(model, **inputs).differences["logits"].largest > 0.1
 
-    def pooled(model):  # as wide as the batch is long
+
+def test_a_pooled_output_that_is_as_wide_as_the_batch_is_long_is_compared_whole():
+    ours, noise = type(model := bert().eval()), 1 + randn(3, 12).abs()
+
+    def pooled():
         return model(**INPUTS).pooler_output[:, :12] + (1 - MASK) * noise * (type(model) is ours)
 
-    monkeypatch.undo()
-    ours, noise = type(model := bert().eval()), 1 + randn(3, 12).abs()
-    assert ff.compare(pooled, model).largest_difference > 1
+    assert ff.compare(pooled).largest_difference > 1
+
+
+@pytest.mark.unsimulated
+@pytest.mark.parametrize(
+    "reshape",
+    [lambda x: x.flatten(0, 1), lambda x: torch.stack([x, x]), list, torch.Tensor.tolist],
+)
+def test_padding_is_found_in_a_reshaped_output_and_a_zeroed_token_is_not(reshape, monkeypatch):
+    model = bert().eval()
+    assert_same(report := ff.compare(lambda: reshape(model(**INPUTS)[0])), "output")
+    assert "padded positions" in str(report)
+    plant(monkeypatch, lambda x: x.index_fill(1, torch.tensor([2], device=DEVICE), 0))
+    assert ff.compare(lambda: reshape(model(**INPUTS)[0])).least_cosine == 0
+
+
+def test_labels_of_tokens_are_compared_at_the_real_positions():
+    model = bert("ForTokenClassification").eval()
+    assert_same(ff.compare(lambda: model(**INPUTS).logits.argmax(-1)), "output")
+
+
+@pytest.mark.parametrize("kind", ["transformers", "torch"])
+def test_a_forward_that_a_wrapper_has_kept_turns_stock_too(kind, monkeypatch):
+    """As Accelerate keeps it for mixed precision."""
+    layer = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)
+    model, inputs = bert("ForTokenClassification"), INPUTS
+    if kind == "torch":
+        model = ff.accelerate(nn.TransformerEncoder(layer, 1).to(DEVICE))
+        inputs = {"src": randn(3, 12, 16)}
+    model.forward = partial(model.forward)
+    plant(monkeypatch, lambda x: -x)
+    report = ff.compare(model, **inputs)
+    assert report.least_cosine < 0.9 and "no stock form" not in str(report)
+    assert not paths_in_order(ff.restore(model), "attention", **inputs)
+
+
+def test_trained_tensors_outside_the_model_are_compared_and_keep_their_gradients():
+    ours = type(model := bert())
+    prompt, temperature = nn.Parameter(randn(3, 12, 16)), nn.Parameter(randn(1))
+    temperature.grad = torch.ones_like(temperature)
+
+    def loss(prompt, error):
+        changed = temperature.detach() + (temperature - temperature.detach()) * (
+            error if type(model) is ours else 1
+        )
+        return (model(inputs_embeds=prompt, attention_mask=MASK).pooler_output * changed).sum()
+
+    assert_same(ff.compare(loss, prompt, 1), "output", "gradients")
+    assert ff.compare(loss, prompt, -1).least_cosine == -1
+    assert prompt.grad is None and temperature.grad.item() == 1
+
+
+def test_a_gradient_whose_memory_the_call_reuses_keeps_its_values():
+    """As DDP's buckets are with `gradient_as_bucket_view`."""
+    model = bert()
+    bias = model.pooler.dense.bias
+    bias.grad = bucket = torch.ones_like(bias)
+    bias.register_hook(lambda gradient: bucket.copy_(gradient).clone())
+    ff.compare(model, **INPUTS)
+    assert bias.grad is bucket and (bucket == 1).all()
+
+
+@pytest.mark.unsimulated
+def test_a_module_that_is_built_during_the_call_after_the_compiler_has_run():
+    torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1))
+    model = bert("ForSequenceClassification")
+    assert_same(ff.compare(lambda: model(**INPUTS, labels=CLASSES).loss), "output", "gradients")
+
+
+def test_it_says_when_nothing_is_accelerated():
+    with pytest.warns(UserWarning, match="found nothing to accelerate"):
+        report = str(ff.compare(nn.Linear(4, 4).to(DEVICE), randn(2, 4)))
+    assert "both sides ran the stock code" in report and "fast path" not in report
+
+
+def test_an_output_that_ours_loses_is_a_difference():
+    ours = type(model := bert().eval())
+    report = ff.compare(lambda: model(**INPUTS, output_hidden_states=type(model) is not ours))
+    assert report.largest_difference == torch.inf
 
 
 @pytest.mark.parametrize("batch_first", [False, True])
@@ -255,6 +336,8 @@ def test_a_stock_model_is_tried_frozen_and_stays_stock():
 def test_bad_input_is_named():
     with pytest.raises(TypeError, match="module or a function, got str"):
         ff.compare("bert-base-uncased")
+    with pytest.raises(TypeError, match="in place of an iterator"):
+        ff.compare(list, iter("abc"))
     with pytest.raises(ValueError, match="returns no tensor"):
         ff.compare(lambda: None)
 

@@ -242,6 +242,8 @@ def test_an_argument_that_is_not_covered_goes_to_the_original():
     ours, stock = pair()
     with pytest.warns(UserWarning, match="the argument negate is not covered"):
         check_call(ours, stock, **INPUTS, negate=True)
+    assert not steps(ours, "model", **INPUTS, negate=False)
+    assert steps(ours, "model", **INPUTS, negate=None)
 
 
 def test_compare_finds_a_wrong_description_and_a_second_registration_mends_it():
@@ -280,5 +282,7 @@ def test_bad_input_is_named():
     with pytest.raises(ValueError, match="run_layers needs"):
         pair()[0](**INPUTS)
     register(forward=lambda model, run_layers, ids, mask: run_layers(model.embed(ids), mask))
+    with pytest.raises(TypeError, match="not an additive one"):
+        pair()[0](IDS, MASK.log())
     with pytest.raises(ValueError, match="rotary"):
         pair(ModernBlock)[0](**INPUTS)

@@ -38,6 +38,8 @@ def environment(**settings: str) -> dict[str, str]:
         "LD_PRELOAD": _prepended("LD_PRELOAD", libraries.driver),
         # ROOT makes a worktree import its own package, whichever one is installed.
         "PYTHONPATH": _prepended("PYTHONPATH", HERE / "site", ROOT),
+        # TorchScript's fuser would hand the driver machine code, and the simulator runs only PTX.
+        "PYTORCH_TENSOREXPR": "0",
         "SIMULATED_GPU_TORCH": str(libraries.torch_values),
         "SIMULATED_GPU_EXTENSION": str(libraries.extension),
         "SIMULATED_GPU_PTXAS": str(package("triton") / "backends/nvidia/bin/ptxas"),

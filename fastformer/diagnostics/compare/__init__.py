@@ -9,16 +9,16 @@ from torch import nn
 from ...api import accelerate, freeze
 from ...engine.stack import stacks_of
 from ...engine.state import state_of
-from ...freeing import refuse_if_freed
 from ...integrations import is_converted
+from ...integrations.huggingface import has_fused_loss
 from ...ops import routing
 from ..clock import Clock
 from ..explanation import Step, steps_of
 from . import cost, differences
 from .call import Call
-from .padding import recording_padding, skipping_stacks
-from .report import Comparison
-from .sides import as_stock, refusing_optimizer_steps, unchanged, without_dropout
+from .padding import recording_padding, stacks_that_skip_padding
+from .report import NOT_ACCELERATED, Comparison, slow_steps
+from .sides import as_stock, refusing_optimizer_steps, without_dropout
 
 
 def compare(model: Callable[..., object], /, *args: object, **kwargs: object) -> Comparison:
@@ -46,62 +46,56 @@ def compare(model: Callable[..., object], /, *args: object, **kwargs: object) ->
         raise TypeError(f"model must be a module or a function, got {type(model).__name__}")
     with ExitStack() as undo:
         undo.enter_context(refusing_optimizer_steps())
-
-        def protect(module: nn.Module) -> None:
-            refuse_if_freed(module, "comparing this model with stock")
-            undo.enter_context(unchanged(module))
-
-        return _compare(Call(model, args, kwargs, protect))
+        return _compare(Call(model, args, kwargs, undo))
 
 
 def _compare(call: Call) -> Comparison:
     models, clock = call.models, Clock(call.device)
-    on_trial = len(models) > 0 and not (
-        stacks_of(models) or any(map(is_converted, models.modules()))
-    )
-    if on_trial:
-        for model in models:
-            accelerate(model, skip_padding=True)
-    skipping = skipping_stacks(models)
-    our_ops: list[str] = []
+    is_stock = not (stacks_of(models) or any(map(is_converted, models.modules())))
+    for model in models if is_stock else ():
+        accelerate(model, skip_padding=True)
+    stacks, ops_without_stock_form = stacks_that_skip_padding(models), []
     with as_stock(models):
         with (
             without_dropout(models),
-            recording_padding(models, skipping, call.paddings),
-            routing.observing(lambda op, path, reason: our_ops.append(op)),
+            recording_padding(models, stacks, call.paddings),
+            routing.observing(lambda op, path, reason: ops_without_stock_form.append(op)),
             torch.compiler.set_stance("force_eager"),  # so that the hooks which record do run
         ):
             expected = call.results()
         stock_cost = cost.measure(call, clock)
     # Only now is the mode known, since a call such as `encode` switches to eval mode itself.
-    if on_trial and not any(model.training for model in models):
-        for model in filter(stacks_of, models):
-            freeze(model)
+    for model in filter(stacks_of, models) if is_stock and not call.is_training else ():
+        freeze(model)
     with without_dropout(models):
         found = call.results()
     our_cost = cost.measure(call, clock)
-    with call.prepared() as prepared:
-        steps: list[Step] = steps_of(prepared, call.root)
-    if call.device.type == "cpu":  # where a search's bookkeeping has no faster path than torch's
-        steps = [step for step in steps if step.op != "advance_beams"]
-    return Comparison(
-        differences.between(expected, found, call.paddings),
-        stock_cost,
-        our_cost,
-        steps,
-        _caption(models, on_trial, bool(expected.gradients), has_stock=not our_ops),
-    )
+    with call.fresh_forward() as forward:
+        steps = steps_of(forward, call.root)
+
+    caption = [_our_form(models, steps, is_stock)]
+    if ops_without_stock_form:
+        caption.append("A part has no stock form, and ran on the reference back end in its place.")
+    if expected.gradients:
+        caption.append("Dropout is off for the differences. A timed call has dropout and backward.")
+    elif call.is_training:
+        caption.append("The call gives no gradients, so none are compared.")
+    drops_logits = any(map(has_fused_loss, models.modules()))
+    rows = differences.between(expected, found, call.paddings, drops_logits)
+    return Comparison(rows, stock_cost, our_cost, slow_steps(steps, call.device), caption)
 
 
-def _caption(models: nn.Module, on_trial: bool, trains: bool, has_stock: bool) -> list[str]:
-    """What was compared."""
+def _our_form(models: nn.Module, steps: list[Step], is_temporary: bool) -> str:
+    """Going by what the call did, and not only by what the model was converted to."""
+    paths = {step.path for step in steps}
+    if paths <= {"torch", "transformers", "unavailable"}:
+        return NOT_ACCELERATED
     frozen = [one for stack in stacks_of(models) if (one := state_of(stack).frozen) is not None]
     form = "frozen" if frozen else "accelerated"
     if frozen and frozen[0].dtype is not None:
         form += f" in {str(frozen[0].dtype).removeprefix('torch.')}"
-    lines = [f"Ours is {form}{', for this comparison only' * on_trial}."]
-    if not has_stock:
-        lines.append("A part has no stock form, and ran on the reference back end in its place.")
-    if trains:
-        lines.append("Dropout is off for the differences. A timed call has dropout and backward.")
-    return lines
+    if is_temporary:
+        form += ", for this comparison only"
+    if frozen and "frozen" not in paths:
+        form += ", but this call ran on the original weights"
+    return f"Ours is {form}."

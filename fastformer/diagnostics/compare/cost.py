@@ -1,6 +1,5 @@
 """The time and the peak memory of one side's call."""
 
-from functools import partial
 from typing import NamedTuple
 
 from ...engine.state import state_of
@@ -8,7 +7,7 @@ from ..clock import Clock
 from ..memory import peak_bytes
 from .call import Call
 
-# A call is repeated until it has used either up.
+# Timing stops after this many seconds, or this many calls.
 _SECONDS, _CALLS = 1.0, 20
 _GPU_WARM_UP_CALLS = 3  # which compile the kernels and capture the graphs
 
@@ -22,13 +21,13 @@ def measure(call: Call, clock: Clock) -> Cost:
     """The call has run once before, so what it keeps between calls is not counted."""
 
     def timed() -> float:
-        with call.prepared() as prepared:
-            return clock.seconds(partial(call.step, prepared))
+        with call.fresh_forward() as forward:
+            return clock.seconds(lambda: call.backward(forward()))
 
     for _ in range(_GPU_WARM_UP_CALLS if call.device.type == "cuda" else 0):
         timed()
-    with call.prepared() as prepared:
-        peak = peak_bytes(partial(call.step, prepared), call.device)
+    with call.fresh_forward() as forward:
+        peak = peak_bytes(lambda: call.backward(forward()), call.device)
     times = [timed()]
     while sum(times) < _SECONDS and len(times) < _CALLS:
         times.append(timed())

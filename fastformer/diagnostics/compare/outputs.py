@@ -10,11 +10,15 @@ from torch import Tensor
 Path = tuple[str | int, ...]  # the keys and indices that lead to a value
 
 
+def _is_list_of_floats(value: object) -> bool:
+    return isinstance(value, list) and {*map(type, value)} == {float}
+
+
 def leaves(value: object, path: Path = ()) -> dict[Path, object]:
     """Arrays and floats come as tensors. Other objects, such as a KV cache, are left out."""
     if isinstance(value, np.ndarray | np.number) and value.dtype.kind in "fiub":
         return {path: torch.tensor(np.ascontiguousarray(value)).reshape(value.shape)}
-    if isinstance(value, float):
+    if isinstance(value, float) or _is_list_of_floats(value):
         return {path: torch.tensor(value, dtype=torch.float64)}
     if isinstance(value, Tensor):
         return {path: value.to_padded_tensor(0) if value.is_nested else value}

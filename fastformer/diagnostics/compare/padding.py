@@ -10,8 +10,10 @@ from torch import Tensor, nn
 from ...engine.layout import hidden_by, up_to_the_last
 from ...engine.stack import stacks_of
 from ...engine.state import state_of
+from ...integrations import registered
 from ...integrations.huggingface import is_transformers_model
 from ...integrations.huggingface.reads import IGNORE
+from ...nn.stacks import is_batch_first
 
 # For each call of a stack, the positions of its output that are padding, or None without a mask.
 Paddings = list[Tensor | None]
@@ -19,28 +21,29 @@ _Arguments = dict[str, object]
 
 
 def _padding(stack: nn.Module, arguments: _Arguments) -> Tensor | None:
-    masks = {
-        name: mask.detach().cpu()
-        for name, mask in arguments.items()
-        if isinstance(mask, Tensor) and mask.dim() == 2 and "mask" in name
-    }
     if isinstance(stack, nn.TransformerEncoder | nn.TransformerDecoder):
-        mask = masks.get("src_key_padding_mask", masks.get("tgt_key_padding_mask"))
-        batch_first = stack.layers[0].self_attn.batch_first
-        return None if mask is None else hidden_by(mask if batch_first else mask.T)
-    if "attention_mask" in inspect.signature(stack.forward).parameters:
-        return masks["attention_mask"] == 0 if "attention_mask" in masks else None
-    # A registered family may call its mask anything. As in torch, True hides in a "padding" mask.
-    return next((mask != 0 if "pad" in name else mask == 0 for name, mask in masks.items()), None)
+        mask = arguments.get("src_key_padding_mask", arguments.get("tgt_key_padding_mask"))
+        if not (isinstance(mask, Tensor) and mask.dim() == 2):
+            return None
+        return hidden_by(mask if is_batch_first(stack) else mask.T).cpu()
+    is_registered = registered.registration_of(stack) is not None
+    mask = (
+        registered.mask_in(stack, arguments) if is_registered else arguments.get("attention_mask")
+    )
+    return mask.cpu() == 0 if isinstance(mask, Tensor) and mask.dim() == 2 else None
 
 
 def _by_name(module: nn.Module, args: tuple[object, ...], kwargs: _Arguments) -> _Arguments:
     return dict(zip(inspect.signature(module.forward).parameters, args)) | kwargs
 
 
-def skipping_stacks(model: nn.Module) -> list[nn.Module]:
-    """Of a model that is converted. The padding of any other stack is compared too."""
-    return [stack for stack in stacks_of(model) if state_of(stack).options.skip_padding]
+def stacks_that_skip_padding(model: nn.Module) -> list[nn.Module]:
+    """On either side: torch's own encoder does so in inference. Other padding is compared too."""
+    return [
+        stack
+        for stack in stacks_of(model)
+        if state_of(stack).options.skip_padding or isinstance(stack, nn.TransformerEncoder)
+    ]
 
 
 @contextmanager
@@ -67,8 +70,8 @@ def recording_padding(
         yield
 
 
-def _fitting(x: Tensor, paddings: Paddings) -> list[Tensor]:
-    """Those that `x` may have been padded by. A model may swap its first two axes afterwards."""
+def _masks_matching(x: Tensor, paddings: Paddings) -> list[Tensor]:
+    """The masks that `x` may have been padded by. A model may swap its first two axes later."""
     if x.dim() not in (2, 3):
         return []
     given = [one for one in paddings if one is not None]
@@ -78,7 +81,7 @@ def _fitting(x: Tensor, paddings: Paddings) -> list[Tensor]:
 
 def without_padding(x: Tensor, paddings: Paddings) -> Tensor:
     """With zeros wherever it may be padding."""
-    for padding in _fitting(x, paddings):
+    for padding in _masks_matching(x, paddings):
         x = x.masked_fill(padding.to(x.device).reshape(*padding.shape, *[1] * (x.dim() - 2)), 0)
     return x
 
@@ -90,12 +93,26 @@ def real_positions(ours: Tensor, paddings: Paddings) -> Tensor | None:
     the batch is long. So the values have a say.
     """
     # A stack's own output is zero at its padding.
-    zeroed = [one for one in _fitting(ours, paddings) if not ours[one].any()]
+    zeroed = [one for one in _masks_matching(ours, paddings) if not ours[one].any()]
     if zeroed:
         return ~max(zeroed, key=lambda one: int(one.sum()))
     # Anything else comes from a head on the last stack. A single score for each token is then the
     # same at all the padding.
-    for padding in _fitting(ours, paddings[-1:]):
-        if ours.dim() == 3 or torch.allclose(ours[padding], ours[padding][0]):
+    for padding in _masks_matching(ours, paddings[-1:]):
+        if ours.dim() == 3 or torch.allclose(ours[padding].double(), ours[padding][0].double()):
             return ~padding
     return None
+
+
+def is_all_the_padding(zero_vectors: int, vectors: int, paddings: Paddings) -> bool:
+    """For an output that was reshaped or split up: whether its zero vectors are just the padding.
+
+    Their share has to fit exactly, so a real position that has become zero is still compared.
+    """
+    counts = [int(one.sum()) for one in paddings if one is not None]
+    sizes = [one.numel() for one in paddings if one is not None]
+    # An output may hold one batch or all of them, and the states of several layers.
+    shares = [*zip(counts, sizes), (sum(counts), sum(sizes))]
+    return zero_vectors > 0 and any(
+        zero_vectors * size == vectors * count for count, size in shares if size
+    )

@@ -1,14 +1,24 @@
 """What `compare` returns, and the table that it prints as."""
 
+import torch
+
+from ...engine.packing import NO_PADDING
 from ..explanation import Explanation, Step, as_table
 from .cost import Cost
 from .differences import Difference
 
+NOT_ACCELERATED = "Nothing in this call is accelerated, so both sides ran the stock code."
 # The paths of `explain` that mean a lost saving.
 _SLOW_PATHS = {
     *("reference", "unfused", "module", "torch", "transformers", "padded", "cached", "uncached"),
     *("eager", "uncaptured", "unfrozen", "unavailable"),
 }
+
+
+def slow_steps(steps: list[Step], device: torch.device) -> Explanation:
+    slow = [one for one in steps if one.path in _SLOW_PATHS and one.reason not in ("", NO_PADDING)]
+    # On the CPU, the bookkeeping of a search has no faster path than torch's ops.
+    return Explanation(one for one in slow if (one.op, device.type) != ("advance_beams", "cpu"))
 
 
 def _figure(value: float | None, form: str) -> str:
@@ -25,13 +35,11 @@ class Comparison:
         differences: dict[str, Difference],
         stock: Cost,
         ours: Cost,
-        steps: list[Step],
+        slow_steps: Explanation,
         caption: list[str],
     ) -> None:
         self.differences, self.stock, self.ours, self._caption = differences, stock, ours, caption
-        self.slow_steps = Explanation(
-            step for step in steps if step.path in _SLOW_PATHS and step.reason
-        )
+        self.slow_steps = slow_steps
 
     @property
     def largest_difference(self) -> float:
@@ -79,5 +87,7 @@ class Comparison:
         return as_table(rows) if causes else "Everything ran on the fast path."
 
     def __repr__(self) -> str:
-        parts = "\n".join(self._caption), self._differences(), self._costs(), self._slow_paths()
+        parts = ["\n".join(self._caption), self._differences(), self._costs()]
+        if self.slow_steps or self._caption[0] != NOT_ACCELERATED:
+            parts.append(self._slow_paths())
         return "\n\n".join(parts)

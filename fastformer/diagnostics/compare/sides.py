@@ -1,13 +1,13 @@
 """Putting a model into the state that one side of the comparison needs, and back again."""
 
 import random
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import NoReturn
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ...integrations import STATE_ATTRIBUTES, snapshot, stock_class
@@ -96,14 +96,30 @@ def keeping_buffers(model: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
-def unchanged(model: nn.Module) -> Iterator[None]:
-    """Afterwards the model is as it was. Meanwhile, the gradients that it had are put aside."""
-    with keeping_buffers(model), ExitStack() as undo:
-        undo.callback(snapshot(model))
-        for parameter in model.parameters():
-            undo.callback(setattr, parameter, "grad", parameter.grad)
-            parameter.grad = None
+def keeping_gradients(tensors: Iterable[Tensor]) -> Iterator[None]:
+    """They are None meanwhile. Their values are saved too, since DDP may reuse their memory."""
+    before = [(x, x.grad, None if x.grad is None else x.grad.clone()) for x in tensors]
+    try:
+        for x, _, _ in before:
+            x.grad = None
         yield
+    finally:
+        for x, gradient, values in before:
+            x.grad = gradient
+            if gradient is not None and values is not None:
+                with torch.no_grad():
+                    gradient.copy_(values)
+
+
+@contextmanager
+def unchanged(model: nn.Module) -> Iterator[None]:
+    """Afterwards the model has the classes, attributes, buffers and gradients that it has now."""
+    put_back = snapshot(model)
+    with keeping_buffers(model), keeping_gradients(model.parameters()):
+        try:
+            yield
+        finally:
+            put_back()
 
 
 @contextmanager

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ...compat import DynamicModule as Module
-from ...compat import children, has_hooks, is_unpatched
+from ...compat import children, constant_when_compiled, has_hooks, is_unpatched
 from ...engine import fusable
 from ...engine.adapters import unwrapped
 from ...engine.row_wise import works_row_by_row
@@ -207,10 +207,15 @@ def activation(function: Callable[..., Tensor]) -> str | Called:
     return fusable.activation(function)
 
 
+@constant_when_compiled
+def _methods_of(kind: type) -> tuple[str, ...]:
+    return tuple(name for name, member in vars(kind).items() if isfunction(member))
+
+
 def rms_norm(module: Module, module_name: str, offset: bool = False) -> Norm | Called:
     """One that a family defines for itself. Gemma's, with an `offset`, names its epsilon `eps`."""
     module = unwrapped(module)  # type: ignore[assignment]
-    steps = [name for name, member in vars(type(module)).items() if isfunction(member)]
+    steps = _methods_of(type(module))
     if not are_stock(module_name, module) or any(replaces_method(module, name) for name in steps):
         return Called(module)
     eps = module.eps if offset else module.variance_epsilon
