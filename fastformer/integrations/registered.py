@@ -127,9 +127,9 @@ def _layer(path: str, layer: nn.Module, family: families.Registration) -> spec.L
         return f"{path} could not be described: {error!r}"
     if not (parts and all(isinstance(part, _Part) for part in parts)):
         raise TypeError("describe must return a list of families.Attention and FeedForward")
-    named = {id(one) for part in parts for one in _named_by(part)}
+    named = [one for part in parts for one in _named_by(part) if isinstance(one, nn.Module)]
     for inner_path, module in _modules_to_name(path, layer, family):
-        if id(module) not in named:
+        if not any(module is one for one in named):
             return f"the description leaves out {inner_path}, which is unknown, patched or hooked"
     sublayers = []
     for part in parts:

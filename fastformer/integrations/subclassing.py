@@ -36,6 +36,8 @@ def _until_restored(method: _Method, original: Module, name: str) -> _Method:
         current = getattr(original, name) if type(self) is original else method
         return current(self, *args, **kwargs)
 
+    # `torch.compile` limits the recompilations of each code object, so no two methods share one.
+    call.__code__ = call.__code__.replace(co_name=name)
     return call
 
 

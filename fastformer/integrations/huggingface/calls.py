@@ -20,7 +20,7 @@ from ...ops import routing
 from .family import Arguments
 
 _Result = TypeVar("_Result")
-CACHE_NAMES = {"cache", "past_key_values"}  # the second is from before transformers renamed it
+CACHE_NAMES = ("cache", "past_key_values")  # the second is from before transformers renamed it
 CACHE_BY_DEFAULT = "a cache has to be returned: pass use_cache=False if none is needed"
 # What transformers' flash attention is handed and reads, without naming it in a signature.
 _FLASH_OPTIONS = {"deterministic", "target_dtype", "use_top_left_mask", "sliding_window", "s_aux"}
@@ -40,6 +40,10 @@ def by_name(names: Sequence[str], args: Sequence[object], kwargs: Arguments) -> 
 
 def without_nones(arguments: Arguments) -> Arguments:
     return {name: value for name, value in arguments.items() if value is not None}
+
+
+def gives_a_cache(arguments: Arguments) -> bool:
+    return any(name in arguments for name in CACHE_NAMES)
 
 
 def option(model: nn.Module, arguments: Arguments, name: str, default: object = False) -> object:

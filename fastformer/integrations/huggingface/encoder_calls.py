@@ -6,7 +6,7 @@ from ...engine.stack import Stack
 from ...engine.state import state_of
 from ...ops.host import read_obstacle
 from . import calls, packed_batches
-from .calls import CACHE_BY_DEFAULT, CACHE_NAMES, option
+from .calls import CACHE_BY_DEFAULT, option
 from .family import Arguments, Family
 from .reads import HeadReads
 
@@ -45,7 +45,7 @@ def _unreadable(model: Module, family: Family, arguments: Arguments) -> str | No
 
 
 def _needs_a_cache(model: Module, arguments: Arguments, head: HeadReads) -> str | None:
-    if arguments.get("use_cache") or arguments.keys() & CACHE_NAMES:
+    if arguments.get("use_cache") or calls.gives_a_cache(arguments):
         return CACHE_ASKED
     if not option(model, arguments, "use_cache"):
         return None

@@ -20,7 +20,7 @@ from ...engine.state import state_of
 from ...ops import routing
 from ...ops.host import upload
 from . import calls
-from .calls import CACHE_NAMES, option
+from .calls import option
 from .family import SEQ2SEQ, Arguments, Seq2Seq, family_of
 from .layers import describe_layers, model_obstacle
 from .reads import READS, Seq2SeqReads
@@ -171,7 +171,7 @@ def _run(
 def _fall_back(model: Module, given: Arguments, reads: Seq2SeqReads, reason: str) -> Any:
     arguments = calls.without_nones(given)
     mask = None if "input_features" in arguments else arguments.get("attention_mask")
-    if arguments.keys() & CACHE_NAMES and STOCK_SEARCH in state_of(model).warned:
+    if calls.gives_a_cache(arguments) and STOCK_SEARCH in state_of(model).warned:
         routing.note("model", "transformers", reason, model)
     else:
         calls.note_fallback(model, reason, has_padding=mask is not None)
@@ -179,7 +179,7 @@ def _fall_back(model: Module, given: Arguments, reads: Seq2SeqReads, reason: str
     x = output.last_hidden_state
     fits = mask is None or (isinstance(mask, Tensor) and mask.shape == x.shape[:2])
     # A step on a cache is part of a search, which reads the last position even if it is padding.
-    if fits and state_of(model).options.skip_padding and not arguments.keys() & CACHE_NAMES:
+    if fits and state_of(model).options.skip_padding and not calls.gives_a_cache(arguments):
         calls.zero_padding(output, padded(_batch(model, x, arguments, reads), x.device))
     if model._decodes and reads.positions is not None:
         output.last_hidden_state = x.flatten(0, 1)[upload(reads.positions, x.device)]

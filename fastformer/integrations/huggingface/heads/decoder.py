@@ -96,7 +96,7 @@ def _wants_cache(kind: str, arguments: Arguments) -> bool | None:
 def _forward(head: Module, original: type[nn.Module], kind: str, arguments: Arguments) -> object:
     mask, reads = arguments.get("attention_mask"), HeadReads()
     # On a cache, the mask is longer than the input.
-    is_step = bool(arguments.keys() & calls.CACHE_NAMES)
+    is_step = calls.gives_a_cache(arguments)
     if isinstance(mask, Tensor) and mask.dim() == 2 and mask.numel() and not is_step:
         reads = _READERS[kind](head, arguments, mask)
     if has_hooks(head.base_model) or not is_unpatched(original):  # which may see any position
