@@ -83,7 +83,7 @@ def python_calls(step):
 
 
 @pytest.mark.parametrize(
-    "build, per_layer, per_step", [(steps.fine_tuning, 216, 334), (steps.inference, 65, 241)]
+    "build, per_layer, per_step", [(steps.fine_tuning, 216, 336), (steps.inference, 65, 242)]
 )
 def test_python_calls_of_a_step(build, per_layer, per_step):
     """After a change that is meant, time it with benchmarks/test_baseline.py and update these."""

@@ -146,7 +146,9 @@ def disentangled_reduce_positions(
         is_own = rows[:, None] == bucket_rows(Buckets, reach, n_positions, distances)[None, :]
         if any_true(is_own):
             band = tl.zeros((2 * TILE, padded(DIM)), tl.float32)
-            for other in range(program, program + splits):
+            # Triton 3.6 stops updating `program` if only the bounds of this loop read it.
+            for split in range(splits):
+                other = program + split
                 if tl.load(Written + other) != 0:
                     band += load_tile(
                         _partial_sums(Partials, other, part, TILE, DIM), 0, None, 2 * TILE, DIM

@@ -73,7 +73,8 @@ def tile_scores(q, k, bands, queries, keys, padding, n, PRECISION: tl.constexpr)
     """
     TILE: tl.constexpr = q.shape[0]
     row, column = _steps(TILE)
-    in_half, terms = (column - row - 1) & (TILE - 1), None
+    in_half = (column - row - 1) & (TILE - 1)
+    terms = None
     if len(bands[0]) > 0:
         low, high = (
             matmul(bands[0][0], k.T, None, PRECISION),

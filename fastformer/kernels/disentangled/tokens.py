@@ -54,7 +54,8 @@ def disentangled_forward(
         return
     queries = own_start + tl.arange(0, TILE)
     q = load_tile(head_of(QKV, first, head, 0, 3, HEADS, DIM), own_start, queries < n, TILE, DIM)
-    padding, stream = padding_row(Padding, 0, 0, first), open_stream(Seed, sequence * HEADS + head)
+    padding = padding_row(Padding, 0, 0, first)
+    stream = open_stream(Seed, sequence * HEADS + head)
     factor = tl.cast(scale, tl.float32) * LOG2_E
     state = (
         tl.full((TILE,), LOWEST, tl.float32),
@@ -110,7 +111,8 @@ def disentangled_backward_query(
     delta = row_dots(queries[1], out, PRECISION) / tl.maximum(rescale, 1.0)
     tl.store(Deltas + head * n_tokens + first + tokens, delta, mask=tokens < n)
 
-    padding, stream = padding_row(Padding, 0, 0, first), open_stream(Seed, sequence * HEADS + head)
+    padding = padding_row(Padding, 0, 0, first)
+    stream = open_stream(Seed, sequence * HEADS + head)
     dq = tl.zeros((TILE, padded(DIM)), tl.float32)
     for start in range(0, n, TILE):
         keys = load_keys(QKV, first, head, start, n, TILE, HEADS, DIM)
@@ -153,7 +155,8 @@ def disentangled_backward_key_value(
         return
     keys = load_keys(QKV, first, head, own_start, n, TILE, HEADS, DIM)
     scale, rescale = tl.cast(scale, tl.float32), tl.cast(rescale, tl.float32)
-    padding, stream = padding_row(Padding, 0, 0, first), open_stream(Seed, sequence * HEADS + head)
+    padding = padding_row(Padding, 0, 0, first)
+    stream = open_stream(Seed, sequence * HEADS + head)
     dk, dv = tl.zeros((TILE, padded(DIM)), tl.float32), tl.zeros((TILE, padded(DIM)), tl.float32)
     for start in range(0, n, TILE):
         queries = load_queries(QKV, DOut, Stats, first, head, start, n, n_tokens, TILE, HEADS, DIM)
