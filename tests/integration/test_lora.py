@@ -8,7 +8,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import fastformer as ff
-from fastformer.engine.backends.kernels import low_rank
+from fastformer.engine.backends.kernels.dropout import Mask
 from fastformer.engine.plan import LowRank
 from fastformer.engine.stack import stacks_of
 from tests import simulator
@@ -175,7 +175,7 @@ def test_with_dropout_the_gradients_are_pefts_under_the_same_masks(monkeypatch):
     ours, stock = pair(
         adapted(build("Bert", **ONE_LAYER), ["query", "value", "dense"], lora_dropout=0.4)
     )
-    given, masks, apply = {"input_ids": IDS}, [], low_rank._Mask.apply
+    given, masks, apply = {"input_ids": IDS}, [], Mask.apply
 
     def recording(mask, run, x, *args):
         masks.append(apply(mask, run, torch.ones_like(x), x.dtype).view(*IDS.shape, -1))
@@ -186,7 +186,7 @@ def test_with_dropout_the_gradients_are_pefts_under_the_same_masks(monkeypatch):
         return states(model, **given)
 
     with monkeypatch.context() as patch:
-        patch.setattr(low_rank._Mask, "apply", recording)
+        patch.setattr(Mask, "apply", recording)
         seeded(ours.train(), **given)
     assert len(masks) == 5 and not torch.equal(masks[0], masks[1])
     assert 0.35 < torch.cat([mask.flatten() == 0 for mask in masks]).float().mean() < 0.45

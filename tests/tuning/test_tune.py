@@ -199,7 +199,7 @@ def test_the_check_of_a_tile_passes_the_default_and_sees_another_mask(dim, dtype
         ("tune --seconds nan", "above 0 and finite"),
         ("tune --only nonsense", "activation, few rows" if ON_GPU else "need an NVIDIA GPU"),
         ("tune --output /dev/null/tables", "Not a directory" if ON_GPU else "need an NVIDIA GPU"),
-        ("--json x tune", "belong to the comparison"),
+        ("--json x tune", "belong to the timing"),
         ("--json /dev/null/x.json", "Not a directory"),
         ("--sizes 2 8 129 1", "2 heads divide"),
         ("--sizes 2 8 0 1", "above 0"),
