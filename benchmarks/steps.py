@@ -151,7 +151,10 @@ ENCODERS = {  # each at its base size, which for ELECTRA is not the config's def
         "intermediate_size": 3072,
     },
     "Camembert": {},
-    "Albert": {"hidden_size": 768, "num_attention_heads": 12, "intermediate_size": 3072},
+    "Albert": {  # with BERT's vocabulary, from which the batches draw
+        "hidden_size": 768, "num_attention_heads": 12, "intermediate_size": 3072,
+        "vocab_size": 30522,
+    },
     "NomicBert": {},
     "Gte": {},
     "DebertaV2": {  # deberta-v3-base
