@@ -19,6 +19,7 @@ SIMULATED = """\
 No GPU took part. These are counts, and the time that the host spends asking for the work, without a
 real driver's share. They say nothing about how long a GPU would take.
 """
+MOST_PANELS = 24  # a group with more cases is easier to read as a table
 
 
 def milliseconds(rows: dict) -> dict[str, float]:
@@ -85,8 +86,8 @@ def plot(groups: dict, device: str, path: Path) -> bool:
     timed = {
         f"{group}\n{case}": milliseconds(entry["rows"])
         for group, cases in groups.items()
+        if len(cases) <= MOST_PANELS and not any(map(over_best_peer, cases.values()))
         for case, entry in cases.items()
-        if not over_best_peer(entry)
     }
     timed = {title: times for title, times in timed.items() if len(times) > 1}
     if not timed:
