@@ -31,14 +31,13 @@ def original_of(made: type) -> Module | None:
 def _until_restored(method: _Method, original: Module, name: str) -> _Method:
     """A wrapper may keep the bound method, as Accelerate's autocast does, and outlast our class."""
 
-    @wraps(method)
     def call(self: nn.Module, /, *args: object, **kwargs: object) -> object:
         current = getattr(original, name) if type(self) is original else method
         return current(self, *args, **kwargs)
 
     # `torch.compile` limits the recompilations of each code object, so no two methods share one.
     call.__code__ = call.__code__.replace(co_name=name)
-    return call
+    return wraps(method)(call)
 
 
 def subclass(original: type[_Original], make: MakeMixin, of: Module) -> type[_Original]:
