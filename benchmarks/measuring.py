@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 
 from fastformer.compat import spin_gpu
+from fastformer.diagnostics.memory import peak_bytes
 from tests.harness.device import DEVICE, ON_GPU, SIMULATED
 
 REAL_GPU = ON_GPU and not SIMULATED
@@ -93,10 +94,7 @@ def split(step: Step, rounds: int) -> Split | None:
 def peak_mib(step: Step) -> float:
     """The most that the step holds at once, beyond what was there before it."""
     if ON_GPU:
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        step()
-        return (torch.cuda.max_memory_allocated() - before) / 2**20
+        return peak_bytes(step, DEVICE) / 2**20
     with torch.profiler.profile(
         activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True
     ) as p:

@@ -143,9 +143,8 @@ def _layer(path: str, layer: nn.Module, family: families.Registration) -> spec.L
 
 
 def _describe(model: nn.Module) -> spec.StackSpec | str:
-    if (
-        family := registration_of(model)
-    ) is None:  # as when another process has unpickled the model
+    family = registration_of(model)
+    if family is None:  # as when another process has unpickled the model
         return "its family has not been registered in this process"
     if family.model_class.forward is not family.original_forwards[family.model_class]:
         return "its class's forward has been patched"
@@ -187,11 +186,15 @@ def _run_layers(
     return layout.output(run_stack(stack, layout.pack(x), layout))
 
 
+def _rotated_head_dims(stack: Stack) -> set[int]:
+    attentions = [part for layer in stack.spec.layers for part in spec.attentions(layer)]
+    return {part.head_dim for part in attentions if part.rotary is not None}
+
+
 def _rotary_tables(
     stack: Stack, rotary: tuple[Tensor, Tensor] | None, length: int
 ) -> list[tuple[Tensor, Tensor]]:
-    attentions = [part for layer in stack.spec.layers for part in spec.attentions(layer)]
-    dims = {part.head_dim for part in attentions if part.rotary is not None}
+    dims = stack.remember(_rotated_head_dims)
     if (rotary is None) != (not dims):
         raise ValueError("rotary tables for run_layers and Attention(rotary=True) go together")
     if rotary is None:
